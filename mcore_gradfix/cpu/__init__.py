@@ -1,0 +1,10 @@
+"""The released training stack on CPU ranks, with only the device and the kernels supplied.
+
+Every sharding decision, parameter tag and collective comes from the frameworks' own code, so a
+fault seen here is theirs. Nothing that runs in a training job imports this package.
+"""
+
+from .ranks import RankError, run_ranks
+from .stack import install, preload
+
+__all__ = ["RankError", "install", "preload", "run_ranks"]

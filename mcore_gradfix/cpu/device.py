@@ -1,0 +1,159 @@
+"""Make the CPU stand in for CUDA device 0.
+
+Requests for CUDA memory get CPU memory, whoever makes them. Questions are answered by who asks:
+Megatron and Transformer Engine refuse to run without a GPU, while torch, transformers and PEFT
+would reach for the driver if they saw one.
+"""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch._dynamo  # inspects the real torch.cuda classes when it is imported
+from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
+
+_NEED_A_GPU = ("megatron.", "transformer_engine.", "mcore_bridge.")
+_CPU = torch.device("cpu")
+
+
+def install() -> None:
+    """Redirect CUDA to the CPU for the rest of the calling thread's life."""
+    _replace_torch_cuda()
+    _share_the_cpu_generator()
+    _put_meshes_on_cpu()
+    _CpuAsCuda().__enter__()
+    _keep_mode_during_backward()
+
+
+def _caller_needs_a_gpu() -> bool:
+    """Whether the code that called our caller belongs to a GPU-only framework."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(_NEED_A_GPU)
+
+
+def _on_cpu(device: Any) -> Any:
+    if isinstance(device, torch.device):
+        return _CPU if device.type == "cuda" else device
+    if isinstance(device, str):
+        return _CPU if device.startswith("cuda") else device
+    return _CPU if type(device) is int else device
+
+
+class _CpuAsCuda(TorchFunctionMode):
+    """A mode, not wrappers: TorchScript cannot compile code that calls a wrapped factory."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        if "pin_memory" in kwargs:
+            kwargs["pin_memory"] = False
+
+        name = getattr(func, "__name__", None)
+        if name == "__get__" and func.__self__ is torch.Tensor.is_cuda:
+            return not args[0].is_meta and _caller_needs_a_gpu()
+        if name == "type" and len(args) == 1 and not kwargs and _caller_needs_a_gpu():
+            return func(*args).replace("torch.", "torch.cuda.")
+        if name in ("cuda", "pin_memory"):
+            return args[0].to(_CPU)
+        if name == "to" and len(args) > 1:
+            args = (args[0], _on_cpu(args[1]), *args[2:])
+        elif name in ("device", "_parse_to") and args and type(args[0]) is int:
+            args = (f"cuda:{args[0]}", *args[1:])
+        return func(*args, **kwargs)
+
+
+def _keep_mode_during_backward() -> None:
+    """`Tensor.backward` leaves the mode, as any call through it does, but backward allocates too."""
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_backward_on_cpu(*args: Any, **kwargs: Any) -> Any:
+        with _CpuAsCuda():
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward_on_cpu
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+class _Event:
+    """CPU work is done when its call returns, so there is never anything to wait for."""
+
+    __init__ = record = wait = synchronize = _returning(None)
+    query = _returning(True)
+
+
+class _Stream:
+    __init__ = wait_stream = wait_event = synchronize = _returning(None)
+    query = _returning(True)
+    record_event = _returning(_Event())
+    cuda_stream = 0
+
+
+def _replace_torch_cuda() -> None:
+    ampere = SimpleNamespace(
+        name="CPU", major=8, minor=0, multi_processor_count=1, total_memory=2**36
+    )
+    no_context = _returning(contextlib.nullcontext())
+    replacements = {
+        "is_available": lambda: _caller_needs_a_gpu(),
+        "device_count": lambda: int(_caller_needs_a_gpu()),
+        "current_device": _returning(0),
+        "get_device_properties": _returning(ampere),
+        "get_device_capability": _returning((ampere.major, ampere.minor)),
+        "is_current_stream_capturing": _returning(False),
+        "Event": _Event,
+        "Stream": _Stream,
+        "current_stream": _returning(_Stream()),
+        "default_stream": _returning(_Stream()),
+        "stream": no_context,
+        "memory_allocated": _returning(0),
+        "memory_reserved": _returning(0),
+        "set_device": _returning(None),
+        "set_stream": _returning(None),
+        "synchronize": _returning(None),
+        "empty_cache": _returning(None),
+    }
+    vars(torch.cuda).update(replacements)
+    torch.Tensor.record_stream = _returning(None)  # type: ignore[method-assign]
+    vars(torch.cuda.nvtx).update(
+        range_push=_returning(None), range_pop=_returning(None), range=no_context
+    )
+
+
+def _share_the_cpu_generator() -> None:
+    """Random kernels draw from the CPU's generator, so Megatron's tracker must steer that one."""
+    generator = torch.default_generator
+    functions = {
+        "manual_seed": generator.manual_seed,
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "set_rng_state": lambda state, device=None: generator.set_state(state),
+    }
+    vars(torch.cuda.random).update(functions)
+    vars(torch.cuda).update(
+        functions,
+        default_generators=(generator,),
+        _lazy_init=_returning(None),
+        _lazy_call=lambda callback, **kwargs: callback(),
+    )
+    # The tracker expects two generators, and would report every draw as a stray one.
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
+
+
+def _put_meshes_on_cpu() -> None:
+    from_group = DeviceMesh.from_group
+
+    def from_group_on_cpu(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return from_group(group, "cpu", *args, **kwargs)
+
+    DeviceMesh.from_group = staticmethod(from_group_on_cpu)  # type: ignore[method-assign]

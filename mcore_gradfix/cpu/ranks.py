@@ -1,0 +1,183 @@
+"""Run a function on fresh ranks, and end them all whatever happens.
+
+Every case gets new processes because parallel state cannot be set up twice in one: old gloo
+threads keep spinning, and mcore-bridge caches its groups.
+"""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+_STACK_DUMP_SECONDS = 2.0
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or hung. The message holds its traceback."""
+
+
+def run_ranks(
+    work: Callable[[], T], world_size: int, *, timeout: float = 120.0, device: str = "cpu"
+) -> list[T]:
+    """Call `work()` on each rank of a new process group, and return the results in rank order.
+
+    CPU ranks are forked, so they inherit the caller's imports and `work` may be a closure. An
+    accelerator's runtime does not survive a fork: there ranks are spawned and `work` is pickled.
+    """
+    if world_size < 1:
+        raise ValueError(f"world_size must be at least 1, not {world_size}")
+    if device not in _BACKENDS:
+        raise ValueError(f"device must be one of {', '.join(_BACKENDS)}, not {device!r}")
+    import torch.distributed  # noqa: F401  (once here, not once in each rank)
+
+    context: Any = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
+    with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as name:
+        folder = Path(name)
+        ranks: list[BaseProcess] = []
+        try:
+            for rank in range(world_size):
+                arguments = (work, rank, world_size, device, folder, os.getpid())
+                ranks.append(context.Process(target=_rank_main, args=arguments))
+                ranks[-1].start()
+            _wait_for(ranks, folder, timeout)
+        finally:
+            _end(ranks)
+        return [pickle.loads(_file(folder, r, "result").read_bytes()) for r in range(world_size)]
+
+
+def _file(folder: Path, rank: int, kind: str) -> Path:
+    return folder / f"{rank}.{kind}"
+
+
+def _wait_for(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while True:
+        ended = [rank for rank, process in enumerate(ranks) if not process.is_alive()]
+        failed = [r for r in ended if ranks[r].exitcode or not _file(folder, r, "result").exists()]
+        if failed:
+            raise RankError(_describe_failure(ranks, failed, folder))
+        if len(ended) == len(ranks):
+            return
+        if time.monotonic() > deadline:
+            raise RankError(_describe_hang(ranks, folder, timeout))
+        # Not open-ended: a process that a rank started would keep the rank's sentinel open.
+        wait([p.sentinel for r, p in enumerate(ranks) if r not in ended], timeout=0.2)
+
+
+def _describe_failure(ranks: Sequence[BaseProcess], failed: list[int], folder: Path) -> str:
+    """Blame the first rank to fail: its peers then fail too, on the lost connection."""
+    errors = {rank: _file(folder, rank, "error") for rank in range(len(ranks))}
+    for rank in failed:
+        if not errors[rank].exists():
+            code = ranks[rank].exitcode or 0
+            how = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+            return f"rank {rank} died with {how}\n{_stack(folder, rank)}"
+    _, rank, text = min(pickle.loads(f.read_bytes()) for f in errors.values() if f.exists())
+    return f"rank {rank} failed\n{text}"
+
+
+def _describe_hang(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> str:
+    stuck = {rank: process for rank, process in enumerate(ranks) if process.is_alive()}
+    for process in stuck.values():
+        assert process.pid is not None
+        os.kill(process.pid, signal.SIGTERM)  # the rank dumps its stack, then ends
+    for process in stuck.values():
+        process.join(_STACK_DUMP_SECONDS)
+    stacks = (f"rank {rank} was at:\n{_stack(folder, rank)}" for rank in stuck)
+    return "\n".join((f"the ranks did not finish within {timeout:g} s", *stacks))
+
+
+def _stack(folder: Path, rank: int) -> str:
+    dump = _file(folder, rank, "stack")
+    return dump.read_text(errors="replace") if dump.exists() else ""
+
+
+def _end(ranks: Sequence[BaseProcess]) -> None:
+    started = [process for process in ranks if process.pid is not None]
+    for process in started:
+        assert process.pid is not None
+        process.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # whatever the rank started
+    for process in started:
+        process.join()
+
+
+def _rank_main(
+    work: Callable[[], Any], rank: int, world_size: int, device: str, folder: Path, parent: int
+) -> NoReturn:
+    exit_code = 1
+    try:
+        os.setsid()
+        _die_with(parent)
+        _dump_stack_on_death(_file(folder, rank, "stack"))
+        _join_group(rank, world_size, device, folder)
+        _publish(_file(folder, rank, "result"), work())
+        _linger(folder, world_size)
+        exit_code = 0
+    except BaseException:
+        _publish(_file(folder, rank, "error"), (time.monotonic(), rank, traceback.format_exc()))
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(exit_code)  # a process group's destructor can block on its peers
+
+
+def _publish(path: Path, value: Any) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(pickle.dumps(value))
+    draft.rename(path)
+
+
+def _die_with(parent: int) -> None:
+    """A killed parent cannot clean up, so each rank watches it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _dump_stack_on_death(path: Path) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(descriptor)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+
+
+def _join_group(rank: int, world_size: int, device: str, folder: Path) -> None:
+    import torch
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if device != "cpu":
+        getattr(torch, device).set_device(rank)
+    torch.distributed.init_process_group(
+        _BACKENDS[device], f"file://{folder}/rendezvous", rank=rank, world_size=world_size
+    )
+
+
+def _linger(folder: Path, world_size: int) -> None:
+    """Leaving early would close connections that a slower peer is still reading from."""
+    while not all(_file(folder, rank, "result").exists() for rank in range(world_size)):
+        time.sleep(0.01)

@@ -1,0 +1,54 @@
+"""Set a process up so that the GPU-only frameworks import and run on its CPU."""
+
+import functools
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_FRAMEWORKS = ("transformer_engine", "megatron.core", "mcore_bridge")
+
+
+@functools.cache
+def install() -> None:
+    """Supply the device and the kernels. It must come before the frameworks, and is for good."""
+    too_early = [name for name in _FRAMEWORKS if name in sys.modules]
+    if too_early:
+        raise RuntimeError(
+            f"the CPU stack must be installed before {', '.join(too_early)} is imported"
+        )
+    # Kernels that torch.compile would generate compute what their eager source does.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    with _needing_the_cpu_extra():
+        from . import device, gated_delta_net, te_extension
+
+        device.install()
+        te_extension.install()
+        gated_delta_net.install()
+
+
+def preload(*modules: str) -> None:
+    """Install, then import `modules` once and quietly, so that forked ranks start at no cost."""
+    install()
+    logging.disable(logging.WARNING)
+    try:
+        with _needing_the_cpu_extra(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name in modules:
+                importlib.import_module(name)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _needing_the_cpu_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"the CPU stack needs {error.name!r}: install mcore-gradfix with its `cpu` extra",
+            name=error.name,
+        ) from error
