@@ -1,0 +1,6 @@
+"""Run one training step on one rank and on a layout, from the same weights, and compare.
+
+Private. Its modules import the frameworks, so call `cpu.preload(*STACK)` first.
+"""
+
+STACK = ("transformer_engine.pytorch", "megatron.core.optimizer", "peft", "mcore_bridge.model")
