@@ -3,4 +3,5 @@
 Private. Its modules import the frameworks, so call `cpu.preload(*STACK)` first.
 """
 
-STACK = ("transformer_engine.pytorch", "megatron.core.optimizer", "peft", "mcore_bridge.model")
+MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
+STACK = (*MEGATRON, "peft", "mcore_bridge.model")

@@ -1,0 +1,20 @@
+"""What a patch is written with. Nothing here imports a framework."""
+
+from .context import Context, GradfixError
+from .declaration import Hook, Patch, Unsupported
+from .introspection import live_instances, mentions
+from .releases import Releases
+from .status import PatchStatus, State
+
+__all__ = [
+    "Context",
+    "GradfixError",
+    "Hook",
+    "Patch",
+    "PatchStatus",
+    "Releases",
+    "State",
+    "Unsupported",
+    "live_instances",
+    "mentions",
+]

@@ -1,0 +1,87 @@
+"""What a running patch is given: the user's options, and the means to tell the user."""
+
+import logging
+import os
+import sys
+from collections import Counter
+
+from .options import Options
+
+
+class GradfixError(RuntimeError):
+    """Raised under `strict=True` where the default logs a warning."""
+
+
+class _ToStderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since launchers replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(f"[mcore_gradfix] {self.format(record)}\n")
+        except Exception:
+            self.handleError(record)
+
+
+logger = logging.getLogger("mcore_gradfix")
+if not logger.handlers:
+    # Not left to the root logger: launchers turn its handlers down to errors only.
+    logger.addHandler(_ToStderr())
+    logger.propagate = False
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+class Context:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.options = Options(off={})
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._changed: Counter[str] = Counter()
+        self._unannounced: Counter[str] = Counter()
+
+    @property
+    def changes(self) -> list[str]:
+        return _describe(self._changed)
+
+    def changed(self, what: str, parameters: int) -> None:
+        """Record a change. `what` completes "N parameters ..."; equal ones are added up."""
+        if parameters:
+            self._changed[what] += parameters
+            if _rank() == 0:
+                self._unannounced[what] += parameters
+
+    def announce(self) -> None:
+        """Log one line for all the changes since the last one."""
+        if self._unannounced:
+            logger.info("%s: %s", self.name, "; ".join(_describe(self._unannounced)))
+            self._unannounced.clear()
+
+    def note(self, message: str, *, log: bool = False) -> None:
+        """Explain, in `status()`, something that leaves the gradients right."""
+        if message not in self.notes:
+            self.notes.append(message)
+            if log and _rank() == 0:
+                logger.info("%s: %s", self.name, message)
+
+    def warn(self, message: str) -> None:
+        """Log on any rank, since the trouble may be on one pipeline stage only."""
+        is_new = message not in self.warnings
+        if is_new:
+            self.warnings.append(message)
+        if self.options.strict:
+            raise GradfixError(f"{self.name}: {message}")
+        if is_new:
+            logger.warning("WARNING on rank %d: %s: %s", _rank(), self.name, message)
+
+
+def _describe(changes: Counter[str]) -> list[str]:
+    return [f"{n} parameter{'' if n == 1 else 's'} {what}" for what, n in changes.items()]
+
+
+def _rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0

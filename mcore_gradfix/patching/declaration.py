@@ -1,0 +1,59 @@
+"""How a patch describes itself. The engine, `status` and the command line all read this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .context import Context
+from .releases import Releases
+
+
+class Unsupported(Exception):
+    """The installed code has a shape that the patch does not know. The message says what."""
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A wrapper around one upstream function or method."""
+
+    module: str
+    attribute: str
+    """`function` or `Class.method`."""
+    wrapper: Callable[..., Any]
+    """Called as `wrapper(context, wrapped, *args, **kwargs)`."""
+    optional: bool = False
+    """The patch does not wait for this hook's module, which some jobs never import."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    fault: str
+    """What goes wrong."""
+    trigger: str
+    """Who is hit."""
+    upstream: tuple[str, ...]
+    """Links to reports."""
+    package: str
+    """The distribution that has the fault."""
+    affected: Releases
+    """The releases known to have it. This informs the user; the code itself is probed."""
+    modules: tuple[str, ...] = ()
+    """The patch takes hold once these, and the modules of its hooks, are imported."""
+    probe: Callable[[], None] | None = None
+    """Runs at that moment, and raises `Unsupported` if the code is not what the patch expects."""
+    not_needed: Callable[[], str | None] | None = None
+    """Gives the reason, if there is one, why no model in this process can have the fault."""
+    hooks: tuple[Hook, ...] = ()
+    fix_model: Callable[[Context, Any], None] | None = None
+    """Gets each model in its data-parallel wrapper, before gradients are reduced. It may get one
+    twice, so it sets the right state rather than adjusting the present one."""
+    after: tuple[str, ...] = ()
+    """Patches whose `fix_model` has to run before this one's."""
+    catch_up: Callable[[Context], None] | None = None
+    """Runs if the modules were imported before `apply()`, to look at what was built without us."""
+    opt_in: bool = False
+
+    @property
+    def required_modules(self) -> set[str]:
+        return {*self.modules, *(hook.module for hook in self.hooks if not hook.optional)}

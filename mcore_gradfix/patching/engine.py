@@ -1,0 +1,112 @@
+"""All the patches of this process, behind `apply()`, `status()` and `revert()`."""
+
+import atexit
+import functools
+import graphlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .context import GradfixError
+from .declaration import Patch
+from .installation import Installation
+from .introspection import installed_version
+from .models import existing_models, model_watch, revisit_models
+from .options import Options
+from .status import PatchStatus, State
+
+
+class Engine:
+    def __init__(self, discover: Callable[[], Iterable[Patch]]) -> None:
+        self._discover = discover
+        self._watch = Installation(model_watch(self._visit, self._announce))
+        atexit.register(self._announce)  # for a job that never takes a training step
+
+    @functools.cached_property
+    def patches(self) -> dict[str, Patch]:
+        """By name, each after those that it depends on."""
+        found = {patch.name: patch for patch in self._discover()}
+        order = graphlib.TopologicalSorter({name: found[name].after for name in sorted(found)})
+        return {name: found[name] for name in order.static_order()}
+
+    @functools.cached_property
+    def _installations(self) -> list[Installation]:
+        return [Installation(patch) for patch in self.patches.values()]
+
+    def apply(self, options: Options) -> None:
+        # What one patch has to raise must not keep the others from being applied.
+        errors = []
+        for step in self._steps_to_apply(options):
+            try:
+                step()
+            except GradfixError as error:
+                errors.append(str(error))
+        if errors:
+            raise GradfixError("\n".join(dict.fromkeys(errors)))
+
+    def _steps_to_apply(self, options: Options) -> Iterable[Callable[[], None]]:
+        wanted = [each for each in self._installations if each.patch.name not in options.off]
+        if wanted:
+            wanted.append(self._watch)
+        working_before = [each for each in wanted if each.working]
+        changed = options != self._watch.context.options
+        for each in (*self._installations, self._watch):
+            each.context.options = options
+            yield each.turn_on if each in wanted else each.turn_off
+        for each in wanted:
+            yield each.warn_unless_working
+
+        newcomers = [each for each in wanted if each.installed and each not in working_before]
+        for each in newcomers:
+            if each.patch.catch_up:
+                yield functools.partial(each.patch.catch_up, each.context)
+        if self._watch.installed and (newcomers or changed):
+            revisit_models()
+            for model in existing_models():
+                yield from self._fixes_for(model)
+
+    def revert(self) -> None:
+        for each in (self._watch, *reversed(self._installations)):
+            each.turn_off()
+            each.context.options = Options(off={})
+
+    def status(self) -> dict[str, PatchStatus]:
+        versions = functools.cache(installed_version)
+        found = {}
+        for each in self._installations:
+            patch, context = each.patch, each.context
+            version = versions(patch.package)
+            state, why = each.state()
+            if patch.fix_model and state is State.ACTIVE:
+                state, why = self._watch.state()
+            found[patch.name] = PatchStatus(
+                name=patch.name,
+                state=state,
+                why=why,
+                fault=patch.fault,
+                trigger=patch.trigger,
+                upstream=patch.upstream,
+                package=patch.package,
+                version=version,
+                affected=str(patch.affected),
+                known_affected=version is not None and version in patch.affected,
+                changes=tuple(context.changes),
+                notes=tuple(context.notes),
+                warnings=tuple(context.warnings),
+            )
+        return found
+
+    def _fixes_for(self, model: Any) -> Iterable[Callable[[], None]]:
+        for each in self._installations:
+            if each.installed and each.patch.fix_model:
+                yield functools.partial(each.patch.fix_model, each.context, model)
+
+    def _visit(self, model: Any) -> None:
+        # Also catches a strict error that was swallowed where it was raised, inside an import.
+        for each in (*self._installations, self._watch):
+            each.warn_unless_working()
+        for fix in self._fixes_for(model):
+            fix()
+
+    def _announce(self) -> None:
+        for each in vars(self).get("_installations", ()):
+            each.context.announce()

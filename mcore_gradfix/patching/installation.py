@@ -1,0 +1,108 @@
+"""One patch's life in this process: off, waiting for its imports, and in place."""
+
+import functools
+from types import ModuleType
+
+from wrapt import register_post_import_hook
+
+from .context import Context
+from .declaration import Hook, Patch, Unsupported
+from .introspection import installed_version, module_exists
+from .status import State
+from .wrapping import Wrapping
+
+
+class Installation:
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.context = Context(patch.name)
+        self.on = False
+        self.installed = False
+        self._listening = False
+        self._imported: set[str] = set()
+        self._unsupported: str | None = None
+        self._wrappings: dict[Hook, Wrapping] = {}
+
+    def turn_on(self) -> None:
+        """Install now if the modules are imported, and otherwise when the last one is."""
+        if not self._listening:
+            # Import hooks cannot be taken back, so they are registered once and heed `on`.
+            self._listening = True
+            for name in {*self.patch.modules, *(hook.module for hook in self.patch.hooks)}:
+                register_post_import_hook(functools.partial(self._on_import, name), name)
+        if self._displaced():
+            self._uninstall()
+        self.on, self._unsupported = True, None
+        self._install_if_ready()
+
+    def turn_off(self) -> None:
+        self.on = False
+        self._uninstall()
+
+    def _uninstall(self) -> None:
+        self.installed = False
+        while self._wrappings:
+            self._wrappings.popitem()[1].remove()
+
+    def _on_import(self, name: str, _: ModuleType) -> None:
+        self._imported.add(name)
+        self._install_if_ready()
+
+    def _install_if_ready(self) -> None:
+        if not self.on or self._unsupported or self._awaited():
+            return
+        try:
+            if self.patch.probe and not self.installed:
+                self.patch.probe()
+            for hook in self.patch.hooks:
+                if hook.module in self._imported and hook not in self._wrappings:
+                    self._wrappings[hook] = Wrapping(hook, self.context)
+        except Unsupported as reason:
+            self._uninstall()  # half a patch is worse than none
+            self._unsupported = str(reason)
+        else:
+            self.installed = True
+        if self._unsupported:
+            self.warn_unless_working()
+
+    def _awaited(self) -> list[str]:
+        return sorted(self.patch.required_modules - self._imported)
+
+    def _displaced(self) -> list[str]:
+        return [each.target for each in self._wrappings.values() if not each.in_place]
+
+    @property
+    def working(self) -> bool:
+        return self.installed and not self._displaced()
+
+    def state(self) -> tuple[State, str]:
+        if not self.on:
+            return State.OFF, self.context.options.off.get(self.patch.name, "not applied")
+        if awaited := self._awaited():
+            return self._state_before_import(awaited)
+        if self.patch.not_needed and (reason := self.patch.not_needed()):
+            return State.NOT_NEEDED, reason
+        if self._unsupported:
+            return State.UNSUPPORTED, self._unsupported
+        if displaced := self._displaced():
+            return State.DISPLACED, f"another library replaced {', '.join(displaced)}"
+        return State.ACTIVE, "in place"
+
+    def _state_before_import(self, awaited: list[str]) -> tuple[State, str]:
+        missing = [module for module in awaited if not module_exists(module)]
+        if not missing:
+            return State.WAITING, f"{awaited[0]} is not imported yet"
+        package = self.patch.package
+        if not module_exists(missing[0].partition(".")[0]):
+            return State.NOT_NEEDED, f"{package} is not installed"
+        version = installed_version(package)
+        if version is not None and self.patch.affected.start_after(version):
+            return State.NOT_NEEDED, f"{package} {version} is older than the fault"
+        return State.UNSUPPORTED, f"{missing[0]} does not exist"
+
+    def warn_unless_working(self) -> None:
+        state, why = self.state()
+        if state is State.UNSUPPORTED:
+            self.context.warn(f"not applied, so the fault may be there: {why}")
+        elif state is State.DISPLACED:
+            self.context.warn(f"no longer applied: {why}; call apply() again to restore it")

@@ -1,0 +1,68 @@
+"""Hand each Megatron model to the patches, whole, before its gradients are reduced.
+
+A layer's constructor is too early for that: the right reduction for a parameter depends on the
+layers around it, and adapters and their copies come later.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .. import sync
+from .context import Context
+from .declaration import Hook, Patch, Unsupported
+from .introspection import live_instances, mentions
+from .releases import Releases
+
+# The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
+_WRAPPER_MODULE, _WRAPPER = "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"
+# Launchers import `finalize_model_grads` by name before we run, so its helper is wrapped instead.
+_REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
+_REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
+
+_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def revisit_models() -> None:
+    """Have every model looked at again on its next step, because layers or patches were added."""
+    _stepped.clear()
+
+
+def existing_models() -> list[Any]:
+    return live_instances(getattr(sys.modules[_WRAPPER_MODULE], _WRAPPER))
+
+
+def model_watch(visit: Callable[[Any], None], announce: Callable[[], None]) -> Patch:
+    """Hooks that `visit` a model when it is wrapped, and once more on its first step."""
+
+    def on_wrap(_: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        wrapped(model, *args, **kwargs)
+        visit(model)
+
+    def on_reduce(_: Context, wrapped: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if new_chunks := [chunk for chunk in model if chunk not in _stepped]:
+            for chunk in new_chunks:
+                visit(chunk)
+                _stepped.add(chunk)
+            announce()  # only now are all the pipeline chunks counted
+        return wrapped(model, *args, **kwargs)
+
+    return Patch(
+        name="model hooks",
+        fault="",
+        trigger="",
+        upstream=(),
+        package="megatron-core",
+        affected=Releases("0.16.0", "0.21.0"),
+        probe=_probe,
+        hooks=(
+            Hook(_WRAPPER_MODULE, f"{_WRAPPER}.__init__", on_wrap),
+            Hook(_REDUCTION_MODULE, _REDUCTION, on_reduce),
+        ),
+    )
+
+
+def _probe() -> None:
+    if not mentions(getattr(sys.modules[_REDUCTION_MODULE], _REDUCTION, None), *sync.TAGS):
+        raise Unsupported(f"{_REDUCTION_MODULE}.{_REDUCTION} is not known to read {sync.TAGS}")

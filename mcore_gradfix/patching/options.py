@@ -1,0 +1,71 @@
+"""The arguments of `apply()`, checked before anything is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .declaration import Patch
+
+_FLAG_PATCH = "average_in_collective"
+
+
+@dataclass(frozen=True)
+class Options:
+    off: Mapping[str, str]
+    """The patches that stay off, each with the reason."""
+    strict: bool = False
+    average_in_collective: bool | None = None
+
+
+def parse_options(
+    patches: Mapping[str, Patch],
+    only: str | Iterable[str] | None,
+    skip: str | Iterable[str] | None,
+    enable: str | Iterable[str] | None,
+    strict: bool,
+    average_in_collective: bool | None,
+) -> Options:
+    chosen = _names("only", only, patches)
+    skipped = _names("skip", skip, patches)
+    asked_for = chosen | _names("enable", enable, patches)
+    if both := asked_for & skipped:
+        raise ValueError(f"{', '.join(sorted(both))} cannot be both asked for and skipped")
+    # Any non-empty string is true, "false" included.
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    if not isinstance(average_in_collective, bool | None):
+        raise TypeError(
+            f"average_in_collective must be True, False or None, not {average_in_collective!r}"
+        )
+
+    off = {}
+    for name in patches.keys() - asked_for:
+        if name in skipped:
+            off[name] = "named in skip"
+        elif only is not None:
+            off[name] = "not named in only"
+        elif patches[name].opt_in:
+            off[name] = "opt-in, and not named in enable"
+    if average_in_collective is not None and _FLAG_PATCH in off:
+        raise ValueError(
+            f"average_in_collective={average_in_collective} needs the patch of that name, "
+            f"which is off: {off[_FLAG_PATCH]}"
+        )
+    return Options(off, strict, average_in_collective)
+
+
+def _names(argument: str, value: object, patches: Mapping[str, Patch]) -> set[str]:
+    if value is None:
+        return set()
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{argument} must be a patch name or a list of them, not {value!r}")
+    names = [value] if isinstance(value, str) else list(value)
+    if unknown := [name for name in names if not isinstance(name, str) or name not in patches]:
+        raise ValueError(
+            f"unknown patch {', '.join(map(repr, unknown))} in {argument}; "
+            f"the patches are {', '.join(sorted(patches))}"
+        )
+    return set(names)

@@ -1,0 +1,60 @@
+"""Put one wrapper on one attribute, and take exactly that wrapper off again."""
+
+import functools
+import sys
+from typing import Any
+
+from .context import Context
+from .declaration import Hook, Unsupported
+from .introspection import wrapped_callables
+
+
+class Wrapping:
+    """A plain function, because wrapt's proxies cannot be deep-copied and configs are."""
+
+    def __init__(self, hook: Hook, context: Context) -> None:
+        self.target = f"{hook.module}.{hook.attribute}"
+        self._module = hook.module
+        *self._path, self._name = hook.attribute.split(".")
+        self._owner = self._find_owner()
+        original = getattr(self._owner, self._name, None)
+        if self._owner is None or not callable(original):
+            raise Unsupported(f"{self.target} does not exist")
+        self._original = original
+        self._inherited = self._name not in vars(self._owner)
+        self._enabled = True
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self._enabled:
+                return original(*args, **kwargs)
+            return hook.wrapper(context, original, *args, **kwargs)
+
+        self._wrapper = wrapper
+        setattr(self._owner, self._name, wrapper)
+
+    def _find_owner(self) -> Any:
+        owner: Any = sys.modules.get(self._module)
+        for name in self._path:
+            owner = getattr(owner, name, None)
+        return owner
+
+    @property
+    def in_place(self) -> bool:
+        """Whether a call to the target, looked up now, still comes through us."""
+        owner = self._find_owner()
+        # A subclass that was put in the owner's place reaches us through `super()`.
+        if owner is not self._owner and self._owner not in getattr(owner, "__mro__", ()):
+            return False
+        current = getattr(self._owner, self._name, None)
+        return any(layer is self._wrapper for layer in wrapped_callables(current))
+
+    def remove(self) -> None:
+        """Under someone else's wrapper ours has to stay, so there it only passes calls on."""
+        self._enabled = False
+        if vars(self._owner).get(self._name) is not self._wrapper:
+            return
+        if self._inherited:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)

@@ -1,0 +1,1 @@
+"""Faults in mcore-bridge, the Megatron backend of ms-swift."""

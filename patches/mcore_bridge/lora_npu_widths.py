@@ -1,0 +1,108 @@
+"""Build LoRA's sharded factor as wide as its base weight, on Ascend.
+
+On an NPU, mcore-bridge takes the base layer's widths to be global, as MindSpeed's are. TENPU's
+are already divided by TP, so the factor is divided a second time.
+
+The result is checked rather than the stack's name: `weight.shape` is local everywhere. A factor
+that fits is left exactly as it was built, and one that does not is built again.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances
+
+_MODULE = "mcore_bridge.tuners.lora"
+
+
+class _ShardedFactor(NamedTuple):
+    name: str
+    dim: int
+    """The dimension of the weight that is sharded, in the base and in the factor."""
+    width_attribute: str
+    """The attribute of the LoRA layer that upstream builds this dimension from."""
+
+
+_ROW = _ShardedFactor("lora_A", 1, "in_features")
+_COLUMN = _ShardedFactor("lora_B", 0, "out_features")
+
+
+def _not_needed() -> str | None:
+    on_npu = getattr(sys.modules[_MODULE], "is_torch_npu_available", None)
+    return "there is no NPU" if on_npu and not on_npu() else None
+
+
+def _sharded_factor(layer: Any) -> tuple[_ShardedFactor, int] | None:
+    """The factor that can come out too narrow, and the width that it should have."""
+    weight = getattr(layer.get_base_layer(), "weight", None)
+    if layer.tp_size == 1 or layer.is_grouped or weight is None:
+        return None
+    factor = _ROW if layer.is_parallel_a else _COLUMN
+    return factor, weight.shape[factor.dim]
+
+
+def _width(layer: Any, factor: _ShardedFactor, adapter: str) -> int:
+    return int(getattr(layer, factor.name)[adapter].weight.shape[factor.dim])
+
+
+def _update_layer(
+    context: Context, wrapped: Any, layer: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    if _not_needed() or (found := _sharded_factor(layer)) is None:
+        wrapped(layer, adapter_name, *args, **kwargs)
+        return
+    factor, needed = found
+    reported, tp = getattr(layer, factor.width_attribute), layer.tp_size
+    try:
+        wrapped(layer, adapter_name, *args, **kwargs)
+    except (AssertionError, ValueError):
+        if reported != needed or needed % tp == 0:
+            raise
+        corrected, removed = needed * tp, f"/{tp}"  # the second division did not come out even
+    else:
+        built = _width(layer, factor, adapter_name)
+        if built == needed:
+            return
+        corrected = reported * needed // built
+        removed = f"/{needed // built}" if built < needed else f"x{built // needed}"
+
+    setattr(layer, factor.width_attribute, corrected)
+    try:
+        wrapped(layer, adapter_name, *args, **kwargs)
+    finally:
+        setattr(layer, factor.width_attribute, reported)
+    if (built := _width(layer, factor, adapter_name)) == needed:
+        context.changed(f"of {factor.name} built as wide as the base (removed {removed})", 1)
+    else:
+        context.warn(f"could not make {factor.name} {needed} wide like its base: it is {built}")
+
+
+def _catch_up(context: Context) -> None:
+    if _not_needed():
+        return
+    misfits = 0
+    for layer in live_instances(sys.modules[_MODULE].LoraParallelLinear):
+        if found := _sharded_factor(layer):
+            factor, needed = found
+            misfits += sum(_width(layer, factor, adapter) != needed for adapter in layer.lora_A)
+    if misfits:
+        context.warn(
+            f"apply() came too late for {misfits} LoRA factors that have the wrong width; "
+            "call it before adding the adapter"
+        )
+
+
+PATCH = Patch(
+    name="lora_npu_widths",
+    fault="Row lora_A and column lora_B are divided by TP twice: GEMM not possible",
+    trigger="LoRA with TP > 1 on an Ascend NPU with TENPU's linear layers",
+    upstream=(
+        "https://github.com/modelscope/mcore-bridge/issues/255",
+        "https://github.com/modelscope/mcore-bridge/issues/189",
+    ),
+    package="mcore-bridge",
+    affected=Releases("1.6.3", "1.6.5"),
+    not_needed=_not_needed,
+    hooks=(Hook(_MODULE, "LoraParallelLinear.update_layer", _update_layer),),
+    catch_up=_catch_up,
+)

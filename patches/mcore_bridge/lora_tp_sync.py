@@ -1,0 +1,159 @@
+"""Give each replicated LoRA factor the TP reduction that its base layer calls for.
+
+mcore-bridge sums one factor whenever the config has sequence parallelism. The rule here is that
+a replicated factor sees the same tokens as its base layer:
+
+- On a replicated base, both factors are replicated and take the base weight's own policy.
+- On a sharded base, one factor is replicated. Its gradient is partial if the base runs on
+  sequence shards, and complete if it runs on the whole sequence.
+
+A copy made for `modules_to_save` takes the policy of its original.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching.models import revisit_models
+from mcore_gradfix.sync import Sync, has_policy, set_sync, sync_of
+
+_MODULE = "mcore_bridge.tuners.lora"
+_SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"
+
+Needs = Iterator[tuple[Any, Sync]]
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    from megatron.core.utils import get_model_config
+
+    config = get_model_config(model)
+    tp = config.tensor_model_parallel_size
+    if tp == 1:
+        return
+    for parameter, needed in _needs(context, model, config.sequence_parallel):
+        present = sync_of(parameter, config.sequence_parallel)
+        if needed is Sync.NONE and present is not Sync.SUM:
+            continue  # averaging a complete gradient does no harm
+        corrected = Sync.SUM if needed is Sync.SUM else Sync.AVERAGE
+        if corrected is not present:
+            set_sync(parameter, corrected)
+            context.changed(_describe(present, corrected, tp), int(parameter.requires_grad))
+
+
+def _describe(present: Sync, corrected: Sync, tp: int) -> str:
+    return {
+        (Sync.SUM, Sync.AVERAGE): f"averaged over TP, not summed (removed x{tp})",
+        (Sync.AVERAGE, Sync.SUM): f"summed over TP, not averaged (removed /{tp})",
+        (Sync.NONE, Sync.SUM): "summed over TP (was partial)",
+        (Sync.NONE, Sync.AVERAGE): "averaged over TP like the base",
+    }[present, corrected]
+
+
+def _needs(context: Context, model: Any, sequence_parallel: bool) -> Needs:
+    """The sync that each replicated parameter added by PEFT should have."""
+    from peft.tuners.lora import LoraLayer
+
+    on_whole_sequence = _linears_on_whole_sequence(context, model)
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            yield from _factor_needs(context, module, sequence_parallel, on_whole_sequence)
+        elif "modules_to_save" in module._modules:
+            originals = dict(module.original_module.named_parameters())
+            for saved in module.modules_to_save.values():
+                for name, parameter in saved.named_parameters():
+                    yield from _follow(originals.get(name), [parameter], sequence_parallel)
+
+
+def _follow(base_weight: Any, parameters: list[Any], sequence_parallel: bool) -> Needs:
+    if has_policy(base_weight):
+        for parameter in parameters:
+            yield parameter, sync_of(base_weight, sequence_parallel)
+
+
+def _factor_needs(
+    context: Context, layer: Any, sequence_parallel: bool, on_whole_sequence: set[Any]
+) -> Needs:
+    if getattr(layer, "is_expert", False):
+        return  # experts are reduced over their own data-parallel group, never over TP
+    base = layer.get_base_layer()
+    if not _has_sharded_base(layer):
+        factors = [p for name, p in layer.named_parameters() if name.startswith("lora_")]
+        yield from _follow(getattr(base, "weight", None), factors, sequence_parallel)
+        return
+
+    for adapter in layer.lora_A:
+        sharded, replicated = layer.lora_A[adapter], layer.lora_B[adapter]
+        if not layer.is_parallel_a:
+            sharded, replicated = replicated, sharded
+        elif _bias_is_added_on_every_rank(layer, replicated):
+            context.warn(
+                "lora_bias on a shared expert's linear_fc2 is added TP times in the forward pass "
+                "under moe_shared_expert_overlap; turn one of the two off"
+            )
+        # The sharded factor repeats the base layer's collectives, so it tells how the base runs.
+        on_shards = getattr(sharded, "sequence_parallel", sequence_parallel)
+        partial = sequence_parallel and on_shards and layer not in on_whole_sequence
+        for parameter in replicated.parameters():
+            yield parameter, Sync.SUM if partial else Sync.NONE
+
+
+def _has_sharded_base(layer: Any) -> bool:
+    """Judged by class: `tensor_model_parallel` is set on duplicated weights too in 0.16."""
+    lora, base = sys.modules[_MODULE], layer.get_base_layer()
+    if not isinstance(layer, lora.LoraParallelLinear) or isinstance(base, lora.TopKRouter):
+        return False
+    # Overlapping a shared expert clears `parallel_mode` on these classes, but they stay sharded.
+    if layer.is_parallel_a or isinstance(base, lora.TEColumnParallelLinear):
+        return True
+    return not (isinstance(base, lora.TELinear) and base.parallel_mode in (None, "duplicated"))
+
+
+def _bias_is_added_on_every_rank(row_layer: Any, lora_b: Any) -> bool:
+    reduced_by_caller = getattr(row_layer.get_base_layer(), "parallel_mode", "row") is None
+    return reduced_by_caller and "bias" in dict(lora_b.named_parameters())
+
+
+def _linears_on_whole_sequence(context: Context, model: Any) -> set[Any]:
+    """Gated delta net gathers the sequence and turns SP off on its linears for each forward.
+
+    Which linears those are is asked of the switch that it uses.
+    """
+    linears = set()
+    for module in model.modules():
+        if not hasattr(module, _SWITCH_OFF) or not _has_adapters(module):
+            continue
+        forwards = (vars(cls).get("forward") for cls in type(module).__mro__)
+        if hasattr(module, _SWITCH_BACK) and any(mentions(f, _SWITCH_OFF) for f in forwards):
+            switched = getattr(module, _SWITCH_OFF)(False)
+            getattr(module, _SWITCH_BACK)(switched)
+            linears.update(linear for linear, _ in switched)
+        else:
+            context.warn(
+                f"cannot tell whether {type(module).__name__} runs on the whole sequence, "
+                "so its LoRA factors may get TP times their gradient"
+            )
+    return linears
+
+
+def _has_adapters(module: Any) -> bool:
+    return any(hasattr(child, "lora_A") for child in module.modules())
+
+
+def _on_new_adapter(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    revisit_models()  # it may be joining a model that is already training
+    return wrapped(*args, **kwargs)
+
+
+PATCH = Patch(
+    name="lora_tp_sync",
+    fault="Replicated LoRA factors get TP times their gradient, or only one rank's part of it",
+    trigger="LoRA with TP > 1 and sequence parallelism, on PLE, gated delta net, MLA or "
+    "hyper-connections",
+    upstream=("https://github.com/modelscope/mcore-bridge/issues/234",),
+    package="mcore-bridge",
+    affected=Releases("1.6.2", "1.6.5"),
+    hooks=(Hook(_MODULE, "LoraParallelLinear.update_layer", _on_new_adapter),),
+    fix_model=_fix_model,
+    after=("ple_tp_average",),
+)

@@ -1,0 +1,51 @@
+"""Set `average_in_collective` to a value that gives the mean gradient, and check DDP's groups.
+
+The value is, in order: the one passed to `apply()`, the one given in the config, and otherwise
+True on classic DDP where that is safe. True is dropped wherever it would be wrong or crash.
+"""
+
+import sys
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions
+
+from . import _ddp, _flag, _fsdp, _groups
+
+_CONFIG_MODULE = "megatron.core.distributed.distributed_data_parallel_config"
+
+
+def _probe() -> None:
+    constructor = getattr(getattr(sys.modules[_ddp.MODULE], _ddp.CLASS, None), "__init__", None)
+    if not mentions(constructor, _flag.NAME, *_ddp.ARGUMENTS):
+        raise Unsupported(f"{_ddp.CLASS}.__init__ is not known to read {_flag.NAME}")
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    _ddp.look_at_if_late(context, model)
+    _fsdp.finish_wrapper(context, model)
+
+
+PATCH = Patch(
+    name="average_in_collective",
+    fault="Averaging in the collective scales Megatron-FSDP's gradients wrongly or crashes, and "
+    "DDP accepts process groups that do not fit",
+    trigger="The flag with Megatron-FSDP, per-token loss or fp32 accumulation; custom process "
+    "groups",
+    upstream=("https://github.com/InfiniTensor/InfiniTrain/pull/214",),
+    package="megatron-core",
+    affected=Releases("0.16.1", "0.21.0"),
+    probe=_probe,
+    hooks=(
+        Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__init__", _flag.on_config_init),
+        Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__setattr__", _flag.on_config_setattr),
+        Hook("megatron.core.parallel_state", "create_group", _groups.on_create_group),
+        Hook(_ddp.MODULE, f"{_ddp.CLASS}.__init__", _ddp.on_init),
+        Hook(
+            _fsdp.MODULE,
+            f"{_fsdp.CLASS}._init_fsdp_param_and_grad_buffer",
+            _fsdp.on_init_buffers,
+            optional=True,
+        ),
+    ),
+    fix_model=_fix_model,
+)
