@@ -19,7 +19,7 @@ BRIDGE = ["mcore-bridge>=1.6.3", "peft"]
 setup(
     name="mcore-gradfix",
     version=VERSION,
-    description="Fixes for silent gradient faults in pinned megatron-core and mcore-bridge releases",
+    description="Fixes for silent gradient faults in pinned megatron-core and mcore-bridge",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",

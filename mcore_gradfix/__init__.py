@@ -1,7 +1,7 @@
 """Fixes for silent gradient faults in pinned releases of distributed-training frameworks.
 
-    import mcore_gradfix
-    mcore_gradfix.apply()
+import mcore_gradfix
+mcore_gradfix.apply()
 """
 
 from collections.abc import Iterable

@@ -21,7 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     found = apply()
     if arguments.json:
-        print(json.dumps({name: dataclasses.asdict(each) for name, each in found.items()}, indent=2))
+        print(
+            json.dumps({name: dataclasses.asdict(each) for name, each in found.items()}, indent=2)
+        )
     else:
         print("\n\n".join(map(_describe, found.values())))
     return 0

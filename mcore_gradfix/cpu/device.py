@@ -70,7 +70,7 @@ class _CpuAsCuda(TorchFunctionMode):
 
 
 def _keep_mode_during_backward() -> None:
-    """`Tensor.backward` leaves the mode, as any call through it does, but backward allocates too."""
+    """`Tensor.backward` leaves the mode, like any call through it, but backward allocates too."""
     run_backward = torch.autograd._engine_run_backward
 
     def run_backward_on_cpu(*args: Any, **kwargs: Any) -> Any:

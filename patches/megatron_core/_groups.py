@@ -29,7 +29,9 @@ def backends(group: Any) -> dict[str, str]:
     """The group's backend for each type of device."""
     import torch
 
-    pairs = (entry.partition(":") for entry in torch.distributed.get_backend_config(group).split(","))
+    pairs = (
+        entry.partition(":") for entry in torch.distributed.get_backend_config(group).split(",")
+    )
     return {device: backend for device, _, backend in pairs}
 
 
