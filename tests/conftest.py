@@ -1,7 +1,9 @@
 import importlib.metadata
 import os
+import typing
 
 import pytest
+import typing_extensions
 
 from mcore_gradfix import check, cpu
 
@@ -20,6 +22,8 @@ def pytest_configure(config):
     wanted = config.getoption("megatron_core")
     if wanted and wanted != (found := importlib.metadata.version("megatron-core")):
         raise pytest.UsageError(f"megatron-core {found} is on the path, not {wanted}")
+    # All that keeps megatron-core 0.19 and later from running on Python 3.11.
+    vars(typing).setdefault("override", typing_extensions.override)
     os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     if config.getoption("device") == "cpu":
         cpu.preload(*check.MEGATRON)

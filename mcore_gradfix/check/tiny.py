@@ -34,6 +34,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "intermediate_size": 48,
         "first_k_dense_replace": 1,
         "n_routed_experts": 4,
+        "scoring_func": "sigmoid",  # transformers assumes it, and mcore-bridge reads it
         "n_group": 1,
         "topk_group": 1,
         "q_lora_rank": 24,
@@ -61,7 +62,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
             "ngram_vocab_size_base": 50,
             "make_ngram_vocab_size_divisible_by": 8,
             "split_ngram_parts": 2,
-            "indexer_n_heads": 2,
+            "indexer_n_heads": 16,  # with few, ReLU ties scores at zero and top-k is arbitrary
             "indexer_kv_heads": 1,
             "indexer_head_dim": 16,
             "indexer_budget": 8,
