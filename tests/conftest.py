@@ -24,7 +24,6 @@ def pytest_configure(config):
         raise pytest.UsageError(f"megatron-core {found} is on the path, not {wanted}")
     # All that keeps megatron-core 0.19 and later from running on Python 3.11.
     vars(typing).setdefault("override", typing_extensions.override)
-    os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     if config.getoption("device") == "cpu":
         cpu.preload(*check.MEGATRON)
     else:

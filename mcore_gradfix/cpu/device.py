@@ -71,13 +71,13 @@ class _CpuAsCuda(TorchFunctionMode):
 
 def _keep_mode_during_backward() -> None:
     """`Tensor.backward` leaves the mode, like any call through it, but backward allocates too."""
-    run_backward = torch.autograd._engine_run_backward
+    run_backward = torch.autograd.graph._engine_run_backward
 
     def run_backward_on_cpu(*args: Any, **kwargs: Any) -> Any:
         with _CpuAsCuda():
             return run_backward(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = run_backward_on_cpu
+    vars(torch.autograd).update(_engine_run_backward=run_backward_on_cpu)
 
 
 def _returning(value: Any) -> Callable[..., Any]:
@@ -132,7 +132,7 @@ def _replace_torch_cuda() -> None:
 def _share_the_cpu_generator() -> None:
     """Random kernels draw from the CPU's generator, so Megatron's tracker must steer that one."""
     generator = torch.default_generator
-    functions = {
+    functions: dict[str, Any] = {
         "manual_seed": generator.manual_seed,
         "get_rng_state": lambda device=None: generator.get_state(),
         "set_rng_state": lambda state, device=None: generator.set_state(state),

@@ -33,6 +33,7 @@ def install() -> None:
 def preload(*modules: str) -> None:
     """Install, then import `modules` once and quietly, so that forked ranks start at no cost."""
     install()
+    os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     logging.disable(logging.WARNING)
     try:
         with _needing_the_cpu_extra(), warnings.catch_warnings():
@@ -41,6 +42,8 @@ def preload(*modules: str) -> None:
                 importlib.import_module(name)
     finally:
         logging.disable(logging.NOTSET)
+    # Advice on GPU speed, and the frameworks' deprecations among themselves.
+    warnings.filterwarnings("ignore", module=r"(megatron|transformer_engine|torch\.distributed)\.")
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from .status import PatchStatus, State
 class Engine:
     def __init__(self, discover: Callable[[], Iterable[Patch]]) -> None:
         self._discover = discover
-        self._watch = Installation(model_watch(self._visit, self._announce))
-        atexit.register(self._announce)  # for a job that never takes a training step
+        self._watch = Installation(model_watch(self._visit, self.announce))
+        atexit.register(self.announce)  # for a job that never takes a training step
 
     @functools.cached_property
     def patches(self) -> dict[str, Patch]:
@@ -107,6 +107,6 @@ class Engine:
         for fix in self._fixes_for(model):
             fix()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         for each in vars(self).get("_installations", ()):
             each.context.announce()

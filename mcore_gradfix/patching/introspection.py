@@ -1,5 +1,6 @@
 """Learn about the installed frameworks without importing them."""
 
+import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -54,6 +55,8 @@ def wrapped_callables(outermost: object) -> Iterator[Any]:
         pending += [getattr(function, link, None) for link in ("__wrapped__", "func", "__func__")]
         if isinstance(function, FunctionType):
             pending += _closed_over(function)
+        elif isinstance(function, functools.partial):
+            pending += [*function.args, *function.keywords.values()]
 
 
 def _closed_over(function: FunctionType) -> list[object]:

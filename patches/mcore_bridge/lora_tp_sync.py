@@ -119,7 +119,7 @@ def _linears_on_whole_sequence(context: Context, model: Any) -> set[Any]:
 
     Which linears those are is asked of the switch that it uses.
     """
-    linears = set()
+    linears: set[Any] = set()
     for module in model.modules():
         if not hasattr(module, _SWITCH_OFF) or not _has_adapters(module):
             continue

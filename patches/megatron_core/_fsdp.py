@@ -27,7 +27,7 @@ def on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwa
 def finish_wrapper(context: Context, model: Any) -> None:
     """Make Megatron's adapter show the config in use, or say that its FSDP was built without us."""
     fsdp = model.module
-    if not isinstance(fsdp, getattr(sys.modules.get(MODULE), CLASS, ())):
+    if MODULE not in sys.modules or not isinstance(fsdp, getattr(sys.modules[MODULE], CLASS)):
         return
     if fsdp in _seen:
         model.ddp_config = fsdp.ddp_config
