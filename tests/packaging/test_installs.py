@@ -1,0 +1,80 @@
+"""Each way of installing gives the patches as `mcore_gradfix.patches`, and nothing top-level."""
+
+import json
+import os
+import shutil
+import site
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+import mcore_gradfix
+from tests.support import ROOT, run
+
+NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    copy = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "checkout", ignore=NOT_SOURCE)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "test")):
+        run(*git, *command, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def sources(checkout):
+    """`build` makes the wheel from the sdist."""
+    dist = checkout.with_name("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", dist, checkout)
+    return {
+        "wheel": [next(dist.glob("*.whl"))],
+        "sdist": [next(dist.glob("*.tar.gz"))],
+        "git URL": [f"git+{checkout.as_uri()}"],
+        "folder": [checkout],
+        "editable": ["--editable", checkout],
+    }
+
+
+def install(source, folder):
+    """Into a new environment that borrows the frameworks from this one, but not our package."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    python = folder / "bin" / "python"
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
+    run(python, "-m", "pip", "install", *options, *source, cwd=folder)
+    return python, packages
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git URL", "folder", "editable"])
+def test_every_patch_is_found_outside_and_inside_the_checkout(kind, sources, checkout, tmp_path):
+    python, packages = install(sources[kind], tmp_path / "env")
+    for cwd in (tmp_path, checkout):
+        file, *names = run(python, "-c", LIST_PATCHES, cwd=cwd).stdout.split()
+        assert names == list(mcore_gradfix.status())
+        in_checkout = kind == "editable" or cwd == checkout
+        assert Path(file).is_relative_to(checkout if in_checkout else packages)
+
+    is_missing = "import importlib.util as u; assert not any(map(u.find_spec, ['patches']))"
+    run(python, "-c", is_missing, cwd=tmp_path)
+    ours = {"borrowed.pth", "__pycache__"}
+    assert all("mcore_gradfix" in name for name in set(os.listdir(packages)) - ours)
+    assert "ple_tp_average" in run(python.with_name("mcore-gradfix"), "status", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git URL"])
+def test_an_install_patches_a_real_two_rank_run(kind, sources, tmp_path):
+    python, packages = install(sources[kind], tmp_path / "env")
+    script = shutil.copy(Path(__file__).with_name("two_ranks.py"), tmp_path)
+    done = run(python, script, cwd=tmp_path)
+    assert json.loads(done.stdout) == {
+        "file": str(packages / "mcore_gradfix" / "__init__.py"),
+        "patched": 0,
+        "reverted": 6,
+    }
+    assert done.stderr.count("ple_tp_average: 6 parameters") == 1
