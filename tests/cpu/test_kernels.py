@@ -86,7 +86,9 @@ def test_fused_norm_and_linear(kind):
 def test_grouped_linear(splits, bias):
     def reference(x, **p):
         parts = enumerate(x.split(splits))
-        return torch.cat([functional.linear(t, p[f"weight{i}"], p.get(f"bias{i}")) for i, t in parts])
+        return torch.cat(
+            [functional.linear(t, p[f"weight{i}"], p.get(f"bias{i}")) for i, t in parts]
+        )
 
     layer = te.GroupedLinear(len(splits), WIDTH, OUTPUTS, bias=bias)
     assert_same_as(layer, reference, torch.randn(sum(splits), WIDTH), splits)

@@ -13,5 +13,7 @@ from .mcore_bridge.runs import patched
 def test_qwen4_exp_on_every_axis_averaging_in_the_collective(lora):
     job = language_model_job(tiny_config("qwen4_exp"), lora, calculate_per_token_loss=False)
     run = patched(job, Layout(2, sp=True, ep=2, dp=2))
-    assert "averaged in the data-parallel collective" in run.status["average_in_collective"].changes[0]
+    assert (
+        "averaged in the data-parallel collective" in run.status["average_in_collective"].changes[0]
+    )
     assert not run.comparison.wrong_grads

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import torch
+from mcore_gradfix.patches.megatron_core import _ddp
 from megatron.core import nccl_allocator
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-from mcore_gradfix.patches.megatron_core import _ddp
 from tests.support import older_than
 
 from .quadratic import FLAG, Outcome, Setup

@@ -1,0 +1,73 @@
+"""A tiny Qwen4-Exp on two CPU ranks, unpatched and patched, against one rank.
+
+Exits with 1 if a patched loss or gradient is off.
+"""
+
+import re
+import sys
+from importlib.metadata import version
+
+import mcore_gradfix
+from mcore_gradfix import check, cpu
+
+cpu.preload(*check.STACK)
+
+from mcore_gradfix.check.compare import (  # noqa: E402
+    TOLERANCE,
+    Comparison,
+    Difference,
+    run_on_layout,
+    run_on_one_rank,
+)
+from mcore_gradfix.check.language_model import language_model_job  # noqa: E402
+from mcore_gradfix.check.layout import Layout  # noqa: E402
+from mcore_gradfix.check.tiny import tiny_config  # noqa: E402
+
+LAYOUT = Layout(tp=2, sp=True, ep=2)
+NOISE_IN_NAMES = re.compile(r"^.*decoder\.|\.default|\.weight$")
+
+
+def cell(found: Difference) -> str:
+    return f"{found.ratio:9.3f} {'!' if found.is_off else ' '}"
+
+
+def table(title: str, before: Comparison, after: Comparison) -> str:
+    off = [name for name in before.grads if name in before.wrong_grads | after.wrong_grads]
+    rows = [
+        *((NOISE_IN_NAMES.sub("", name), before.grads[name], after.grads[name]) for name in off),
+        ("loss", before.loss, after.loss),
+        ("gradient norm, as the optimizer reports it", before.grad_norm, after.grad_norm),
+    ]
+    counts = f"{len(before.wrong_grads):9}  {len(after.wrong_grads):9}"
+    return "\n".join(
+        (
+            f"{title:<66}unpatched    patched",
+            *(f"  {label:<64}{cell(old)}{cell(new)}".rstrip() for label, old, new in rows),
+            f"  {f'gradients that are off, of {len(before.grads)}':<64}{counts}",
+        )
+    )
+
+
+def main() -> int:
+    versions = (f"{name} {version(name)}" for name in ("megatron-core", "mcore-bridge", "peft"))
+    print(f"Tiny Qwen4-Exp at {LAYOUT} on CPU ranks: {', '.join(versions)}.")
+    print(f"Ratios to one rank, on the worst rank. '!' marks an error above {TOLERANCE:g}.")
+    patched = []
+    for title, lora in (("Full fine-tuning", False), ("LoRA on all linear layers", True)):
+        print(flush=True)
+        job = language_model_job(tiny_config("qwen4_exp"), lora)
+        reference = run_on_one_rank(job)
+        before = run_on_layout(job, LAYOUT, reference)
+        patched.append(run_on_layout(job, LAYOUT, reference, first=mcore_gradfix.apply))
+        print(table(title, before, patched[-1]))
+
+    if any(run.grad_norm.is_off for run in patched):
+        print("\nStill wrong when patched: the gradient norm, and so clipping. No patch covers it.")
+    if any(run.loss.is_off or run.wrong_grads for run in patched):
+        print("\nFAILED: a patched loss or gradient differs from one rank's.")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
