@@ -5,6 +5,7 @@ from .declaration import Hook, Patch, Unsupported
 from .introspection import live_instances, mentions
 from .releases import Releases
 from .status import PatchStatus, State
+from .wrapping import overridden
 
 __all__ = [
     "Context",
@@ -17,4 +18,5 @@ __all__ = [
     "Unsupported",
     "live_instances",
     "mentions",
+    "overridden",
 ]

@@ -4,6 +4,9 @@ import logging
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from .options import Options
 
@@ -39,6 +42,11 @@ class Context:
         self.warnings: list[str] = []
         self._changed: Counter[str] = Counter()
         self._unannounced: Counter[str] = Counter()
+        self._recorded: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+    @property
+    def is_on(self) -> bool:
+        return self.name not in self.options.off
 
     @property
     def changes(self) -> list[str]:
@@ -50,6 +58,13 @@ class Context:
             self._changed[what] += parameters
             if _rank() == 0:
                 self._unannounced[what] += parameters
+
+    def changed_in(self, owner: object, what: str, parameters: Iterable[Any]) -> None:
+        """For a hook that runs at every step: count the trained `parameters` the first time."""
+        recorded = self._recorded.setdefault(owner, set())
+        if what not in recorded:
+            recorded.add(what)
+            self.changed(what, sum(parameter.requires_grad for parameter in parameters))
 
     def announce(self) -> None:
         """Log one line for all the changes since the last one."""
@@ -64,14 +79,17 @@ class Context:
             if log and _rank() == 0:
                 logger.info("%s: %s", self.name, message)
 
-    def warn(self, message: str) -> None:
-        """Log on any rank, since the trouble may be on one pipeline stage only."""
+    def warn(self, message: str, *, log: bool = True) -> None:
+        """Log on any rank, since the trouble may be on one pipeline stage only.
+
+        Ranks that know a peer to be giving the same warning pass `log=False`.
+        """
         is_new = message not in self.warnings
         if is_new:
             self.warnings.append(message)
         if self.options.strict:
             raise GradfixError(f"{self.name}: {message}")
-        if is_new:
+        if is_new and log:
             logger.warning("WARNING on rank %d: %s: %s", _rank(), self.name, message)
 
 

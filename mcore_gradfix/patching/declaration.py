@@ -53,6 +53,10 @@ class Patch:
     catch_up: Callable[[Context], None] | None = None
     """Runs if the modules were imported before `apply()`, to look at what was built without us."""
     opt_in: bool = False
+    """Off unless named, because sound jobs may rely on the fault. While it is off by default its
+    hooks still run, to tell an affected job: they must heed `context.is_on`."""
+    found_by_feature: bool = False
+    """Versions say nothing about this package, so a missing module means that it has no fault."""
 
     @property
     def required_modules(self) -> set[str]:

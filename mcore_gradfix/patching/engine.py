@@ -44,8 +44,8 @@ class Engine:
             raise GradfixError("\n".join(dict.fromkeys(errors)))
 
     def _steps_to_apply(self, options: Options) -> Iterable[Callable[[], None]]:
-        wanted = [each for each in self._installations if each.patch.name not in options.off]
-        if wanted:
+        wanted = [each for each in self._installations if options.runs_hooks(each.patch.name)]
+        if any(each.patch.fix_model for each in wanted):
             wanted.append(self._watch)
         working_before = [each for each in wanted if each.working]
         changed = options != self._watch.context.options

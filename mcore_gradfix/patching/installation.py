@@ -76,7 +76,7 @@ class Installation:
         return self.installed and not self._displaced()
 
     def state(self) -> tuple[State, str]:
-        if not self.on:
+        if not self.on or not self.context.is_on:
             return State.OFF, self.context.options.off.get(self.patch.name, "not applied")
         if awaited := self._awaited():
             return self._state_before_import(awaited)
@@ -95,6 +95,8 @@ class Installation:
         package = self.patch.package
         if not module_exists(missing[0].partition(".")[0]):
             return State.NOT_NEEDED, f"{package} is not installed"
+        if self.patch.found_by_feature:
+            return State.NOT_NEEDED, f"this {package} has no {missing[0]}"
         version = installed_version(package)
         if version is not None and self.patch.affected.start_after(version):
             return State.NOT_NEEDED, f"{package} {version} is older than the fault"

@@ -77,6 +77,12 @@ def _is_our_wrapper(value: object) -> bool:
 
 def mentions(function: object, *words: str) -> bool:
     """Whether the code of `function`, under any wrappers, has all these names or strings."""
+    # Hooks ask at every step. Other callables may be unhashable, or keep an object alive.
+    words_of = _remembered_words if isinstance(function, FunctionType) else _words
+    return words_of(function).issuperset(words)
+
+
+def _words(function: object) -> set[object]:
     found: set[object] = set()
     pending = [getattr(layer, "__code__", None) for layer in wrapped_callables(function)]
     while pending:
@@ -84,7 +90,10 @@ def mentions(function: object, *words: str) -> bool:
         if isinstance(code, CodeType):
             found.update(code.co_names, code.co_varnames, code.co_consts)
             pending += code.co_consts
-    return found.issuperset(words)
+    return found
+
+
+_remembered_words = functools.cache(_words)
 
 
 def live_instances(cls: type) -> list[Any]:

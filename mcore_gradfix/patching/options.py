@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .declaration import Patch
 
 _FLAG_PATCH = "average_in_collective"
+_NOT_OPTED_IN = "opt-in, and not named in enable"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Options:
     """The patches that stay off, each with the reason."""
     strict: bool = False
     average_in_collective: bool | None = None
+
+    def runs_hooks(self, name: str) -> bool:
+        return self.off.get(name, _NOT_OPTED_IN) == _NOT_OPTED_IN
 
 
 def parse_options(
@@ -48,7 +52,7 @@ def parse_options(
         elif only is not None:
             off[name] = "not named in only"
         elif patches[name].opt_in:
-            off[name] = "opt-in, and not named in enable"
+            off[name] = _NOT_OPTED_IN
     if average_in_collective is not None and _FLAG_PATCH in off:
         raise ValueError(
             f"average_in_collective={average_in_collective} needs the patch of that name, "

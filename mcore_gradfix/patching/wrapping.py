@@ -1,7 +1,9 @@
 """Put one wrapper on one attribute, and take exactly that wrapper off again."""
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from .context import Context
@@ -58,3 +60,16 @@ class Wrapping:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
+
+
+@contextlib.contextmanager
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another attribute, for the length of a call into upstream's code."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)

@@ -149,10 +149,21 @@ def test_a_missing_module_is_fine_only_in_a_release_older_than_the_fault(
     assert not toy.is_loaded
 
 
+def test_a_missing_module_is_fine_where_the_version_says_nothing(toy):
+    toy.declare(found_by_feature=True)
+    toy.install_as("1.1")
+    (toy.folder / "leaf.py").unlink()
+    toy.apply(strict=True)
+    assert toy.status.state == "not_needed"
+
+
 def test_an_opt_in_patch_has_to_be_named(toy):
     toy.declare(opt_in=True)
+    toy.apply(skip="halve")
+    assert (toy.load().gradient(3), toy.status.notes) == (6, ())
     toy.apply()
     assert (toy.load().gradient(3), toy.status.state) == (6, "off")
+    assert toy.status.notes == ("affected",)
     toy.apply(enable=["halve"])
     assert toy.load().gradient(3) == 3
 

@@ -23,6 +23,9 @@ _numbers = itertools.count()
 
 
 def halve(context, wrapped, *args):
+    if not context.is_on:
+        context.note("affected")
+        return wrapped(*args)
     context.changed("halved", 1)
     return wrapped(*args) / 2
 
