@@ -32,6 +32,7 @@ setup(
     extras_require={
         "megatron": MEGATRON,
         "bridge": BRIDGE,
+        "deepspeed": ["deepspeed"],
         "te": ["transformer-engine[pytorch]"],
         "npu": ["torch-npu"],
         # Never for a training image: without its compiled parts, Transformer Engine makes
@@ -44,6 +45,9 @@ setup(
             # The frameworks import these without declaring them.
             *("datasets", "einops", "onnx", "onnxscript", "pillow", "pydantic", "triton"),
         ],
-        "dev": ["build", "hypothesis", "mypy", "pytest", "ruff", "setuptools>=64"],
+        "dev": [
+            *("build", "hypothesis", "mypy", "pytest", "ruff", "setuptools>=64"),
+            *("hjson", "msgpack", "py-cpuinfo"),  # for the DeepSpeed releases that the tests add
+        ],
     },
 )

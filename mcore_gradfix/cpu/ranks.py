@@ -6,6 +6,7 @@ threads keep spinning, and mcore-bridge caches its groups.
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -124,6 +125,7 @@ def _rank_main(
     exit_code = 1
     try:
         os.setsid()
+        gc.freeze()  # a collection would walk, and so copy, the whole inherited heap
         _die_with(parent)
         _dump_stack_on_death(_file(folder, rank, "stack"))
         _join_group(rank, world_size, device, folder)

@@ -1,0 +1,88 @@
+"""Partition ZeRO-3's parameters over the ranks that its gradients are partitioned over.
+
+Given an `mpu` and a model built without `zero.Init`, DeepSpeed partitions parameters over the
+data-parallel ranks, and gradients over those and the Ulysses ranks. Each rank then updates its
+part of a parameter with some other part of the gradient.
+"""
+
+import sys
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances
+
+_MODULE, _CLASS = "deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload"
+
+
+class _WithSequenceRanks:
+    """A view of the user's `mpu`, which is shared and must keep its own answers."""
+
+    def __init__(self, mpu: Any) -> None:
+        self._mpu = mpu
+        self.get_data_parallel_group = mpu.get_sequence_data_parallel_group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._mpu, name)
+
+
+def _groups_differ(mpu: Any) -> bool:
+    getters = ("get_data_parallel_group", "get_sequence_data_parallel_group")
+    if not all(hasattr(mpu, getter) for getter in getters):
+        return False
+    return _size(mpu.get_data_parallel_group()) < _size(mpu.get_sequence_data_parallel_group())
+
+
+def _size(group: Any) -> int:
+    import torch
+
+    return torch.distributed.get_world_size(group)  # `None` is the world
+
+
+def _convert(
+    context: Context, wrapped: Any, offload: Any, ds_config: Any, module: Any, mpu: Any
+) -> None:
+    if not _groups_differ(mpu):
+        wrapped(offload, ds_config, module, mpu)
+        return
+    is_ours_to_partition = not any(hasattr(p, "ds_id") for p in module.parameters())
+    wrapped(offload, ds_config, module, _WithSequenceRanks(mpu))
+    if count := _count_misfits(module, mpu):
+        context.warn(
+            f"{count} parameters were partitioned without the Ulysses ranks, so ranks will "
+            "diverge; give zero.Init the sequence-data-parallel group"
+        )
+    elif is_ours_to_partition:
+        what = "partitioned over Ulysses ranks too (ranks would diverge)"
+        context.changed_in(offload, what, module.parameters())
+        context.announce()
+
+
+def _count_misfits(module: Any, mpu: Any) -> int:
+    data_ranks = _size(mpu.get_data_parallel_group())
+    return sum(
+        p.requires_grad
+        and getattr(p, "allreduce", True)
+        and _size(p.ds_process_group) == data_ranks
+        for p in module.parameters()
+    )
+
+
+def _catch_up(context: Context) -> None:
+    mpu = getattr(sys.modules.get("deepspeed.utils.groups"), "mpu", None)
+    for offload in live_instances(getattr(sys.modules[_MODULE], _CLASS)):
+        if _groups_differ(mpu) and (count := _count_misfits(offload.module, mpu)):
+            context.warn(
+                f"apply() came too late for {count} parameters that are partitioned without the "
+                "Ulysses ranks, so ranks will diverge; call it before deepspeed.initialize"
+            )
+
+
+PATCH = Patch(
+    name="ulysses_zero3_group",
+    fault="Parameters and gradients are partitioned over different ranks, which then diverge",
+    trigger="Ulysses through an mpu, with ZeRO-3 and a model built without zero.Init",
+    upstream=(),
+    package="deepspeed",
+    affected=Releases("0.14.2", "0.20.3"),
+    hooks=(Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert),),
+    catch_up=_catch_up,
+)
