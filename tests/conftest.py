@@ -1,12 +1,16 @@
 import importlib.metadata
 import os
-import typing
 
 import pytest
-import typing_extensions
 
 from mcore_gradfix import check, cpu
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from tests import python311
+from tests.support import ROOT, older_than
+
+# These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
+# megatron-core, and DeepSpeed has its own CPU accelerator.
+collect_ignore = ["patches/deepspeed", "patches/megatron_core"]
 
 
 def pytest_addoption(parser):
@@ -16,30 +20,27 @@ def pytest_addoption(parser):
         default="cpu",
         help="run the tests that take the `device` fixture, and only those, on an accelerator",
     )
-    parser.addoption("--megatron-core", help="fail unless this release is the one under test")
-    parser.addoption("--deepspeed", help="run the DeepSpeed tests alone, on this release")
+    parser.addoption("--stack", help="a name in stacks/: fail unless its releases are on the path")
+
+
+def pinned_in(stack):
+    lines = (ROOT / "stacks" / f"{stack}.txt").read_text().splitlines() if stack else ()
+    return dict(line.split("==") for line in lines if "==" in line)
 
 
 def pytest_configure(config):
-    for package in ("megatron-core", "deepspeed"):
-        wanted = config.getoption(f"--{package}")
-        if wanted and wanted != (found := importlib.metadata.version(package)):
+    pins = pinned_in(config.getoption("stack"))
+    for package, wanted in pins.items():
+        if wanted != (found := importlib.metadata.version(package)):
             raise pytest.UsageError(f"{package} {found} is on the path, not {wanted}")
-    # All that keeps megatron-core 0.19 and later from running on Python 3.11.
-    vars(typing).setdefault("override", typing_extensions.override)
-    if config.getoption("deepspeed"):
+    if not older_than("megatron-core", "0.19"):
+        python311.backfill()
+    if "deepspeed" in pins:
         preload_deepspeed()
     elif config.getoption("device") == "cpu":
         cpu.preload(*check.MEGATRON)
     else:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerance is fp32's
-
-
-def pytest_ignore_collect(collection_path, config):
-    """DeepSpeed runs on its own CPU accelerator, so it gets a process without the emulated GPU."""
-    if collection_path.match("test_*.py"):
-        return (collection_path.parent.name == "deepspeed") != bool(config.getoption("deepspeed"))
-    return None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,7 +51,9 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if reporter.stats.get("skipped") or reporter.stats.get("xfailed"):
+    not_run = [*reporter.stats.get("skipped", ()), *reporter.stats.get("xfailed", ())]
+    # XTuner v1 is not on PyPI, so nothing can install it.
+    if any("patches/xtuner/" not in report.nodeid for report in not_run):
         reporter.write_line("\nA skipped test proves nothing, so this run fails.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

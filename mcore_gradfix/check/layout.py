@@ -14,20 +14,22 @@ class Layout:
     sp: bool = False
     ep: int = 1
     dp: int = 1
+    cp: int = 1
 
     def __str__(self) -> str:
-        sizes = {"EP": self.ep, "DP": self.dp}
+        sizes = {"EP": self.ep, "DP": self.dp, "CP": self.cp}
         others = (f"{axis}={size}" for axis, size in sizes.items() if size > 1)
         return " ".join((f"TP={self.tp}{'+SP' if self.sp else ''}", *others))
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.dp
+        return self.tp * self.dp * self.cp
 
     @property
     def _sizes(self) -> dict[str, int]:
         return {
             "tensor_model_parallel_size": self.tp,
+            "context_parallel_size": self.cp,
             "expert_model_parallel_size": self.ep,
             "expert_tensor_parallel_size": 1,
         }
@@ -39,5 +41,5 @@ class Layout:
 
     def initialize(self) -> None:
         """Set up Megatron's process groups and random state on this rank."""
-        parallel_state.initialize_model_parallel(**self._sizes)
+        parallel_state.initialize_model_parallel(**self._sizes, create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(1)

@@ -24,7 +24,7 @@ class Job:
     """A model and its data, whatever the layout."""
 
     build: Callable[[Layout], Any]
-    """Returns a Megatron model whose config asks for per-token loss."""
+    """Returns a Megatron model."""
     token_losses: Callable[[Any, int], Tensor]
     """Given the model and a micro-batch's number, returns the loss of each token that counts."""
     micro_batches: int = 2
@@ -46,7 +46,8 @@ class Trainer:
 
     def __init__(self, job: Job, layout: Layout, weights: Mapping[str, Tensor] | None) -> None:
         self.job = job
-        layout.initialize()
+        if not parallel_state.is_initialized():
+            layout.initialize()
         self.model = job.build(layout)
         self.weights = random_weights(self.model) if weights is None else weights
         load_shards(self.model, self.weights)
@@ -54,7 +55,9 @@ class Trainer:
         self.ddp = DistributedDataParallel(
             self.model.config, DistributedDataParallelConfig(), self.model
         )
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [self.ddp])
+        self.optimizer = get_megatron_optimizer(
+            OptimizerConfig(lr=1e-3), [self.ddp], use_gloo_process_groups=False
+        )
 
     def step(self) -> Step:
         self.ddp.zero_grad_buffer()
@@ -81,7 +84,8 @@ class Trainer:
             micro_batch_size=None,
         )
         total = torch.stack(totals).sum(0)
-        torch.distributed.all_reduce(total, group=dp_group)
+        with_cp = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        torch.distributed.all_reduce(total, group=with_cp)
         return float(total[0] / total[1])
 
     def _forward(self, numbers: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:

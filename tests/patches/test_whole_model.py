@@ -6,7 +6,7 @@ from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.tiny import tiny_config
 
-from .mcore_bridge.runs import patched
+from .runs import patched
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])

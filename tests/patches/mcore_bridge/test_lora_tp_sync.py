@@ -17,10 +17,10 @@ from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import RankError, run_ranks
+from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
 from tests.support import older_than
 
 from .ple_layer import LAYER, PleAlone
-from .runs import endings, one_rank, patched, run_with, unpatched
 
 SP2, MOE2, MOE4 = Layout(2, sp=True), Layout(2, sp=True, ep=2), Layout(4, sp=True, ep=4)
 # mcore-bridge recognises a duplicated base by a tag that megatron-core sets from 0.17 on.

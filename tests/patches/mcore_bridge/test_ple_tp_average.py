@@ -9,9 +9,9 @@ from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Job
 from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import run_ranks
+from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
 
 from .ple_layer import LAYER, PleAlone
-from .runs import endings, one_rank, patched, run_with, unpatched
 
 REPLICATED = {
     f"{name}.weight"

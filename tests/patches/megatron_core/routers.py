@@ -1,0 +1,154 @@
+"""Megatron's real router under its real schedule, and the same losses written out in full."""
+
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.enums import ModelType
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.moe.router import TopKRouter
+
+import mcore_gradfix
+from mcore_gradfix.check.compare import Difference
+from mcore_gradfix.check.step import Job, Trainer
+from mcore_gradfix.cpu import run_ranks
+
+WIDTH, EXPERTS, TOPK, LENGTH, COEFFICIENT = 8, 4, 2, 16, 0.3
+# Pairs add up to even numbers: from 0.20, seq_aux_loss rounds the mean length down.
+LENGTHS = torch.tensor([16, 6, 3, 9, 13, 15, 2, 4])
+WEIGHT = torch.randn(EXPERTS, WIDTH, generator=torch.Generator().manual_seed(0))
+HIDDEN = torch.randn(LENGTH, len(LENGTHS), WIDTH, generator=torch.Generator().manual_seed(1))
+
+
+class RouterAlone(MegatronModule):
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.router = TopKRouter(config, ProcessGroupCollection.use_mpu_process_groups())
+        self.router.set_layer_number(1)
+
+    def set_input_tensor(self, tensor):
+        pass
+
+    def forward(self, hidden, padding):
+        return self.router(hidden, padding_mask=padding)[0]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """One auxiliary loss on one global batch of eight sequences. The main loss is zero."""
+
+    kind: str
+    per_token: bool = True
+    padded: bool = False
+    micro_batch_size: int = 2
+
+    @property
+    def valid(self):
+        return torch.arange(LENGTH)[:, None] < (LENGTHS if self.padded else LENGTHS * 0 + LENGTH)
+
+    def _build(self, layout):
+        if self.kind == "z_loss":
+            loss = {"moe_router_load_balancing_type": "none", "moe_z_loss_coeff": COEFFICIENT}
+        else:
+            loss = {"moe_router_load_balancing_type": self.kind, "moe_aux_loss_coeff": COEFFICIENT}
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=WIDTH,
+            num_attention_heads=4,
+            num_moe_experts=EXPERTS,
+            moe_router_topk=TOPK,
+            add_bias_linear=False,
+            calculate_per_token_loss=self.per_token,
+            **loss,
+            **layout.config,
+        )
+        return RouterAlone(config)
+
+    def _token_losses(self, model, number):
+        cp, tp = (
+            parallel_state.get_context_parallel_group(),
+            parallel_state.get_tensor_model_parallel_group(),
+        )
+        hidden, valid = (
+            whole.split(self.micro_batch_size, 1)[number].chunk(cp.size())[cp.rank()]
+            for whole in (HIDDEN, self.valid)
+        )
+        hidden, padding = (
+            part.chunk(tp.size())[tp.rank()].contiguous() for part in (hidden, ~valid)
+        )
+        probs = model(hidden, padding if self.padded else None)
+        return (0 * probs.sum()).expand(int(valid.sum()))
+
+    def closed_form(self, dp):
+        weight = WEIGHT.double().requires_grad_()
+        # The global loss sees one micro-batch from each data-parallel rank at a time.
+        size = self.micro_batch_size * (dp if self.kind == "global_aux_loss" else 1)
+        batches = list(
+            zip((HIDDEN.double() @ weight.T).split(size, 1), self.valid.split(size, 1), strict=True)
+        )
+        total, history = 0, []
+        for logits, valid in batches:
+            share = valid.sum() / self.valid.sum() if self.per_token else 1 / len(batches)
+            total = total + share * self._of_batch(logits, valid, history)
+        (COEFFICIENT * total).backward()
+        return weight.grad
+
+    def _of_batch(self, logits, valid, history):
+        if self.kind == "z_loss":
+            return logits[valid].logsumexp(-1).square().mean()
+        probs = logits.softmax(-1) * valid[..., None]
+        chosen = (
+            torch.zeros_like(probs).scatter(-1, logits.topk(TOPK).indices, 1) * valid[..., None]
+        )
+        tokens = valid.sum()
+        if self.kind == "seq_aux_loss":
+            sequences = valid.shape[1]
+            overlap = (probs.sum(0) * chosen.sum(0)).sum() / sequences
+            return EXPERTS * overlap / (TOPK * (tokens / sequences) ** 2)
+        counts = chosen.sum((0, 1))
+        if self.kind == "global_aux_loss":
+            history.append(counts)
+            counts = sum(history) / len(history)
+        return EXPERTS * probs.sum((0, 1)) @ counts / (TOPK * tokens**2)
+
+
+@dataclass
+class Result:
+    difference: Difference
+    """From the closed form, on the worst rank."""
+    grads: list
+    status: dict
+
+    def is_times(self, factor):
+        found = self.difference
+        return found.is_a_multiple and abs(found.ratio / factor - 1) <= 1e-4
+
+    def is_identical_to(self, other):
+        return all(map(torch.equal, self.grads, other.grads))
+
+
+def run(losses, layout, patch=None):
+    """One step for each loss, on the same ranks. The status is as it stands after that step."""
+
+    def work():
+        if patch is not None:
+            mcore_gradfix.apply(**patch)
+        found = []
+        for loss in losses:
+            job = Job(loss._build, loss._token_losses, len(LENGTHS) // loss.micro_batch_size)
+            step = Trainer(job, layout, {"router.weight": WEIGHT}).step()
+            found.append((step.grads["router.weight"], mcore_gradfix.status()))
+        return found
+
+    results = {}
+    for loss, ranks in zip(
+        losses, zip(*run_ranks(work, layout.world_size), strict=True), strict=True
+    ):
+        grads = [grad for grad, _ in ranks]
+        differences = [Difference.between(grad, loss.closed_form(layout.dp)) for grad in grads]
+        worst = max(differences, key=lambda found: (found.is_off, found.error))
+        results[loss] = Result(worst, grads, ranks[0][1])
+    return results

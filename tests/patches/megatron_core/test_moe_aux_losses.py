@@ -1,0 +1,96 @@
+"""The router's gradient from each auxiliary loss, on each layout, against a closed form."""
+
+import functools
+import itertools
+
+import pytest
+
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.cpu import RankError
+from tests.support import older_than
+
+from .routers import Loss, run
+
+GLOBAL = "moe_global_aux_loss_dp"
+BEFORE_0_19, BEFORE_0_20 = (older_than("megatron-core", v) for v in ("0.19", "0.20"))
+LAYOUTS = [Layout(), Layout(2, True), Layout(cp=2), Layout(dp=2), Layout(2, True, dp=2, cp=2)]
+MODES = list(itertools.product([True, False], [False, True]))
+LOCAL_LOSSES = [
+    *(Loss(kind, *mode) for kind in ("aux_loss", "seq_aux_loss", "z_loss") for mode in MODES),
+    Loss("seq_aux_loss", micro_batch_size=1),
+    Loss("seq_aux_loss", micro_batch_size=4),
+    Loss("aux_loss", padded=True, micro_batch_size=1),
+    Loss("z_loss", padded=True, micro_batch_size=4),
+]
+GLOBAL_LOSSES = [Loss("global_aux_loss", *mode) for mode in MODES]
+
+
+def upstream_factor(loss, layout):
+    """What the installed release does, leaving DP aside. `None` is wrong but no multiple."""
+    ranks = layout.tp * layout.cp
+    if loss.kind == "z_loss":
+        if loss.per_token:
+            return 1 / ranks if BEFORE_0_19 else 1
+        return None if loss.padded and ranks > 1 else 1
+    if not loss.per_token or not BEFORE_0_20:
+        return 1
+    if not BEFORE_0_19:
+        return ranks if loss.padded else 1
+    sequences = loss.micro_batch_size if loss.kind == "seq_aux_loss" else 1
+    return 1 / sequences / (1 if loss.padded else ranks)
+
+
+@functools.cache
+def unpatched(layout):
+    return run([*LOCAL_LOSSES, *GLOBAL_LOSSES], layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_aux_seq_aux_and_z_loss(layout):
+    for loss, after in run(LOCAL_LOSSES, layout, {"strict": True}).items():
+        before, factor = unpatched(layout)[loss], upstream_factor(loss, layout)
+        assert before.is_times(factor) if factor else before.difference.is_off, loss
+        assert not after.difference.is_off, loss
+        assert after.is_identical_to(before) == (factor == 1), loss
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_global_aux_loss_is_right_when_opted_in(layout):
+    for loss, after in run(GLOBAL_LOSSES, layout, {"strict": True, "enable": GLOBAL}).items():
+        assert not after.difference.is_off, loss
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_by_default_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
+    for loss, after in run(GLOBAL_LOSSES, layout, {}).items():
+        before = unpatched(layout)[loss]
+        if loss.per_token and loss.padded and layout.dp > 1 and not BEFORE_0_20:
+            assert before.difference.is_off
+            assert after.is_identical_to(before)
+            continue
+        dp_factor = 1 if loss.per_token and loss.padded else 1 / layout.dp
+        assert before.is_times(dp_factor * upstream_factor(loss, layout)), loss
+        assert after.is_times(dp_factor), loss
+
+
+@pytest.mark.parametrize(
+    ("layout", "patch", "warnings"),
+    [(Layout(dp=2), {}, 1), (Layout(dp=2), {"skip": GLOBAL}, 0), (Layout(2, True), {}, 0)],
+    ids=["affected", "skipped", "not affected"],
+)
+def test_a_job_that_the_opt_in_would_change_gets_one_warning(layout, patch, warnings, capfd):
+    run(GLOBAL_LOSSES, layout, patch)
+    assert capfd.readouterr().err.count("global_aux_loss is divided by 2") == warnings
+
+
+def test_that_warning_is_an_error_in_strict_mode():
+    with pytest.raises(RankError, match=r"GradfixError: .*apply\(enable="):
+        run(GLOBAL_LOSSES[:1], Layout(dp=2), {"strict": True})
+
+
+def test_the_factor_that_was_removed_is_reported():
+    (result,) = run([Loss("seq_aux_loss")], Layout(2, True), {}).values()
+    expected = "1 parameter of routers: seq_aux_loss weighted by the micro-batch's tokens"
+    found = result.status["moe_aux_loss_tokens"]
+    assert found.changes == ((f"{expected} (removed /4)",) if BEFORE_0_19 else ())
+    assert found.state == ("active" if BEFORE_0_20 else "not_needed")

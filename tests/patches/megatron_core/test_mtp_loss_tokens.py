@@ -1,0 +1,66 @@
+import functools
+
+import pytest
+import torch
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
+
+import mcore_gradfix
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.cpu import RankError, run_ranks
+from tests.patches.mtp import LENGTH, NAME, VOCABULARY, mtp_job
+from tests.patches.runs import patched, unpatched
+from tests.support import older_than
+
+
+def build(per_token, layout):
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=16,
+        num_attention_heads=2,
+        mtp_num_layers=2,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        calculate_per_token_loss=per_token,
+        **layout.config,
+    )
+    layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_transformer_engine=True)
+    return GPTModel(config, layer, VOCABULARY, LENGTH, mtp_block_spec=mtp)
+
+
+def forward(model, tokens, positions, labels, counted):
+    return model(tokens, positions, None, labels=labels, loss_mask=counted.float())
+
+
+JOBS = {mode: mtp_job(functools.partial(build, mode), forward) for mode in (True, False)}
+
+
+@pytest.mark.parametrize("per_token", JOBS)
+@pytest.mark.parametrize("layout", [Layout(cp=2), Layout(cp=4), Layout(cp=2, dp=2)], ids=str)
+def test_the_gradient_is_one_ranks_under_cp(layout, per_token):
+    before, after = unpatched(JOBS[per_token], layout), patched(JOBS[per_token], layout, only=NAME)
+    assert not after.wrong
+    uses_no_count = per_token and older_than("megatron-core", "0.17")
+    if uses_no_count or not older_than("megatron-core", "0.21"):
+        assert after.is_identical_to(before)
+        assert not after.status[NAME].notes
+    else:
+        assert any(name.startswith("mtp.") for name in before.wrong)
+
+
+def test_without_cp_nothing_changes():
+    after = patched(JOBS[False], Layout(dp=2), only=NAME)
+    assert not after.wrong
+    assert after.is_identical_to(unpatched(JOBS[False], Layout(dp=2)))
+
+
+def test_an_unknown_copy_of_the_loss_is_warned_about():
+    def work():
+        mcore_gradfix.apply(strict=True)
+        Layout(cp=2).initialize()
+        MTPLossAutoScaler.apply(torch.ones(1), torch.ones(1))
+
+    with pytest.raises(RankError, match="MTP loss is computed by unknown code"):
+        run_ranks(work, 2)
