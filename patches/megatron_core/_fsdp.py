@@ -50,9 +50,16 @@ def _why_true_fails(fsdp: Any) -> str | None:
     if expert_group is None:
         return "Megatron-FSDP would look for an expert group that this model does not have"
     factor = groups.get_dp_group().size() / expert_group.size()
-    if factor != 1 and _has_experts(fsdp.module) and not _scales_before_averaging():
+    scales_experts = factor != 1 and has_expert_mesh(fsdp) and _has_experts(fsdp.module)
+    if scales_experts and not _scales_before_averaging():
         return f"Megatron-FSDP would drop the experts' scale (a factor of x{factor:g})"
     return None
+
+
+def has_expert_mesh(fsdp: Any) -> bool:
+    """0.16 falls back on the dense mesh."""
+    mesh = getattr(fsdp.dist_index, "expt_device_mesh", None)
+    return mesh is not None and mesh is not fsdp.dist_index.device_mesh
 
 
 def _has_experts(module: Any) -> bool:

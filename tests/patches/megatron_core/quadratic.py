@@ -116,6 +116,7 @@ class Setup:
             options.update(
                 use_megatron_fsdp=True,
                 data_parallel_sharding_strategy="optim_grads_params",
+                overlap_grad_reduce=True,
                 gradient_reduce_div_fusion=False,  # gloo has no PREMUL_SUM
             )
         return DistributedDataParallelConfig(**{**options, **self.ddp, **more})
@@ -138,11 +139,11 @@ class Setup:
 
         found = {}
         for kind, parameter, grad in _fsdp_shards(model) if self.fsdp else _ddp_shards(model):
-            ratio = grad.double() / (parameter.double() * self._closed_form(kind, rank))
+            ratio = grad.double() / (parameter.double() * self.closed_form(kind, rank))
             found.setdefault(kind, []).extend(ratio.flatten().tolist())
         return {kind: _extremes(values) for kind, values in found.items() if values}
 
-    def _closed_form(self, kind, rank):
+    def closed_form(self, kind, rank):
         """From Megatron's rank order, in which TP and EP vary fastest, and not from its groups."""
         data_ranks = range(rank % self.tp, self.world, self.tp)
         replicas = data_ranks if kind == "dense" else range(rank % self.ep, self.world, self.ep)
@@ -162,7 +163,7 @@ class Setup:
 
     def outcome(self, model):
         ratios = self.ratios(model)
-        return Outcome(ratios, getattr(model.ddp_config, FLAG), mcore_gradfix.status()[FLAG])
+        return Outcome(ratios, getattr(model.ddp_config, FLAG), mcore_gradfix.status())
 
 
 def _extremes(values):
@@ -196,7 +197,11 @@ class Outcome:
     ratios: dict
     """The smallest and the largest, for each kind of parameter."""
     flag: bool
-    status: mcore_gradfix.PatchStatus
+    statuses: dict
+
+    @property
+    def status(self):
+        return self.statuses[FLAG]
 
     @classmethod
     def of(cls, ranks):
@@ -205,7 +210,7 @@ class Outcome:
         for kind in {kind for rank in ranks for kind in rank.ratios}:
             values = [value for rank in ranks for value in rank.ratios.get(kind, ())]
             ratios[kind] = _extremes(values)
-        return cls(ratios, ranks[0].flag, ranks[0].status)
+        return cls(ratios, ranks[0].flag, ranks[0].statuses)
 
     def has_ratio(self, kind, ratio):
         return self.ratios[kind] == pytest.approx((ratio, ratio), rel=1e-4)

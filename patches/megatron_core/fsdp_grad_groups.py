@@ -1,0 +1,86 @@
+"""Megatron-FSDP on two kinds of group that it reduces wrongly, with either value of the flag.
+
+A shard group of one rank, as experts have when EP spans all ranks, gets an unsharded gradient
+buffer but is still reduced after every micro-batch. What has accumulated is then scaled again,
+and in 0.16 added to itself. Marking the buffer as sharded gives it the path of any other size.
+
+0.16 has no expert mesh under hybrid sharding, and mixes different experts. That is refused.
+"""
+
+import sys
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances, mentions
+
+from ._fsdp import CLASS, MODULE, has_expert_mesh
+
+_REDUCED_EVERY_BACKWARD = ("optim_grads", "optim_grads_params")
+
+
+def _not_needed() -> str | None:
+    if hasattr(getattr(sys.modules[MODULE], CLASS, None), "_reduces_grad_every_backward"):
+        return "this release reduces an unsharded buffer only once"
+    return None
+
+
+def _on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwargs: Any) -> Any:
+    if problem := _mixes_experts(fsdp):
+        raise ValueError(f"Megatron-FSDP would compute wrong gradients: {problem}")
+    result = wrapped(fsdp, *args, **kwargs)
+    _shard_one_rank_buffers(context, fsdp)
+    return result
+
+
+def _mixes_experts(fsdp: Any) -> str | None:
+    config = getattr(fsdp.module, "config", None)
+    if not getattr(config, "num_moe_experts", None) or has_expert_mesh(fsdp):
+        return None
+    assert config is not None
+    same_split = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
+    if not fsdp.dist_index.use_hybrid_fsdp or (
+        config.expert_model_parallel_size == 1 and same_split
+    ):
+        return None
+    return (
+        "with hybrid sharding this release reduces experts as if they were dense; set "
+        "num_distributed_optimizer_instances=1, or use megatron-core 0.18.2 or later"
+    )
+
+
+def _shard_one_rank_buffers(context: Context, fsdp: Any) -> None:
+    strategy = fsdp.ddp_config.data_parallel_sharding_strategy
+    if _not_needed() or strategy not in _REDUCED_EVERY_BACKWARD:
+        return
+    pipeline = fsdp.grad_reduce_pipeline
+    adds_to_itself = not mentions(
+        type(pipeline)._bucket_group_gradient_reduce, "grad_accum_closure"
+    )
+    for number, group in enumerate(fsdp.param_and_grad_buffer.parameter_groups):
+        buffer = pipeline.get_fsdp_buffer(number)
+        if buffer is None or buffer.is_data_distributed or buffer.data_parallel_group.size() > 1:
+            continue
+        if adds_to_itself or buffer.gradient_scaling_factor not in (None, 1):
+            buffer.is_data_distributed = True
+            what = "on a one-rank shard group reduced once for each micro-batch (was repeated)"
+            context.changed(what, len(group.params))
+
+
+def _catch_up(context: Context) -> None:
+    for fsdp in live_instances(getattr(sys.modules[MODULE], CLASS)):
+        _shard_one_rank_buffers(context, fsdp)
+        if problem := _mixes_experts(fsdp):
+            context.warn(f"apply() came too late to refuse a Megatron-FSDP model: {problem}")
+
+
+PATCH = Patch(
+    name="fsdp_grad_groups",
+    fault="Megatron-FSDP scales gradients wrongly on a one-rank shard group, and mixes experts "
+    "under hybrid sharding",
+    trigger="Megatron-FSDP where EP spans all ranks, or hybrid sharding with EP",
+    upstream=(),
+    package="megatron-core",
+    affected=Releases("0.16.1", "0.19.2"),
+    not_needed=_not_needed,
+    hooks=(Hook(MODULE, f"{CLASS}._init_fsdp_param_and_grad_buffer", _on_init_buffers),),
+    catch_up=_catch_up,
+)
