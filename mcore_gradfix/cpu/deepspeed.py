@@ -23,6 +23,7 @@ def preload_deepspeed() -> None:
         warnings.simplefilter("ignore")
         importlib.import_module("deepspeed")
         importlib.import_module("torch._dynamo")  # or each rank does, for its optimizer
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # deprecations
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # Its shared-memory all-reduce would compile for minutes. gloo does the same job.
     vars(sys.modules["deepspeed.comm.torch"]).update(build_shm_op=lambda: None)

@@ -76,6 +76,8 @@ class Engine:
             patch, context = each.patch, each.context
             version = versions(patch.package)
             state, why = each.state()
+            if patch.found_by_feature and state is State.NOT_NEEDED:
+                version = None  # of a package that only shares the name
             if patch.fix_model and state is State.ACTIVE:
                 state, why = self._watch.state()
             found[patch.name] = PatchStatus(

@@ -1,0 +1,1 @@
+"""Faults in XTuner. Its tags all report one version, so they are found by feature."""
