@@ -3,49 +3,74 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/python -m pytest -q
+BASE := bridge-1.6.5-mcore-0.16.1
 
-.PHONY: demo test lint bench clean test-base test-0.18.2 test-0.21.0
+stacks = $(patsubst stacks/%.txt,%,$(wildcard stacks/$(1)*.txt))
+pins = $(shell grep == stacks/$(1).txt)
+pytest = PYTHONPATH=$(VENV)/stacks/$(1) $(BIN)/python -m pytest -q --stack=$(1)
+
+# A suite is a set of tests and a stack. The longest come first.
+QUICK := all@$(BASE) core@$(BASE) bridge@bridge-1.6.5-mcore-0.18.2 deepspeed@deepspeed-0.14.2
+MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
+	$(addprefix bridge@,$(call stacks,bridge-)) \
+	$(addprefix core@,$(call stacks,bridge-1.6.5-) $(call stacks,mcore-)) \
+	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
+TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
+
+.PHONY: demo test matrix matrix-rest lint bench clean
+.SECONDARY:
 
 demo: $(READY)
 	@$(BIN)/python benchmarks/demo.py
 
-# Two runs at a time: a case mostly waits for its slowest rank.
-test: $(READY) $(VENV)/megatron-core-0.18.2 $(VENV)/megatron-core-0.21.0
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-base test-0.18.2 test-0.21.0
+test: $(READY)
+	@$(TWO_AT_A_TIME) $(QUICK)
 
-test-base: $(READY)
-	$(PYTEST) --megatron-core=0.16.1
+matrix: test matrix-rest
 
-test-0.18.2: $(VENV)/megatron-core-0.18.2
-	PYTHONPATH=$< $(PYTEST) --megatron-core=0.18.2 tests/patches tests/cpu/test_against_transformers.py
+matrix-rest: $(READY)
+	@$(TWO_AT_A_TIME) $(MATRIX)
 
-# The release that has upstream's fixes. mcore-bridge does not support it.
-test-0.21.0: $(VENV)/megatron-core-0.21.0
-	PYTHONPATH=$< $(PYTEST) --megatron-core=0.21.0 tests/patches/megatron_core
+all@%: $(VENV)/stacks/%
+	$(call pytest,$*)
+
+bridge@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/patches/mcore_bridge tests/patches/test_*.py \
+		tests/cpu/test_against_transformers.py
+
+core@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/patches/megatron_core
+
+deepspeed@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/patches/deepspeed
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
+bench: $(VENV)/stacks/deepspeed-0.14.2
 	$(BIN)/python benchmarks/startup.py
+	PYTHONPATH=$< $(BIN)/python benchmarks/ulysses_grad_norm.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
 # torch comes first, so that nothing pulls in another build of it.
-$(READY): setup.py stacks/cpu.txt
+$(READY): setup.py stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --constraint stacks/cpu.txt torch
-	$(PIP) --constraint stacks/cpu.txt --editable '.[cpu,dev]'
+	$(PIP) --constraint stacks/$(BASE).txt torch
+	$(PIP) --constraint stacks/$(BASE).txt --editable '.[cpu,dev]'
 	touch $@
 
-# Another release goes in a folder of its own, to be put ahead on the path. Those from 0.17 on
-# declare Python 3.12, but run on 3.11.
-$(VENV)/megatron-core-%: | $(READY)
-	rm -rf $@.partial
-	$(PIP) --no-deps --ignore-requires-python --python-version 3.12 --only-binary=:all: \
-		--target $@.partial megatron-core==$*
+# Any other stack is a folder with the releases that it pins, to be put ahead on the path.
+# megatron-core declares Python 3.12 from 0.17 on, and DeepSpeed has no wheels.
+$(VENV)/stacks/%: HOW := --ignore-requires-python --python-version 3.12 --only-binary=:all:
+$(VENV)/stacks/deepspeed-%: HOW := --no-build-isolation
+$(VENV)/stacks/%: stacks/%.txt | $(READY)
+	rm -rf $@ $@.partial
+	DS_ACCELERATOR=cpu $(PIP) --no-deps $(HOW) --target $@.partial $(call pins,$*)
 	mv $@.partial $@
+
+$(VENV)/stacks/$(BASE): | $(READY)
+	mkdir -p $@

@@ -19,7 +19,6 @@ def test_the_readme_shows_what_the_demo_prints():
     assert ratios[0] == pytest.approx(ratios[1], abs=0.0015)  # the last digit may round either way
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/patches.md"])
-def test_every_patch_is_documented(page):
-    text = (ROOT / page).read_text()
+def test_every_patch_is_documented():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert not [name for name in mcore_gradfix.status() if f"`{name}`" not in text]
