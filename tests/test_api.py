@@ -36,9 +36,10 @@ def test_apply_and_status_import_no_framework_and_none_of_the_cpu_stack():
 def test_with_no_framework_installed(tmp_path):
     for dependency in (packaging, wrapt):
         (tmp_path / dependency.__name__).symlink_to(Path(dependency.__file__).parent)
-    code = "import mcore_gradfix as g; print(*{p.state for p in g.apply(strict=True).values()})"
+    code = "import mcore_gradfix as g; found = g.apply(strict=True).values(); "
+    code += "print(*sorted({patch.state for patch in found}))"
     done = run(sys.executable, "-S", "-c", code, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
-    assert (done.stdout, done.stderr) == ("not_needed\n", "")
+    assert (done.stdout, done.stderr) == ("not_needed off\n", "")  # off: the opt-in ones
 
 
 def test_apply_before_the_real_frameworks_are_imported():
