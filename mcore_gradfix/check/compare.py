@@ -1,6 +1,6 @@
 """Hold every rank's results against one rank's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -71,7 +71,7 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
     found: dict[str, list[Difference]] = {name: [] for name in reference.grads}
     for rank in ranks:
         for name, grad in rank.grads.items():
-            expected = shard_of(reference.grads[name], name, grad.shape, rank.tp_rank)
+            expected = shard_of(reference.grads[name], name, grad.shape, rank.rank)
             found[name].append(Difference.between(grad, expected))
     missing = [name for name, differences in found.items() if not differences]
     if missing:
@@ -81,6 +81,18 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
         grad_norm=_worst([Difference.between(r.grad_norm, reference.grad_norm) for r in ranks]),
         grads={name: _worst(differences) for name, differences in found.items()},
     )
+
+
+def drifted(ranks: Sequence[Mapping[str, Tensor]], whole: Mapping[str, Tensor]) -> set[str]:
+    """The parameters whose replicas are not bit for bit equal, given each rank's weights."""
+    first_seen: dict[tuple[str, int], Tensor] = {}
+    found = set()
+    for rank, weights in enumerate(ranks):
+        for name, weight in weights.items():
+            shard = rank % (whole[name].numel() // weight.numel())
+            if not first_seen.setdefault((name, shard), weight).equal(weight):
+                found.add(name)
+    return found
 
 
 def _worst(differences: Sequence[Difference]) -> Difference:

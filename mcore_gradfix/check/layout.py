@@ -8,16 +8,17 @@ from megatron.core import parallel_state, tensor_parallel
 
 @dataclass(frozen=True)
 class Layout:
-    """Experts are never split over tensor-parallel ranks (ETP=1), as in ms-swift."""
+    """The defaults are ms-swift's."""
 
     tp: int = 1
     sp: bool = False
     ep: int = 1
     dp: int = 1
     cp: int = 1
+    etp: int = 1
 
     def __str__(self) -> str:
-        sizes = {"EP": self.ep, "DP": self.dp, "CP": self.cp}
+        sizes = {"EP": self.ep, "ETP": self.etp, "DP": self.dp, "CP": self.cp}
         others = (f"{axis}={size}" for axis, size in sizes.items() if size > 1)
         return " ".join((f"TP={self.tp}{'+SP' if self.sp else ''}", *others))
 
@@ -31,7 +32,7 @@ class Layout:
             "tensor_model_parallel_size": self.tp,
             "context_parallel_size": self.cp,
             "expert_model_parallel_size": self.ep,
-            "expert_tensor_parallel_size": 1,
+            "expert_tensor_parallel_size": self.etp,
         }
 
     @property

@@ -29,8 +29,8 @@ def parameters_by_global_name(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def shard_of(whole: Tensor, name: str, shape: torch.Size, tp_rank: int) -> Tensor:
-    """The part of `whole` that has `shape` on tensor-parallel rank `tp_rank`."""
+def shard_of(whole: Tensor, name: str, shape: torch.Size, rank: int) -> Tensor:
+    """The part of `whole` that has `shape` on global rank `rank`: TP and ETP vary fastest."""
     if whole.shape == shape:
         return whole
     split = [dim for dim, size in enumerate(shape) if size != whole.shape[dim]]
@@ -40,7 +40,7 @@ def shard_of(whole: Tensor, name: str, shape: torch.Size, tp_rank: int) -> Tenso
     ranks = whole.shape[dim] // shape[dim]
     # A gated projection stacks gate and up, and each rank holds a part of both.
     stacked = whole.chunk(2, dim) if _GATED_PROJECTION in name and dim == 0 else (whole,)
-    return torch.cat([part.chunk(ranks, dim)[tp_rank] for part in stacked], dim)
+    return torch.cat([part.chunk(ranks, dim)[rank % ranks] for part in stacked], dim)
 
 
 def random_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -58,6 +58,6 @@ def random_weights(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_shards(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    tp_rank = parallel_state.get_tensor_model_parallel_rank()
+    rank = torch.distributed.get_rank()
     for name, parameter in parameters_by_global_name(model).items():
-        parameter.copy_(shard_of(weights[name], name, parameter.shape, tp_rank))
+        parameter.copy_(shard_of(weights[name], name, parameter.shape, rank))

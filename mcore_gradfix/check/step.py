@@ -28,13 +28,14 @@ class Job:
     token_losses: Callable[[Any, int], Tensor]
     """Given the model and a micro-batch's number, returns the loss of each token that counts."""
     micro_batches: int = 2
+    distributed_optimizer: bool = False
 
 
 @dataclass(frozen=True)
 class Step:
     """What one rank computed."""
 
-    tp_rank: int
+    rank: int
     loss: float
     grad_norm: float
     grads: dict[str, Tensor]
@@ -52,25 +53,40 @@ class Trainer:
         self.weights = random_weights(self.model) if weights is None else weights
         load_shards(self.model, self.weights)
         self.model.config.finalize_model_grads_func = finalize_model_grads
+        sharded = {"use_distributed_optimizer": job.distributed_optimizer}
         self.ddp = DistributedDataParallel(
-            self.model.config, DistributedDataParallelConfig(), self.model
+            self.model.config, DistributedDataParallelConfig(**sharded), self.model
         )
         self.optimizer = get_megatron_optimizer(
-            OptimizerConfig(lr=1e-3), [self.ddp], use_gloo_process_groups=False
+            OptimizerConfig(lr=1e-3, **sharded), [self.ddp], use_gloo_process_groups=False
         )
 
     def step(self) -> Step:
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
         loss = self._forward_backward()
+        if self.job.distributed_optimizer:
+            self._gather_gradients()
         grads = {  # before the optimizer clips them
             name: parameter.main_grad.clone()  # type: ignore[attr-defined]
             for name, parameter in parameters_by_global_name(self.model).items()
             if parameter.requires_grad
         }
         _, grad_norm, _ = self.optimizer.step()
-        tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        return Step(tp_rank, loss, float(grad_norm), grads, self.weights)
+        return Step(torch.distributed.get_rank(), loss, float(grad_norm), grads, self.weights)
+
+    def present_weights(self) -> dict[str, Tensor]:
+        return {
+            name: p.detach().clone() for name, p in parameters_by_global_name(self.model).items()
+        }
+
+    def _gather_gradients(self) -> None:
+        """After a reduce-scatter, only this rank's part of each bucket holds the result."""
+        for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers):
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                parts = list(bucket.grad_data.chunk(group.size()))
+                torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
 
     def _forward_backward(self) -> float:
         dp_group = parallel_state.get_data_parallel_group()

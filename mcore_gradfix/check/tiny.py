@@ -24,9 +24,35 @@ _GATED_DELTA_NET = {
 }
 _QWEN_MOE = {**_DECODER, **_EXPERTS, "num_experts": 4, "head_dim": 16}
 _QWEN_NEXT = {**_QWEN_MOE, **_GATED_DELTA_NET, "shared_expert_intermediate_size": 16}
+_MULTIMODAL_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [2, 1, 1],
+    "mrope_interleaved": True,
+}
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+}
 
 _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "qwen3": {**_DECODER, "head_dim": 16, "intermediate_size": 48},
+    "qwen3_moe": _QWEN_MOE,
+    "qwen3_5": {
+        "text_config": {
+            **_DECODER,
+            **_GATED_DELTA_NET,
+            "head_dim": 16,
+            "intermediate_size": 48,
+            "full_attention_interval": 2,
+            "rope_parameters": _MULTIMODAL_ROPE,
+        },
+        "vision_config": _VISION,
+    },
     "qwen3_next": {**_QWEN_NEXT, "full_attention_interval": 2},
     "deepseek_v3": {
         **_DECODER,
@@ -47,13 +73,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "text_config": {
             **_QWEN_NEXT,
             "eos_token_id": 1,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 10000.0,
-                "partial_rotary_factor": 0.5,
-                "mrope_section": [2, 1, 1],
-                "mrope_interleaved": True,
-            },
+            "rope_parameters": _MULTIMODAL_ROPE,
             "hc_count": 2,
             "hc_lowrank": 8,
             "ple_layer_ids": [1],
@@ -68,16 +88,10 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
             "indexer_budget": 8,
             "indexer_compress_ratio": 2,
         },
-        "vision_config": {
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_heads": 2,
-            "out_hidden_size": 32,
-        },
+        "vision_config": _VISION,
     },
 }
 
 
-def tiny_config(model_type: str) -> Any:
-    return AutoConfig.for_model(model_type, **copy.deepcopy(_ARCHITECTURES[model_type]))
+def tiny_config(model_type: str, **changes: Any) -> Any:
+    return AutoConfig.for_model(model_type, **copy.deepcopy(_ARCHITECTURES[model_type]) | changes)

@@ -23,9 +23,10 @@ def install() -> None:
     # Kernels that torch.compile would generate compute what their eager source does.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     with _needing_the_cpu_extra():
-        from . import device, gated_delta_net, te_extension
+        from . import collectives, device, gated_delta_net, te_extension
 
         device.install()
+        collectives.install()
         te_extension.install()
         gated_delta_net.install()
 

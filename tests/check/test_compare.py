@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from mcore_gradfix.check.compare import Difference, compare
+from mcore_gradfix.check.compare import Difference, compare, drifted
 from mcore_gradfix.check.shards import shard_of
 from mcore_gradfix.check.step import Step
 
@@ -15,7 +15,7 @@ REFERENCE = Step(0, 1.0, 1.0, {"sharded": WHOLE, "replicated": WHOLE}, {})
 
 def ranks(**on_rank_1):
     return [
-        dataclasses.replace(REFERENCE, tp_rank=rank, grads={"sharded": part, **grads})
+        dataclasses.replace(REFERENCE, rank=rank, grads={"sharded": part, **grads})
         for rank, part, grads in (
             (0, WHOLE[:2], {"replicated": WHOLE}),
             (1, WHOLE[2:], {"replicated": WHOLE, **on_rank_1}),
@@ -46,6 +46,13 @@ def test_a_gradient_that_no_rank_has_is_an_error():
     reference = dataclasses.replace(REFERENCE, grads={**REFERENCE.grads, "lost": WHOLE})
     with pytest.raises(ValueError, match="no rank has a gradient for lost"):
         compare(ranks(), reference)
+
+
+def test_replicas_must_be_equal_and_shards_need_not_be():
+    weights = [rank.grads for rank in ranks()] * 2
+    assert not drifted(weights, REFERENCE.grads)
+    weights[3] = {"sharded": WHOLE[2:] * 1.000001, "replicated": WHOLE}
+    assert drifted(weights, REFERENCE.grads) == {"sharded"}
 
 
 def test_a_multiple_is_told_from_a_partial_gradient():

@@ -25,10 +25,11 @@ class Run:
         assert not self.comparison.loss.is_off
         return self.comparison.wrong_grads
 
-    def is_identical_to(self, other):
+    def is_identical_to(self, other, norm=False):
+        """The gradient norm has faults and a patch of its own, so it counts only if asked for."""
         return all(
             ours.loss == theirs.loss
-            and ours.grad_norm == theirs.grad_norm
+            and (ours.grad_norm == theirs.grad_norm or not norm)
             and all(torch.equal(grad, theirs.grads[name]) for name, grad in ours.grads.items())
             for ours, theirs in zip(self.steps, other.steps, strict=True)
         )
