@@ -9,6 +9,7 @@ from typing import Any
 
 _AVERAGE_TAG = "average_gradients_across_tp_domain"
 _SUM_TAG = "sequence_parallel"  # heeded only while the model uses sequence parallelism
+ALWAYS_SUM_TAG = "sum_gradients_across_tp_domain"  # from megatron-core 0.21
 TAGS = (_AVERAGE_TAG, _SUM_TAG)
 
 

@@ -6,6 +6,7 @@ import graphlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from . import agreement
 from .context import GradfixError
 from .declaration import Patch
 from .installation import Installation
@@ -18,7 +19,9 @@ from .status import PatchStatus, State
 class Engine:
     def __init__(self, discover: Callable[[], Iterable[Patch]]) -> None:
         self._discover = discover
-        self._watch = Installation(model_watch(self._visit, self.announce))
+        self._watch = Installation(
+            model_watch(self._restore, self._visit, self._before_first_reduction, self.announce)
+        )
         atexit.register(self.announce)  # for a job that never takes a training step
 
     @functools.cached_property
@@ -53,7 +56,7 @@ class Engine:
             each.context.options = options
             yield each.turn_on if each in wanted else each.turn_off
         for each in wanted:
-            yield each.warn_unless_working
+            yield each.warn_if_unsupported
 
         newcomers = [each for each in wanted if each.installed and each not in working_before]
         for each in newcomers:
@@ -62,6 +65,7 @@ class Engine:
         if self._watch.installed and (newcomers or changed):
             revisit_models()
             for model in existing_models():
+                agreement.publish(self._choices())
                 yield from self._fixes_for(model)
 
     def revert(self) -> None:
@@ -102,10 +106,27 @@ class Engine:
             if each.installed and each.patch.fix_model:
                 yield functools.partial(each.patch.fix_model, each.context, model)
 
+    def _restore(self) -> None:
+        for each in (*self._installations, self._watch):
+            each.restore_if_displaced()
+
+    def _choices(self) -> list[str]:
+        """What has to be the same on every rank. Imports need not be: stages differ."""
+        options = self._watch.context.options
+        on = [name for name in self.patches if name not in options.off]
+        flag = options.average_in_collective
+        return on if flag is None else [*on, f"average_in_collective={flag}"]
+
+    def _before_first_reduction(self, model: Any) -> None:
+        self._visit(model)
+        agreement.compare_with_neighbours(self._watch.context, model, self._choices())
+
     def _visit(self, model: Any) -> None:
+        agreement.publish(self._choices())
+        self._restore()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
         for each in (*self._installations, self._watch):
-            each.warn_unless_working()
+            each.warn_if_unsupported()
         for fix in self._fixes_for(model):
             fix()
 

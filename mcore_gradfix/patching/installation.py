@@ -3,8 +3,6 @@
 import functools
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .introspection import installed_version, module_exists
@@ -26,6 +24,8 @@ class Installation:
     def turn_on(self) -> None:
         """Install now if the modules are imported, and otherwise when the last one is."""
         if not self._listening:
+            from wrapt import register_post_import_hook  # not importable yet from a `.pth` file
+
             # Import hooks cannot be taken back, so they are registered once and heed `on`.
             self._listening = True
             for name in {*self.patch.modules, *(hook.module for hook in self.patch.hooks)}:
@@ -34,6 +34,13 @@ class Installation:
             self._uninstall()
         self.on, self._unsupported = True, None
         self._install_if_ready()
+
+    def restore_if_displaced(self) -> None:
+        """Wrap whatever took our place, if the probe still knows it."""
+        if displaced := self._displaced():
+            self.turn_on()
+            if self.installed:
+                self.context.note(f"restored: another library replaced {displaced[0]}", log=True)
 
     def turn_off(self) -> None:
         self.on = False
@@ -63,7 +70,7 @@ class Installation:
         else:
             self.installed = True
         if self._unsupported:
-            self.warn_unless_working()
+            self.warn_if_unsupported()
 
     def _awaited(self) -> list[str]:
         return sorted(self.patch.required_modules - self._imported)
@@ -102,9 +109,7 @@ class Installation:
             return State.NOT_NEEDED, f"{package} {version} is older than the fault"
         return State.UNSUPPORTED, f"{missing[0]} does not exist"
 
-    def warn_unless_working(self) -> None:
+    def warn_if_unsupported(self) -> None:
         state, why = self.state()
         if state is State.UNSUPPORTED:
             self.context.warn(f"not applied, so the fault may be there: {why}")
-        elif state is State.DISPLACED:
-            self.context.warn(f"no longer applied: {why}; call apply() again to restore it")

@@ -15,11 +15,12 @@ from .declaration import Hook, Patch, Unsupported
 from .introspection import live_instances, mentions
 from .releases import Releases
 
+_LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
 _WRAPPER_MODULE, _WRAPPER = "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"
 # Launchers import `finalize_model_grads` by name before we run, so its helper is wrapped instead.
-_REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
-_REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
+REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
+REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
 
 _stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -33,23 +34,32 @@ def existing_models() -> list[Any]:
     return live_instances(getattr(sys.modules[_WRAPPER_MODULE], _WRAPPER))
 
 
-def model_watch(visit: Callable[[Any], None], announce: Callable[[], None]) -> Patch:
-    """Hooks that `visit` a model when it is wrapped, and once more on its first step."""
+def model_watch(
+    before_building: Callable[[], None],
+    when_wrapped: Callable[[Any], None],
+    before_first_reduction: Callable[[Any], None],
+    announce: Callable[[], None],
+) -> Patch:
+    """Hooks that call these at each stage of a model's life."""
+
+    def on_build(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> None:
+        before_building()
+        wrapped(*args, **kwargs)
 
     def on_wrap(_: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         wrapped(model, *args, **kwargs)
-        visit(model)
+        when_wrapped(model)
 
     def on_reduce(_: Context, wrapped: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
         if new_chunks := [chunk for chunk in model if chunk not in _stepped]:
             for chunk in new_chunks:
-                visit(chunk)
+                before_first_reduction(chunk)
                 _stepped.add(chunk)
             announce()  # only now are all the pipeline chunks counted
         return wrapped(model, *args, **kwargs)
 
     return Patch(
-        name="model hooks",
+        name="all patches",
         fault="",
         trigger="",
         upstream=(),
@@ -57,12 +67,13 @@ def model_watch(visit: Callable[[Any], None], announce: Callable[[], None]) -> P
         affected=Releases("0.16.0", "0.21.0"),
         probe=_probe,
         hooks=(
+            Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),
             Hook(_WRAPPER_MODULE, f"{_WRAPPER}.__init__", on_wrap),
-            Hook(_REDUCTION_MODULE, _REDUCTION, on_reduce),
+            Hook(REDUCTION_MODULE, REDUCTION, on_reduce),
         ),
     )
 
 
 def _probe() -> None:
-    if not mentions(getattr(sys.modules[_REDUCTION_MODULE], _REDUCTION, None), *sync.TAGS):
-        raise Unsupported(f"{_REDUCTION_MODULE}.{_REDUCTION} is not known to read {sync.TAGS}")
+    if not mentions(getattr(sys.modules[REDUCTION_MODULE], REDUCTION, None), *sync.TAGS):
+        raise Unsupported(f"{REDUCTION_MODULE}.{REDUCTION} is not known to read {sync.TAGS}")

@@ -1,8 +1,7 @@
 """A run of releases of one package."""
 
 from dataclasses import dataclass
-
-from packaging.version import InvalidVersion, Version
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,15 +14,17 @@ class Releases:
 
     def __contains__(self, version: str) -> bool:
         found = _release(version)
-        return found is not None and Version(self.first) <= found <= Version(self.last)
+        return found is not None and _release(self.first) <= found <= _release(self.last)
 
     def start_after(self, version: str) -> bool:
         found = _release(version)
-        return found is not None and found < Version(self.first)
+        return found is not None and found < _release(self.first)
 
 
-def _release(version: str) -> Version | None:
+def _release(version: str) -> Any:
     """A dev build, release candidate or local build counts as the release it is named for."""
+    from packaging.version import InvalidVersion, Version  # not importable yet from a `.pth` file
+
     try:
         return Version(Version(version).base_version)
     except InvalidVersion:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,7 @@ class Wrapping:
         original = getattr(self._owner, self._name, None)
         if self._owner is None or not callable(original):
             raise Unsupported(f"{self.target} does not exist")
-        self._original = original
+        self._original = inspect.getattr_static(self._owner, self._name, original)
         self._inherited = self._name not in vars(self._owner)
         self._enabled = True
 
@@ -33,7 +34,9 @@ class Wrapping:
             return hook.wrapper(context, original, *args, **kwargs)
 
         self._wrapper = wrapper
-        setattr(self._owner, self._name, wrapper)
+        is_static = isinstance(self._original, staticmethod | classmethod)
+        self._installed = staticmethod(wrapper) if is_static else wrapper
+        setattr(self._owner, self._name, self._installed)
 
     def _find_owner(self) -> Any:
         owner: Any = sys.modules.get(self._module)
@@ -54,7 +57,7 @@ class Wrapping:
     def remove(self) -> None:
         """Under someone else's wrapper ours has to stay, so there it only passes calls on."""
         self._enabled = False
-        if vars(self._owner).get(self._name) is not self._wrapper:
+        if vars(self._owner).get(self._name) is not self._installed:
             return
         if self._inherited:
             delattr(self._owner, self._name)
