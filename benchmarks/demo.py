@@ -1,6 +1,6 @@
 """A tiny Qwen4-Exp on two CPU ranks, unpatched and patched, against one rank.
 
-Exits with 1 if a patched loss or gradient is off.
+Exits with 1 if a patched loss, gradient or gradient norm is off.
 """
 
 import re
@@ -61,10 +61,8 @@ def main() -> int:
         patched.append(run_on_layout(job, LAYOUT, reference, first=mcore_gradfix.apply))
         print(table(title, before, patched[-1]))
 
-    if any(run.grad_norm.is_off for run in patched):
-        print("\nStill wrong when patched: the gradient norm, and so clipping. No patch covers it.")
-    if any(run.loss.is_off or run.wrong_grads for run in patched):
-        print("\nFAILED: a patched loss or gradient differs from one rank's.")
+    if any(run.loss.is_off or run.grad_norm.is_off or run.wrong_grads for run in patched):
+        print("\nFAILED: a patched loss, gradient or norm differs from one rank's.")
         return 1
     return 0
 

@@ -14,12 +14,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases
 from mcore_gradfix.patching.models import revisit_models
 from mcore_gradfix.sync import Sync, has_policy, set_sync, sync_of
 
+from ._gated_delta_net import linears_on_whole_sequence
+
 _MODULE = "mcore_bridge.tuners.lora"
-_SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"
 
 Needs = Iterator[tuple[Any, Sync]]
 
@@ -54,7 +55,7 @@ def _needs(context: Context, model: Any, sequence_parallel: bool) -> Needs:
     """The sync that each replicated parameter added by PEFT should have."""
     from peft.tuners.lora import LoraLayer
 
-    on_whole_sequence = _linears_on_whole_sequence(context, model)
+    on_whole_sequence = linears_on_whole_sequence(context, model)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             yield from _factor_needs(context, module, sequence_parallel, on_whole_sequence)
@@ -114,32 +115,6 @@ def _bias_is_added_on_every_rank(row_layer: Any, lora_b: Any) -> bool:
     return reduced_by_caller and "bias" in dict(lora_b.named_parameters())
 
 
-def _linears_on_whole_sequence(context: Context, model: Any) -> set[Any]:
-    """Gated delta net gathers the sequence and turns SP off on its linears for each forward.
-
-    Which linears those are is asked of the switch that it uses.
-    """
-    linears: set[Any] = set()
-    for module in model.modules():
-        if not hasattr(module, _SWITCH_OFF) or not _has_adapters(module):
-            continue
-        forwards = (vars(cls).get("forward") for cls in type(module).__mro__)
-        if hasattr(module, _SWITCH_BACK) and any(mentions(f, _SWITCH_OFF) for f in forwards):
-            switched = getattr(module, _SWITCH_OFF)(False)
-            getattr(module, _SWITCH_BACK)(switched)
-            linears.update(linear for linear, _ in switched)
-        else:
-            context.warn(
-                f"cannot tell whether {type(module).__name__} runs on the whole sequence, "
-                "so its LoRA factors may get TP times their gradient"
-            )
-    return linears
-
-
-def _has_adapters(module: Any) -> bool:
-    return any(hasattr(child, "lora_A") for child in module.modules())
-
-
 def _on_new_adapter(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     revisit_models()  # it may be joining a model that is already training
     return wrapped(*args, **kwargs)
@@ -155,5 +130,5 @@ PATCH = Patch(
     affected=Releases("1.6.2", "1.6.5"),
     hooks=(Hook(_MODULE, "LoraParallelLinear.update_layer", _on_new_adapter),),
     fix_model=_fix_model,
-    after=("ple_tp_average",),
+    after=("dsa_indexer", "gdn_tp_average", "ple_tp_average"),
 )

@@ -24,11 +24,15 @@ def on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwa
     return wrapped(fsdp, *args, **kwargs)
 
 
+def is_megatron_fsdp(model: Any) -> bool:
+    return isinstance(model.module, getattr(sys.modules.get(MODULE), CLASS, ()))
+
+
 def finish_wrapper(context: Context, model: Any) -> None:
     """Make Megatron's adapter show the config in use, or say that its FSDP was built without us."""
-    fsdp = model.module
-    if MODULE not in sys.modules or not isinstance(fsdp, getattr(sys.modules[MODULE], CLASS)):
+    if not is_megatron_fsdp(model):
         return
+    fsdp = model.module
     if fsdp in _seen:
         model.ddp_config = fsdp.ddp_config
         return

@@ -87,9 +87,9 @@ def test_a_model_that_was_built_before_apply_is_still_fixed(hidden_from_gc):
 
 def test_rank_0_alone_logs_one_line_however_many_steps_and_applies(capfd):
     def take_step(build):
-        mcore_gradfix.apply()
+        mcore_gradfix.apply(skip="grad_norm_shards")
         trainer = build()
-        mcore_gradfix.apply()
+        mcore_gradfix.apply(skip="grad_norm_shards")
         first = trainer.step()
         trainer.step()
         return first

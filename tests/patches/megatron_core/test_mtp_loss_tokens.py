@@ -3,7 +3,6 @@ import functools
 import pytest
 import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
 import mcore_gradfix
@@ -13,19 +12,12 @@ from tests.patches.mtp import LENGTH, NAME, VOCABULARY, mtp_job
 from tests.patches.runs import patched, unpatched
 from tests.support import older_than
 
+from .gpt import gpt_config, te_layer
+
 
 def build(per_token, layout):
-    config = TransformerConfig(
-        num_layers=1,
-        hidden_size=16,
-        num_attention_heads=2,
-        mtp_num_layers=2,
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        calculate_per_token_loss=per_token,
-        **layout.config,
-    )
-    layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    config = gpt_config(layout, mtp_num_layers=2, calculate_per_token_loss=per_token)
+    layer = te_layer(config)
     mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_transformer_engine=True)
     return GPTModel(config, layer, VOCABULARY, LENGTH, mtp_block_spec=mtp)
 

@@ -1,0 +1,42 @@
+"""Average the replicated parameters of gated delta net's linears over TP, instead of summing.
+
+They were tagged for sequence parallelism when they were built, but run on the whole sequence.
+That is the norm fused into `in_proj`, and any bias of `out_proj`.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases
+from mcore_gradfix.sync import Sync, set_sync, sync_of
+
+from ._gated_delta_net import linears_on_whole_sequence
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    from megatron.core.utils import get_model_config
+
+    config = get_model_config(model)
+    if not config.sequence_parallel:
+        return
+    linears = linears_on_whole_sequence(context, model)
+    for name, module in model.named_modules():
+        if module not in linears or ".lora_" in name:  # factors have a patch of their own
+            continue
+        for parameter in module.parameters(recurse=False):
+            if sync_of(parameter, sequence_parallel=True) is Sync.SUM:
+                set_sync(parameter, Sync.AVERAGE)
+                tp = config.tensor_model_parallel_size
+                what = f"of gated delta net averaged over TP, not summed (removed x{tp})"
+                context.changed(what, int(parameter.requires_grad))
+
+
+PATCH = Patch(
+    name="gdn_tp_average",
+    fault="The norm in gated delta net's in_proj gets TP times its gradient",
+    trigger="Full fine-tuning of Qwen3.5 or Qwen3-Next with TP > 1 and sequence parallelism",
+    upstream=(),
+    package="mcore-bridge",
+    affected=Releases("1.6.2", "1.6.5"),
+    modules=("mcore_bridge.model.modules.gated_delta_net",),
+    fix_model=_fix_model,
+)

@@ -1,0 +1,140 @@
+"""Make the gradient norm count each element once, whatever the layout.
+
+The norm takes a parameter from every TP rank if it has `tensor_model_parallel`, and otherwise
+from TP rank 0. That tag is missing on some shards and set on some replicas. A wrong norm changes
+clipping for every parameter.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases, live_instances
+
+from ._experts import moe_layers
+from ._fsdp import is_megatron_fsdp
+
+_LAYERS = "megatron.core.tensor_parallel.layers"
+_TAG = "tensor_model_parallel"
+# Each optimizer's lists of model parameters, and of the copies whose gradients it measures.
+_COPIES = (
+    ("float16_groups", "fp32_from_float16_groups"),
+    ("model_float16_groups", "shard_float16_groups"),
+    ("model_float16_groups", "shard_fp32_from_float16_groups"),
+    ("model_fp32_groups", "shard_fp32_groups"),
+)
+
+Splits = Iterator[tuple[Any, int | None]]
+"""Parameters, each with the dimension that ranks split, or `None` for a replica."""
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    from megatron.core.utils import get_model_config
+
+    tp = get_model_config(model).tensor_model_parallel_size
+    if tp == 1 or is_megatron_fsdp(model):
+        return  # Megatron-FSDP has built its meshes from these tags by now
+    retagged = set()
+    for parameter, dim in _splits(model):
+        if parameter.requires_grad and getattr(parameter, _TAG, False) != (dim is not None):
+            _tag(parameter, dim)
+            retagged.add(parameter)
+            counted = f"once, not {tp} times" if dim is None else "on every rank, not on one"
+            context.changed(f"counted in the gradient norm {counted}", 1)
+    if any(hasattr(parameter, "main_grad") for parameter in retagged):
+        _retag_optimizers_copies(retagged)
+
+
+def _tag(parameter: Any, dim: int | None) -> None:
+    setattr(parameter, _TAG, dim is not None)
+    if dim is not None:
+        vars(parameter).update(partition_dim=dim)
+        vars(parameter).setdefault("partition_stride", 1)
+
+
+def _splits(model: Any) -> Splits:
+    of_experts = set()
+    for layer in moe_layers(model):
+        of_experts.update(layer.experts.modules())
+        yield from _expert_splits(layer)
+    judged = set()
+    for module in model.modules():
+        if module not in of_experts:
+            # An adapter comes before its factors, and knows better than their class.
+            for parameter, dim in _dense_splits(module):
+                if parameter is not None and parameter not in judged:
+                    judged.add(parameter)
+                    yield parameter, dim
+
+
+def _dense_splits(module: Any) -> Splits:
+    layers = sys.modules[_LAYERS]
+    if isinstance(module, layers.VocabParallelEmbedding | layers.ColumnParallelLinear):
+        if _spans_ranks(module):
+            yield module.weight, 0
+    elif isinstance(module, layers.RowParallelLinear):
+        if _spans_ranks(module):
+            yield module.weight, 1
+    elif _is_duplicated_linear(module._modules.get("base_layer", module)):
+        yield from ((parameter, None) for parameter in module.parameters())
+    elif "softmax_offset" in module._parameters:
+        yield module.softmax_offset, 0  # one for each local head
+
+
+def _spans_ranks(layer: Any) -> bool:
+    group = getattr(layer, "tp_group", None)
+    return group is None or group.size() > 1
+
+
+def _is_duplicated_linear(module: Any) -> bool:
+    """Transformer Engine tags every linear's weight as a shard, even on a group of one."""
+    extension = sys.modules.get("megatron.core.extensions.transformer_engine")
+    linear = getattr(extension, "TELinear", None)
+    is_linear = isinstance(linear, type) and isinstance(module, linear)
+    return is_linear and (
+        module.parallel_mode == "duplicated" or getattr(module, "tp_size", 0) == 1
+    )
+
+
+def _expert_splits(layer: Any) -> Splits:
+    """Ranks that differ in TP rank hold other experts, other shards, or other optimizer shards."""
+    counts_by_expert_rank = inspect.signature(
+        sys.modules[_LAYERS].param_is_not_tensor_parallel_duplicate
+    ).parameters.get("expert_tp_group")
+    if counts_by_expert_rank:
+        return
+    config = layer.config
+    like_dense = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
+    for name, parameter in layer.experts.named_parameters():
+        is_row = "linear_fc2" in name or name == "weight2"
+        is_replica = is_row and "bias" in name and config.expert_tensor_parallel_size > 1
+        if not is_replica and (like_dense or not getattr(parameter, "allreduce", True)):
+            yield parameter, int(is_row and parameter.dim() > 1)
+
+
+def _retag_optimizers_copies(retagged: set[Any]) -> None:
+    optimizers = sys.modules.get("megatron.core.optimizer.optimizer")
+    for optimizer in live_instances(optimizers.MixedPrecisionOptimizer) if optimizers else ():
+        for of_model, of_copies in _COPIES:
+            groups = zip(
+                getattr(optimizer, of_model, ()), getattr(optimizer, of_copies, ()), strict=False
+            )
+            for parameters, copies in groups:
+                for parameter, copy in zip(parameters, copies, strict=False):
+                    if parameter in retagged and copy is not None:
+                        setattr(copy, _TAG, getattr(parameter, _TAG))
+
+
+PATCH = Patch(
+    name="grad_norm_shards",
+    fault="The gradient norm leaves out shards of embeddings, experts and attention sinks, and "
+    "counts duplicated linears TP times",
+    trigger="TP > 1, through mcore-bridge or with LoRA, MLA or MoE",
+    upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (5916, 7530)),
+    package="megatron-core",
+    affected=Releases("0.16.0", "0.20.1"),
+    modules=(_LAYERS,),
+    fix_model=_fix_model,
+    after=("expert_dp_group",),
+)

@@ -1,0 +1,75 @@
+import pytest
+
+import mcore_gradfix
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.cpu import RankError, run_ranks
+from tests.patches.runs import one_rank, patched, run_with, unpatched
+from tests.support import older_than
+
+from .gpt import MOE, gpt_job
+
+NAME = "expert_dp_group"
+AFFECTED = older_than("megatron-core", "0.19")
+GROUPED, SEQUENTIAL = gpt_job(**MOE, moe_grouped_gemm=True), gpt_job(**MOE)
+SP2 = Layout(2, sp=True)
+
+
+@pytest.mark.parametrize(
+    ("job", "layout"),
+    [
+        (GROUPED, SP2),
+        (SEQUENTIAL, SP2),
+        (GROUPED, Layout(4, True, etp=2)),
+        (GROUPED, Layout(dp=2, etp=2)),
+    ],
+    ids=["grouped", "sequential", "ETP below TP", "ETP above TP"],
+)
+def test_experts_at_ep_1(job, layout):
+    before, after = unpatched(job, layout), patched(job, layout)
+    assert not after.wrong
+    assert not after.comparison.grad_norm.is_off
+    if AFFECTED:
+        grads = one_rank(job).grads
+        used = {name for name, grad in grads.items() if ".experts." in name and grad.any()}
+        assert set(before.wrong) == used != set()
+        assert after.status[NAME].changes[0].startswith("8 parameters of experts")
+    else:
+        assert after.is_identical_to(before, norm=True)
+        assert not after.status[NAME].changes
+
+
+@pytest.mark.parametrize("layout", [Layout(2, True, etp=2), Layout(2, True, ep=2)], ids=str)
+def test_layouts_that_were_right_are_unchanged(layout):
+    after = patched(GROUPED, layout, only=NAME)
+    assert after.is_identical_to(unpatched(GROUPED, layout))
+    assert not after.status[NAME].changes
+
+
+def test_apply_after_ddp_says_that_it_came_too_late():
+    def take_step(build):
+        trainer = build()
+        mcore_gradfix.apply()
+        return trainer.step()
+
+    warnings = run_with(GROUPED, SP2, take_step).status[NAME].warnings
+    assert ["came too late for 8 expert parameters" in text for text in warnings] == [
+        True
+    ] * AFFECTED
+
+
+def test_optimizer_state_that_was_saved_unpatched_loads_or_is_refused_with_the_way_out():
+    def resume():
+        before = Trainer(GROUPED, SP2, weights)
+        before.step()
+        mcore_gradfix.apply(only=NAME)
+        after = Trainer(GROUPED, SP2, weights)
+        after.optimizer.load_state_dict(before.optimizer.state_dict())
+        return after.step().loss
+
+    weights = one_rank(GROUPED).weights
+    if AFFECTED:
+        with pytest.raises(RankError, match=r"ValueError: .*--no_load_optim true"):
+            run_ranks(resume, 2)
+    else:
+        assert run_ranks(resume, 2) == pytest.approx([one_rank(GROUPED).loss] * 2)

@@ -1,0 +1,53 @@
+"""On megatron-core's own layer, whose shards are not slices of the one-rank weights.
+
+The reference is therefore the same shards under SP, which Megatron sums. The test through
+mcore-bridge compares with one rank.
+"""
+
+import torch
+from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+
+import mcore_gradfix
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.cpu import run_ranks
+from tests.support import older_than
+
+from .gpt import gpt_job
+
+JOB = gpt_job(
+    specs.get_transformer_block_with_experimental_attention_variant_spec,
+    experimental_attention_variant="gated_delta_net",
+    linear_attention_freq=[1],
+    linear_conv_kernel_dim=2,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    normalization="RMSNorm",
+    activation_func=torch.nn.functional.silu,
+    deterministic_mode=True,
+    **({} if older_than("megatron-core", "0.21") else {"gdn_kernel_backend": "torch"}),
+)
+
+
+def out_norm_gradients(weights, sp, patched):
+    def work():
+        if patched:
+            mcore_gradfix.apply(strict=True)
+        grads = Trainer(JOB, Layout(2, sp), weights).step().grads
+        return grads["decoder.layers.0.self_attention.out_norm.weight"]
+
+    return torch.stack(run_ranks(work, 2))
+
+
+def test_out_norm_is_summed_exactly_once():
+    (weights,) = run_ranks(lambda: Trainer(JOB, Layout(), None).weights, 1)
+    expected = out_norm_gradients(weights, sp=True, patched=False)
+    assert torch.equal(out_norm_gradients(weights, sp=True, patched=True), expected)
+    before, after = (out_norm_gradients(weights, False, patched) for patched in (False, True))
+    assert (after - expected).norm() <= 1e-4 * expected.norm()
+    if older_than("megatron-core", "0.21"):
+        assert (before.sum(0) - expected).norm() <= 1e-4 * expected.norm()
+    else:
+        assert torch.equal(after, before)

@@ -1,0 +1,80 @@
+"""Each case trains only the parameters in question, so that nothing dilutes the norm."""
+
+import pytest
+from megatron.core.extensions.transformer_engine import TELinear
+
+import mcore_gradfix
+from mcore_gradfix.check.layout import Layout
+from tests.patches.runs import patched, run_with, unpatched
+from tests.support import older_than
+
+from .gpt import MOE, gpt_job, native_mlp
+
+NAME = "grad_norm_shards"
+SP2 = Layout(2, sp=True)
+
+
+def training(part):
+    def freeze_the_rest(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(part in name)
+        return model
+
+    return freeze_the_rest
+
+
+def with_a_duplicated_linear(model):
+    config = model.config
+    model.duplicated = TELinear(
+        config.hidden_size,
+        config.hidden_size,
+        parallel_mode="duplicated",
+        config=config,
+        init_method=config.init_method,
+        bias=False,
+        skip_bias_add=False,
+        skip_weight_param_allocation=False,
+    )
+    model.decoder.register_forward_hook(lambda _, __, hidden: model.duplicated(hidden)[0])
+    return training("duplicated")(model)
+
+
+UNINITIALIZED = {"perform_initialization": False}
+EMBEDDING = gpt_job(then=training("embedding"), distributed_optimizer=True, **UNINITIALIZED)
+# The job, its layout, and the first release that counts it right.
+CASES = {
+    "embedding": (EMBEDDING, SP2, "0.18"),
+    "native linears": (gpt_job(native_mlp, training("mlp"), **UNINITIALIZED), SP2, "0.18"),
+    "duplicated linear": (gpt_job(then=with_a_duplicated_linear), SP2, "0.17"),
+    "experts": (
+        gpt_job(then=training("experts"), moe_grouped_gemm=True, **MOE),
+        Layout(2, sp=True, ep=2),
+        "0.19",
+    ),
+    "attention sinks": (
+        gpt_job(then=training("softmax_offset"), softmax_type="learnable"),
+        SP2,
+        "0.21",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_norm_is_one_ranks(case):
+    job, layout, fixed_in = CASES[case]
+    before, after = unpatched(job, layout), patched(job, layout)
+    assert not before.wrong
+    assert not after.comparison.grad_norm.is_off
+    affected = older_than("megatron-core", fixed_in)
+    assert before.comparison.grad_norm.is_off == affected
+    assert bool(after.status[NAME].changes) == affected
+    assert after.is_identical_to(before, norm=True) != affected
+
+
+def test_an_optimizer_that_was_built_before_apply_is_still_fixed():
+    def take_step(build):
+        trainer = build()
+        mcore_gradfix.apply(strict=True)
+        return trainer.step()
+
+    assert not run_with(EMBEDDING, SP2, take_step).comparison.grad_norm.is_off

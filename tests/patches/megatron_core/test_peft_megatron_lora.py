@@ -1,0 +1,55 @@
+"""PEFT's own LoRA on Megatron's native linears. It is here to be clear of mcore-bridge."""
+
+import peft
+import pytest
+
+import mcore_gradfix
+from mcore_gradfix.check.compare import compare
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.sync import Sync, set_sync
+from tests.patches.runs import endings
+
+from .gpt import gpt_job, native_mlp
+
+
+def adapt(model):
+    def lora(rank):
+        targets = ["linear_fc1", "linear_fc2"]
+        return peft.LoraConfig(r=rank, target_modules=targets, megatron_config=model.config)
+
+    model = peft.get_peft_model(model, lora(4))
+    model.add_adapter("second", lora(2))
+    model.base_model.set_adapter(["default", "second"])
+    return model
+
+
+JOB = gpt_job(native_mlp, adapt)
+
+
+def step(layout, weights, untag=False):
+    mcore_gradfix.apply(strict=True)
+    trainer = Trainer(JOB, layout, weights)
+    for parameter in trainer.model.parameters() if untag else ():
+        set_sync(parameter, Sync.NONE)
+    return trainer.step()
+
+
+def test_unpatched_it_crashes():
+    with pytest.raises(RankError, match="KeyError: 'fan_in_fan_out'"):
+        run_ranks(lambda: Trainer(JOB, Layout(), None).step(), 1)
+
+
+@pytest.mark.parametrize("sp", [True, False])
+def test_both_adapters_match_one_rank(sp):
+    (reference,) = run_ranks(lambda: step(Layout(), None), 1)
+    assert len(reference.grads) == 8
+    assert all(grad.any() for grad in reference.grads.values())
+    found = compare(run_ranks(lambda: step(Layout(2, sp), reference.weights), 2), reference)
+    assert not (found.loss.is_off or found.grad_norm.is_off or found.wrong_grads)
+
+    untagged = run_ranks(lambda: step(Layout(2, sp), reference.weights, untag=True), 2)
+    wrong = {name.replace(".second.", ".") for name in compare(untagged, reference).wrong_grads}
+    partial = {"linear_fc1.lora_A.weight", "linear_fc2.lora_B.weight"}
+    assert endings(wrong, 3) == (partial if sp else set())
