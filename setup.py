@@ -1,9 +1,10 @@
-"""Metadata, and the one thing that needs code: `patches/` installs as `mcore_gradfix.patches`."""
+"""Metadata. `patches/` installs as `mcore_gradfix.patches`, and a `.pth` file at the top."""
 
 import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
 VERSION = re.search(
@@ -16,6 +17,13 @@ PATCH_FOLDERS = {
 MEGATRON = ["megatron-core>=0.16"]
 BRIDGE = ["mcore-bridge>=1.6.3", "peft"]
 
+
+class BuildWithPth(build_py):
+    def run(self):
+        super().run()
+        self.copy_file("mcore_gradfix/launch/mcore_gradfix.pth", self.build_lib)
+
+
 setup(
     name="mcore-gradfix",
     version=VERSION,
@@ -25,8 +33,12 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["mcore_gradfix", "mcore_gradfix.*"]), *PATCH_FOLDERS],
     package_dir=PATCH_FOLDERS,
-    package_data={"mcore_gradfix": ["py.typed"]},
-    entry_points={"console_scripts": ["mcore-gradfix = mcore_gradfix.cli:main"]},
+    package_data={"mcore_gradfix": ["py.typed"], "mcore_gradfix.launch": ["*.pth"]},
+    cmdclass={"build_py": BuildWithPth},
+    entry_points={
+        "console_scripts": ["mcore-gradfix = mcore_gradfix.cli:main"],
+        "verl.plugins": ["mcore_gradfix = mcore_gradfix.launch.verl"],
+    },
     # No upper bounds and old floors, so that no pin in a training image moves.
     install_requires=["packaging>=20", "wrapt>=1.14"],
     extras_require={

@@ -14,11 +14,11 @@ def older_than(package, version):
     return Version(importlib.metadata.version(package)) < Version(version)
 
 
-def run(*command, cwd=ROOT, timeout=240, **options):
+def run(*command, cwd=ROOT, timeout=240, exit_code=0, **options):
     done = subprocess.run(
         command, cwd=cwd, timeout=timeout, capture_output=True, text=True, check=False, **options
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == exit_code, done.stdout + done.stderr
     return done
 
 

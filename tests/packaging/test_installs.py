@@ -62,9 +62,24 @@ def test_every_patch_is_found_outside_and_inside_the_checkout(kind, sources, che
 
     is_missing = "import importlib.util as u; assert not any(map(u.find_spec, ['patches']))"
     run(python, "-c", is_missing, cwd=tmp_path)
+    assert (packages / "mcore_gradfix.pth").exists() == (kind != "editable")
     ours = {"borrowed.pth", "__pycache__"}
     assert all("mcore_gradfix" in name for name in set(os.listdir(packages)) - ours)
     assert "ple_tp_average" in run(python.with_name("mcore-gradfix"), "status", cwd=tmp_path).stdout
+
+
+def test_the_variable_works_though_our_dependencies_come_later_on_the_path(sources, tmp_path):
+    python, packages = install(sources["wheel"], tmp_path / "env")
+    (packages / "borrowed.pth").rename(packages / "zz_borrowed.pth")
+    code = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
+    done = run(python, "-c", code, cwd=tmp_path, env={**os.environ, "MCORE_GRADFIX": "1"})
+    assert (done.stdout, done.stderr) == ("waiting\n", "")
+
+
+def test_run_refuses_an_install_that_cannot_reach_the_command(sources, tmp_path):
+    python, _ = install(sources["editable"], tmp_path / "env")
+    done = run(python.with_name("mcore-gradfix"), "run", "--", "true", cwd=tmp_path, exit_code=2)
+    assert "would run unpatched" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git URL"])

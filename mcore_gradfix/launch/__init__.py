@@ -1,0 +1,1 @@
+"""Ways to reach every rank of a script that the user does not own."""

@@ -1,0 +1,1 @@
+"""A folder of its own, because ms-swift puts a plugin's folder first on `sys.path`."""

@@ -1,0 +1,137 @@
+"""The variable, `mcore-gradfix run` and the plugins, in real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mcore_gradfix.launch.variables import read_arguments
+from tests.support import run, run_python
+
+COMMAND = Path(sys.executable).with_name("mcore-gradfix")
+STATE = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
+
+
+def with_variables(**variables):
+    return {**os.environ, **{f"MCORE_GRADFIX{name}": value for name, value in variables.items()}}
+
+
+ON = {"": "1"}
+
+
+def test_without_the_variable_nothing_is_imported():
+    code = "import sys; print('mcore_gradfix' in sys.modules)"
+    assert run_python(code, env=with_variables(_STRICT="1")).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "state"),
+    [
+        (ON, "waiting"),
+        ({"": " True "}, "waiting"),
+        ({"": "0"}, "off"),
+        ({**ON, "_SKIP": "lora_tp_sync, ple_tp_average"}, "off"),
+        ({**ON, "_ONLY": ""}, "waiting"),
+    ],
+)
+def test_the_variable_applies_at_start_up(variables, state):
+    done = run_python(STATE, env=with_variables(**variables))
+    assert (done.stdout, done.stderr) == (f"{state}\n", "")
+
+
+def test_every_argument_has_a_variable():
+    values = {"ONLY": "a,b", "SKIP": "c d", "ENABLE": "e", "STRICT": "yes"}
+    environment = {f"MCORE_GRADFIX_{name}": value for name, value in values.items()}
+    assert read_arguments({**environment, "MCORE_GRADFIX_AVERAGE_IN_COLLECTIVE": "0"}) == {
+        "only": ["a", "b"],
+        "skip": ["c", "d"],
+        "enable": ["e"],
+        "strict": True,
+        "average_in_collective": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"": "ture"}, "MCORE_GRADFIX must be one of"),
+        ({**ON, "_STRCT": "1"}, "unknown variable 'MCORE_GRADFIX_STRCT'"),
+        ({**ON, "_STRICT": "2"}, "MCORE_GRADFIX_STRICT must be one of"),
+        ({**ON, "_SKIP": "ple"}, "unknown patch 'ple'"),
+    ],
+)
+def test_a_mistyped_variable_stops_the_process_with_one_line(variables, message):
+    done = run_python("print('ran')", env=with_variables(**variables), exit_code=2)
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert not done.stdout
+
+
+def test_a_sitecustomize_module_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customized')")
+    done = run_python(STATE, env={**with_variables(**ON), "PYTHONPATH": str(tmp_path)})
+    assert done.stdout == "customized\nwaiting\n"
+
+
+def test_run_reaches_spawned_children(tmp_path):
+    (tmp_path / "spawn.py").write_text(
+        "import multiprocessing as m\n"
+        "if __name__ == '__main__':\n"
+        f"    m.get_context('spawn').Process(target=exec, args=({STATE!r}, {{}})).start()"
+    )
+    assert run(COMMAND, "run", "--", sys.executable, tmp_path / "spawn.py").stdout == "waiting\n"
+
+
+def test_run_keeps_the_arguments_and_the_exit_code():
+    arguments = ["--strict", "--", "two words", "$HOME; *", ""]
+    code = "import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(7)"
+    done = run(COMMAND, "run", "--", sys.executable, "-c", code, *arguments, exit_code=7)
+    assert json.loads(done.stdout) == arguments
+
+
+def test_run_passes_its_options_on():
+    options = ("--skip", "ple_tp_average", "--skip=lora_tp_sync", "--average-in-collective=false")
+    assert run(COMMAND, "run", *options, "--", sys.executable, "-c", STATE).stdout == "off\n"
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGPIPE])
+def test_run_keeps_signals(sent):
+    command = [COMMAND, "run", "--", "sh", "-c", "echo ready; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(sent)
+        assert process.wait(30) == -sent
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        ((), 2, "needs a command"),
+        (("--skip", "ple", "--", "true"), 2, "unknown patch 'ple'"),
+        (("--", "no-such-command"), 127, "cannot run 'no-such-command'"),
+        (("--", "/"), 126, "cannot run '/'"),
+    ],
+)
+def test_run_with_bad_input(arguments, exit_code, message):
+    assert message in run(COMMAND, "run", *arguments, exit_code=exit_code).stderr
+
+
+@pytest.mark.parametrize(("variables", "state"), [({}, "waiting"), ({"": "0"}, "off")])
+def test_the_plugin_file_applies_unless_switched_off(variables, state):
+    path = run(COMMAND, "plugin-path").stdout.strip()
+    code = f"import runpy; runpy.run_path({path!r}); {STATE}"
+    assert run_python(code, env=with_variables(**variables)).stdout == f"{state}\n"
+
+
+@pytest.mark.parametrize(("value", "state"), [("1", "waiting"), ("", "off")])
+def test_the_verl_entry_point_acts_only_with_the_variable(value, state):
+    code = f"""
+import os; os.environ["MCORE_GRADFIX"] = {value!r}  # too late for the .pth file
+from importlib.metadata import entry_points
+entry_points(group="verl.plugins")["mcore_gradfix"].load()
+{STATE}"""
+    assert run_python(code).stdout == f"{state}\n"
