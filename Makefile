@@ -7,12 +7,15 @@ BASE := bridge-1.6.5-mcore-0.16.1
 
 stacks = $(patsubst stacks/%.txt,%,$(wildcard stacks/$(1)*.txt))
 pins = $(shell grep == stacks/$(1).txt)
+pins_beyond_base = $(filter-out $(call pins,$(BASE)),$(call pins,$(1)))
 pytest = PYTHONPATH=$(VENV)/stacks/$(1) $(BIN)/python -m pytest -q --stack=$(1)
 
 # A suite is a set of tests and a stack. The longest come first.
 QUICK := all@$(BASE) core@$(BASE) bridge@bridge-1.6.5-mcore-0.18.2 deepspeed@deepspeed-0.14.2
 MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
-	$(addprefix bridge@,$(call stacks,bridge-)) \
+	$(addprefix layouts@,$(call stacks,bridge-)) \
+	$(addprefix swift@,$(call stacks,swift-)) \
+	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
 	$(addprefix core@,$(call stacks,bridge-1.6.5-) $(call stacks,mcore-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
@@ -38,6 +41,12 @@ bridge@%: $(VENV)/stacks/%
 	$(call pytest,$*) tests/patches/mcore_bridge tests/patches/test_*.py \
 		tests/cpu/test_against_transformers.py
 
+layouts@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/matrix
+
+swift@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/ms_swift
+
 core@%: $(VENV)/stacks/%
 	$(call pytest,$*) tests/patches/megatron_core
 
@@ -61,15 +70,17 @@ $(READY): setup.py stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --constraint stacks/$(BASE).txt torch
 	$(PIP) --constraint stacks/$(BASE).txt --editable '.[cpu,dev]'
+	cp mcore_gradfix/launch/mcore_gradfix.pth $(VENV)/lib/python*/site-packages/
 	touch $@
 
 # Any other stack is a folder with the releases that it pins, to be put ahead on the path.
 # megatron-core declares Python 3.12 from 0.17 on, and DeepSpeed has no wheels.
 $(VENV)/stacks/%: HOW := --ignore-requires-python --python-version 3.12 --only-binary=:all:
 $(VENV)/stacks/deepspeed-%: HOW := --no-build-isolation
+$(VENV)/stacks/swift-%: HOW :=
 $(VENV)/stacks/%: stacks/%.txt | $(READY)
 	rm -rf $@ $@.partial
-	DS_ACCELERATOR=cpu $(PIP) --no-deps $(HOW) --target $@.partial $(call pins,$*)
+	DS_ACCELERATOR=cpu $(PIP) --no-deps $(HOW) --target $@.partial $(call pins_beyond_base,$*)
 	mv $@.partial $@
 
 $(VENV)/stacks/$(BASE): | $(READY)

@@ -11,6 +11,7 @@ from tests.support import ROOT, older_than
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
 collect_ignore = ["patches/deepspeed", "patches/megatron_core"]
+collect_ignore += ["matrix", "ms_swift"]  # these are slow
 
 
 def pytest_addoption(parser):
