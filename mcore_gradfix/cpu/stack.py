@@ -52,7 +52,8 @@ def _needing_the_cpu_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
         raise ModuleNotFoundError(
-            f"the CPU stack needs {error.name!r}: install mcore-gradfix with its `cpu` extra",
+            f"the CPU stack needs {package!r}: install mcore-gradfix with its `cpu` extra",
             name=error.name,
         ) from error
