@@ -15,15 +15,16 @@ _METHOD = "apply_z_loss"
 
 
 def _apply_z_loss(
-    context: Context, wrapped: Any, router: Any, logits: Any, padding_mask: Any = None
+    context: Context, wrapped: Any, router: Any, logits: Any, *args: Any, **kwargs: Any
 ) -> Any:
     import torch
 
-    attach = functools.partial(wrapped, router, logits, padding_mask=padding_mask)
+    attach = functools.partial(wrapped, router, logits, *args, **kwargs)
     group = router.tp_cp_group
     in_use = router.config.moe_z_loss_coeff and router.training and torch.is_grad_enabled()
     if not in_use or group.size() == 1:
         return attach()
+    padding_mask = _router.arguments(wrapped, router, logits, *args, **kwargs).get("padding_mask")
     per_token = router.calculate_per_token_loss
     if _undoes_the_division(wrapped) if per_token else padding_mask is None:
         return attach()

@@ -14,26 +14,26 @@ _LAYER = "peft.tuners.lora.tp_layer"
 
 
 def _create_new_module(
-    _: Context, wrapped: Any, lora_config: Any, adapter: str, target: Any, **kwargs: Any
+    _: Context, wrapped: Any, lora_config: Any, adapter_name: str, target: Any, **kwargs: Any
 ) -> Any:
     is_native = hasattr(target, "gather_output") or hasattr(target, "input_is_parallel")
     if is_native and getattr(lora_config, "megatron_config", None):
         kwargs.setdefault("fan_in_fan_out", False)
-    return wrapped(lora_config, adapter, target, **kwargs)
+    return wrapped(lora_config, adapter_name, target, **kwargs)
 
 
 def _update_layer(
-    context: Context, wrapped: Any, layer: Any, adapter: str, *args: Any, **kwargs: Any
+    context: Context, wrapped: Any, layer: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
     base = layer.get_base_layer()
     if "megatron_config" not in kwargs:  # a second adapter is not told how the first was built
         kwargs["megatron_config"] = base.config
         kwargs["input_is_parallel"] = getattr(base, "input_is_parallel", True)
         kwargs["gather_output"] = getattr(base, "gather_output", False)
-    vars(layer).get("lora_bias", {}).setdefault(adapter, False)  # read, but never written
-    wrapped(layer, adapter, *args, **kwargs)
+    vars(layer).get("lora_bias", {}).setdefault(adapter_name, False)  # read, but never written
+    wrapped(layer, adapter_name, *args, **kwargs)
 
-    plain, parallel = layer.lora_A[adapter], layer.lora_B[adapter]
+    plain, parallel = layer.lora_A[adapter_name], layer.lora_B[adapter_name]
     if layer.is_parallel_a:
         plain, parallel = parallel, plain
     if not _unpacks(layer):
