@@ -1,5 +1,6 @@
 """Finds the patches: each public module in a framework's folder declares one, as `PATCH`."""
 
+import dataclasses
 import importlib
 import os
 import pkgutil
@@ -13,10 +14,16 @@ if not any(found.ispkg for found in pkgutil.iter_modules(__path__)):
 
 def discover() -> list[Patch]:
     patches = [
-        importlib.import_module(found.name).PATCH
+        _load(found.name)
         for found in pkgutil.walk_packages(__path__, f"{__name__}.")
         if not found.ispkg and "._" not in found.name
     ]
     if not patches:
         raise ImportError(f"this install of mcore-gradfix is broken: no patches in {__path__}")
     return patches
+
+
+def _load(name: str) -> Patch:
+    patch: Patch = importlib.import_module(name).PATCH
+    folder = importlib.import_module(name.rpartition(".")[0])
+    return dataclasses.replace(patch, oldest=getattr(folder, "OLDEST", None))

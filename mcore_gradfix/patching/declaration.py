@@ -52,6 +52,8 @@ class Patch:
     """Patches whose `fix_model` has to run before this one's."""
     catch_up: Callable[[Context], None] | None = None
     """Runs if the modules were imported before `apply()`, to look at what was built without us."""
+    oldest: str | None = None
+    """The patch is unsupported before this release. A framework's folder sets it, as `OLDEST`."""
     opt_in: bool = False
     """Off unless named, because sound jobs may rely on the fault. While it is off by default its
     hooks still run, to tell an affected job: they must heed `context.is_on`."""

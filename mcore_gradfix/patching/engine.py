@@ -74,11 +74,10 @@ class Engine:
             each.context.options = Options(off={})
 
     def status(self) -> dict[str, PatchStatus]:
-        versions = functools.cache(installed_version)
         found = {}
         for each in self._installations:
             patch, context = each.patch, each.context
-            version = versions(patch.package)
+            version = installed_version(patch.package)
             state, why = each.state()
             if patch.found_by_feature and state is State.NOT_NEEDED:
                 version = None  # of a package that only shares the name

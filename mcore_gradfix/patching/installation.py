@@ -6,6 +6,7 @@ from types import ModuleType
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .introspection import installed_version, module_exists
+from .releases import is_older
 from .status import State
 from .wrapping import Wrapping
 
@@ -59,8 +60,8 @@ class Installation:
         if not self.on or self._unsupported or self._awaited():
             return
         try:
-            if self.patch.probe and not self.installed:
-                self.patch.probe()
+            if not self.installed:
+                self._probe()
             for hook in self.patch.hooks:
                 if hook.module in self._imported and hook not in self._wrappings:
                     self._wrappings[hook] = Wrapping(hook, self.context)
@@ -71,6 +72,13 @@ class Installation:
             self.installed = True
         if self._unsupported:
             self.warn_if_unsupported()
+
+    def _probe(self) -> None:
+        package, oldest = self.patch.package, self.patch.oldest
+        if oldest and (version := installed_version(package)) and is_older(version, oldest):
+            raise Unsupported(f"{package} {version} is older than {oldest}")
+        if self.patch.probe:
+            self.patch.probe()
 
     def _awaited(self) -> list[str]:
         return sorted(self.patch.required_modules - self._imported)
@@ -105,7 +113,7 @@ class Installation:
         if self.patch.found_by_feature:
             return State.NOT_NEEDED, f"this {package} has no {missing[0]}"
         version = installed_version(package)
-        if version is not None and self.patch.affected.start_after(version):
+        if version is not None and is_older(version, self.patch.affected.first):
             return State.NOT_NEEDED, f"{package} {version} is older than the fault"
         return State.UNSUPPORTED, f"{missing[0]} does not exist"
 

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 
+@functools.cache
 def installed_version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)

@@ -65,6 +65,7 @@ def model_watch(
         upstream=(),
         package="megatron-core",
         affected=Releases("0.16.0", "0.21.0"),
+        oldest="0.16",
         probe=_probe,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),

@@ -16,9 +16,10 @@ class Releases:
         found = _release(version)
         return found is not None and _release(self.first) <= found <= _release(self.last)
 
-    def start_after(self, version: str) -> bool:
-        found = _release(version)
-        return found is not None and found < _release(self.first)
+
+def is_older(version: str, than: str) -> bool:
+    found = _release(version)
+    return found is not None and found < _release(than)
 
 
 def _release(version: str) -> Any:

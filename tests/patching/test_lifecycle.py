@@ -149,6 +149,14 @@ def test_a_missing_module_is_fine_only_in_a_release_older_than_the_fault(
     assert not toy.is_loaded
 
 
+def test_a_release_older_than_the_patch_supports_is_left_alone_with_a_warning(toy):
+    toy.declare(oldest="1.0")
+    toy.install_as("0.9")
+    toy.apply()
+    assert (toy.load().gradient(3), toy.status.state) == (6, "unsupported")
+    assert "0.9 is older than 1.0" in toy.status.warnings[0]
+
+
 def test_a_missing_module_is_fine_where_the_version_says_nothing(toy):
     toy.declare(found_by_feature=True)
     toy.install_as("1.1")
