@@ -27,7 +27,7 @@ JOB = gpt_job(
     normalization="RMSNorm",
     activation_func=torch.nn.functional.silu,
     deterministic_mode=True,
-    **({} if older_than("megatron-core", "0.21") else {"gdn_kernel_backend": "torch"}),
+    **({} if older_than("megatron-core", "0.20") else {"gdn_kernel_backend": "torch"}),
 )
 
 
