@@ -68,7 +68,11 @@ def test_gradients_norm_and_replicas(model, lora, layout):
         trainer = Trainer(
             dataclasses.replace(job, distributed_optimizer=distributed), layout, reference.weights
         )
-        first, *_ = [trainer.step() for _ in range(3)]
+        first = trainer.step()
+        # Later steps only let replicas drift apart, for which one micro-batch each is enough.
+        trainer.job = dataclasses.replace(trainer.job, micro_batches=layout.dp)
+        trainer.step()
+        trainer.step()
         return first, trainer.present_weights()
 
     def work():
