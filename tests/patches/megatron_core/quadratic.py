@@ -70,7 +70,7 @@ class Setup:
     instances: int = 1
     per_token: bool = False
     fsdp: bool = False
-    sharp: bool = False
+    sharp: str | None = None
     ddp: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
 
@@ -88,7 +88,8 @@ class Setup:
             **self._sizes,
             num_distributed_optimizer_instances=self.instances,
             create_gloo_process_groups=False,
-            use_sharp=self.sharp,
+            use_sharp=bool(self.sharp),
+            sharp_enabled_group=self.sharp,
             **({"gtp_remat_size": self.gtp} if self.gtp > 1 else {}),
         )
         tensor_parallel.model_parallel_cuda_manual_seed(1)

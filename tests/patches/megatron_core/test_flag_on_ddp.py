@@ -23,6 +23,9 @@ SCATTER = {"use_distributed_optimizer": True}
 OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 800}
 FP32_ACCUMULATION = {**SCATTER, "reduce_scatter_with_fp32_accumulation": True}
 GTP = [] if older_than("megatron-core", "0.21") else [(Setup(4, gtp=2), "GTP")]
+SHARP = [(Setup(4, instances=2, sharp="dp_replica"), "SHARP")]
+if older_than("megatron-core", "0.19") or not older_than("megatron-core", "0.20"):
+    SHARP.append((Setup(sharp="dp"), "SHARP"))  # 0.19 crashes on this by itself
 
 PATHS = {
     "all-reduce": Setup(),
@@ -128,7 +131,7 @@ def test_a_false_that_may_be_the_users_is_kept(make_config):
     [
         (Setup(per_token=True), "per-token loss"),
         (Setup(ddp=FP32_ACCUMULATION), "fp32-accumulating"),
-        (Setup(sharp=True), "SHARP"),
+        *SHARP,
         (Setup(ddp={"nccl_ub": True}), "user buffers"),
         (Setup(model={"fp16": True, "params_dtype": torch.float16}), "fp16 buffer"),
         *GTP,
