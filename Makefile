@@ -19,6 +19,8 @@ MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
 	$(addprefix core@,$(call stacks,bridge-1.6.5-) $(call stacks,mcore-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
+# Made first, or make would put off each suite that waits for its stack and lose the order.
+folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
 .PHONY: demo test matrix matrix-rest lint bench clean
 .SECONDARY:
@@ -26,12 +28,12 @@ TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 demo: $(READY)
 	@$(BIN)/python benchmarks/demo.py
 
-test: $(READY)
+test: $(call folders,$(QUICK))
 	@$(TWO_AT_A_TIME) $(QUICK)
 
 matrix: test matrix-rest
 
-matrix-rest: $(READY)
+matrix-rest: $(call folders,$(MATRIX))
 	@$(TWO_AT_A_TIME) $(MATRIX)
 
 all@%: $(VENV)/stacks/%
