@@ -171,6 +171,9 @@ def _join_group(rank: int, world_size: int, device: str, folder: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        # With more ranks than cores, gloo's threads would keep preempting the work they wait for.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     if device != "cpu":
         getattr(torch, device).set_device(rank)
