@@ -13,7 +13,7 @@ from .. import sync
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .introspection import live_instances, mentions
-from .releases import Releases
+from .releases import OLDEST_MEGATRON, Releases
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
@@ -65,7 +65,7 @@ def model_watch(
         upstream=(),
         package="megatron-core",
         affected=Releases("0.16.0", "0.21.0"),
-        oldest="0.16",
+        oldest=OLDEST_MEGATRON,
         probe=_probe,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),

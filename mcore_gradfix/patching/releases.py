@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Earlier releases have other configs and process groups, on which our hooks would crash.
+OLDEST_MEGATRON = "0.16"
+
 
 @dataclass(frozen=True)
 class Releases:

@@ -1,4 +1,5 @@
 """Faults in megatron-core."""
 
-# Earlier releases have other configs and process groups, on which our hooks would crash.
-OLDEST = "0.16"
+from mcore_gradfix.patching.releases import OLDEST_MEGATRON
+
+OLDEST = OLDEST_MEGATRON
