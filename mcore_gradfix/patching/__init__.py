@@ -2,7 +2,7 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Unsupported
-from .introspection import live_instances, mentions
+from .introspection import arguments, live_instances, mentions
 from .releases import Releases
 from .status import PatchStatus, State
 from .wrapping import overridden
@@ -16,6 +16,7 @@ __all__ = [
     "Releases",
     "State",
     "Unsupported",
+    "arguments",
     "live_instances",
     "mentions",
     "overridden",

@@ -4,8 +4,9 @@ import functools
 import gc
 import importlib.metadata
 import importlib.util
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -95,6 +96,14 @@ def _words(function: object) -> set[object]:
 
 
 _remembered_words = functools.cache(_words)
+
+
+def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
+    """The arguments of this call, by name."""
+    return _signature(function).bind(*args, **kwargs).arguments
+
+
+_signature = functools.cache(inspect.signature)
 
 
 def live_instances(cls: type) -> list[Any]:

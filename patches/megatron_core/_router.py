@@ -4,17 +4,14 @@ The router hangs each loss on an activation, through an autograd node that start
 backward pass. Scaling what that node emits leaves the logged value as it was.
 """
 
-import functools
-import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from mcore_gradfix.patching import Context, Unsupported, mentions, overridden
 
 MODULE, CLASS = "megatron.core.transformer.moe.router", "TopKRouter"
 _PER_TOKEN = "calculate_per_token_loss"
-_signature = functools.cache(inspect.signature)
 
 
 def method(name: str) -> Any:
@@ -24,10 +21,6 @@ def method(name: str) -> Any:
 def require_attached_in(name: str) -> None:
     if not mentions(method(name), "MoEAuxLossAutoScaler", _PER_TOKEN):
         raise Unsupported(f"{CLASS}.{name} is not known to attach a loss")
-
-
-def arguments(function: Any, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
-    return _signature(function).bind(*args, **kwargs).arguments
 
 
 def counts_the_group_if_padded() -> bool:

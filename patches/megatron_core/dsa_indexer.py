@@ -4,11 +4,10 @@ The schedule never sets that loss's scale, so it grows with the number of micro-
 ignores loss scaling. Under SP the indexer computes on the gathered sequence, yet is summed.
 """
 
-import inspect
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
 from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 _DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
@@ -30,7 +29,7 @@ def _not_needed() -> str | None:
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     global _weight_by_tokens
     result = wrapped(*args, **kwargs)
-    given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+    given = arguments(wrapped, *args, **kwargs)
     config = given["config"]
     if not getattr(config, "dsa_indexer_loss_coeff", None) or _not_needed():
         return result

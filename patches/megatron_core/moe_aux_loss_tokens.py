@@ -7,7 +7,7 @@ the global token count. Every term therefore needs the whole micro-batch's count
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
 
 from . import _router
 
@@ -40,7 +40,7 @@ def _apply_loss(
     left_to_other_patch = kind == "global_aux_loss" and _GLOBAL_PATCH not in context.options.off
     if not router.calculate_per_token_loss or not router.get_aux_loss_coeff(kind):
         return attach()
-    given = _router.arguments(wrapped, router, *args, **kwargs)
+    given = arguments(wrapped, router, *args, **kwargs)
     padded, group = given.get("with_padding_mask", False), router.tp_cp_group
     factor = _upstream_factor(group.size(), given.get("bsz", 1), padded)
     if factor == 1 or left_to_other_patch:

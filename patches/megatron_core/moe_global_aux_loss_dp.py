@@ -7,7 +7,7 @@ again. Opt-in, because people have tuned their coefficients to the result.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, mentions
 
 from . import _router
 
@@ -25,7 +25,7 @@ def _apply_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwarg
     attach = functools.partial(wrapped, router, *args, **kwargs)
     if not router.get_aux_loss_coeff("global_aux_loss"):
         return attach()
-    given = _router.arguments(wrapped, router, *args, **kwargs)
+    given = arguments(wrapped, router, *args, **kwargs)
     everyone, padded = router.tp_dp_cp_group, given.get("with_padding_mask", False)
     dp, per_token = everyone.size() // router.tp_cp_group.size(), router.calculate_per_token_loss
     is_affected = dp > 1 and not (per_token and padded and _router.counts_the_group_if_padded())

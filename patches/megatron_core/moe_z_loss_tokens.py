@@ -7,7 +7,7 @@ per-token loss that division has to be undone. Otherwise it is right only if pad
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
 
 from . import _router
 
@@ -24,7 +24,7 @@ def _apply_z_loss(
     in_use = router.config.moe_z_loss_coeff and router.training and torch.is_grad_enabled()
     if not in_use or group.size() == 1:
         return attach()
-    padding_mask = _router.arguments(wrapped, router, logits, *args, **kwargs).get("padding_mask")
+    padding_mask = arguments(wrapped, router, logits, *args, **kwargs).get("padding_mask")
     per_token = router.calculate_per_token_loss
     if _undoes_the_division(wrapped) if per_token else padding_mask is None:
         return attach()
