@@ -1,6 +1,7 @@
-"""NCCL gathers and scatters parts of different sizes, as experts under ETP need. gloo does not."""
+"""What the frameworks expect of NCCL and gloo lacks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +9,12 @@ from torch import Tensor
 
 
 def install() -> None:
+    _allow_uneven_parts()
+    _allow_waiting_twice()
+
+
+def _allow_uneven_parts() -> None:
+    """Experts under ETP gather and scatter parts of different sizes."""
     all_gather, reduce_scatter = dist.all_gather, dist.reduce_scatter
 
     def any_all_gather(parts: list[Tensor], own: Tensor, group: Any = None, **options: Any) -> Any:
@@ -38,3 +45,31 @@ def install() -> None:
 
 def _are_even(parts: Sequence[Tensor]) -> bool:
     return len({part.shape for part in parts}) == 1
+
+
+def _allow_waiting_twice() -> None:
+    """Ring attention waits again for a finished transfer, and gloo would wait for another one."""
+    transfers = {name: _waited_once(getattr(dist, name)) for name in ("isend", "irecv")}
+    for namespace in (dist, dist.distributed_c10d):  # `P2POp` compares with the second
+        vars(namespace).update(transfers)
+
+
+def _waited_once(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def start_transfer(*args: Any, **kwargs: Any) -> Any:
+        work = start(*args, **kwargs)
+        return None if work is None else _Transfer(work)
+
+    return start_transfer
+
+
+class _Transfer:
+    def __init__(self, work: Any) -> None:
+        self._work, self._done = work, False
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        self._done = self._done or self._work.wait(*args, **kwargs)
+        return self._done
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)

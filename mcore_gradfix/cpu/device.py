@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 _NEED_A_GPU = ("megatron.", "transformer_engine.", "mcore_bridge.")
+_ATTENTION_BACKENDS = "transformer_engine.pytorch.attention.dot_product_attention.backends"
 _CPU = torch.device("cpu")
 
 
@@ -33,6 +34,16 @@ def install() -> None:
 def _caller_needs_a_gpu() -> bool:
     """Whether the code that called our caller belongs to a GPU-only framework."""
     return str(sys._getframe(2).f_globals.get("__name__")).startswith(_NEED_A_GPU)
+
+
+def _caller_insists_on_half() -> bool:
+    """Whether that code is the assertion which keeps fp32 from cuDNN's attention kernel."""
+    frame = sys._getframe(2)
+    return (
+        frame.f_code.co_name == "<genexpr>"
+        and "bfloat16" in frame.f_code.co_names
+        and frame.f_globals.get("__name__") == _ATTENTION_BACKENDS
+    )
 
 
 def _on_cpu(device: Any) -> Any:
@@ -58,6 +69,8 @@ class _CpuAsCuda(TorchFunctionMode):
         name = getattr(func, "__name__", None)
         if name == "__get__" and func.__self__ is torch.Tensor.is_cuda:
             return not args[0].is_meta and _caller_needs_a_gpu()
+        if name == "__get__" and func.__self__ is torch.Tensor.dtype and _caller_insists_on_half():
+            return torch.bfloat16
         if name == "type" and len(args) == 1 and not kwargs and _caller_needs_a_gpu():
             return func(*args).replace("torch.", "torch.cuda.")
         if name in ("cuda", "pin_memory"):

@@ -23,11 +23,12 @@ def install() -> None:
     # Kernels that torch.compile would generate compute what their eager source does.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     with _needing_the_cpu_extra():
-        from . import collectives, device, gated_delta_net, te_extension
+        from . import collectives, device, gated_delta_net, te_attention, te_extension
 
         device.install()
         collectives.install()
         te_extension.install()
+        te_attention.install()
         gated_delta_net.install()
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
-from .kernels import gemm, multi_tensor, norm
+from .kernels import gemm, multi_tensor, norm, packed
 
 _NAME = "transformer_engine_torch"
 
@@ -44,15 +44,16 @@ def _skip_compiled_extension(common: ModuleType) -> None:
 
 def _build_extension() -> ModuleType:
     extension = ModuleType(_NAME)
-    for kernels in (gemm, norm, multi_tensor):
+    for kernels in (gemm, norm, multi_tensor, packed):
         vars(extension).update({name: getattr(kernels, name) for name in kernels.__all__})
     vars(extension).update(
         DType=DType,
-        get_cudnn_version=lambda: 90000,
+        get_cudnn_version=lambda: 91800,  # the first with attention sinks on packed batches
         get_cublasLt_version=lambda: 120000,
         get_num_cublas_streams=lambda: 1,
-        # Transformer Engine then falls back on its own unfused attention.
-        get_fused_attn_backend=lambda *args: extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend,
+        get_fused_attn_backend=lambda *args: (
+            extension.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
+        ),
     )
 
     def not_supplied(name: str) -> Any:
