@@ -71,7 +71,8 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
     found: dict[str, list[Difference]] = {name: [] for name in reference.grads}
     for rank in ranks:
         for name, grad in rank.grads.items():
-            expected = shard_of(reference.grads[name], name, grad.shape, rank.rank)
+            sections = reference.sections.get(name, (1,))
+            expected = shard_of(reference.grads[name], name, grad.shape, rank.rank, sections)
             found[name].append(Difference.between(grad, expected))
     missing = [name for name, differences in found.items() if not differences]
     if missing:

@@ -1,14 +1,16 @@
 """How a job is spread over ranks."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from megatron.core import parallel_state, tensor_parallel
+from .errors import CheckError
+
+MAX_RANKS = 16
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The defaults are ms-swift's."""
+    """The size of each parallel axis. The defaults are ms-swift's."""
 
     tp: int = 1
     sp: bool = False
@@ -16,23 +18,31 @@ class Layout:
     dp: int = 1
     cp: int = 1
     etp: int = 1
+    pp: int = 1
+    vpp: int = 1
 
     def __str__(self) -> str:
-        sizes = {"EP": self.ep, "ETP": self.etp, "DP": self.dp, "CP": self.cp}
-        others = (f"{axis}={size}" for axis, size in sizes.items() if size > 1)
+        others = (f"{axis}={size}" for axis, size in self.axes.items() if size > 1 and axis != "TP")
         return " ".join((f"TP={self.tp}{'+SP' if self.sp else ''}", *others))
 
     @property
-    def world_size(self) -> int:
-        return self.tp * self.dp * self.cp
+    def axes(self) -> dict[str, int]:
+        names = ("tp", "ep", "etp", "dp", "cp", "pp", "vpp")
+        return {name.upper(): getattr(self, name) for name in names}
 
     @property
-    def _sizes(self) -> dict[str, int]:
+    def world_size(self) -> int:
+        return self.tp * self.cp * self.dp * self.pp
+
+    @property
+    def _sizes(self) -> dict[str, int | None]:
         return {
             "tensor_model_parallel_size": self.tp,
             "context_parallel_size": self.cp,
             "expert_model_parallel_size": self.ep,
             "expert_tensor_parallel_size": self.etp,
+            "pipeline_model_parallel_size": self.pp,
+            "virtual_pipeline_model_parallel_size": self.vpp if self.vpp > 1 else None,
         }
 
     @property
@@ -41,6 +51,54 @@ class Layout:
         return {**self._sizes, "sequence_parallel": self.sp}
 
     def initialize(self) -> None:
-        """Set up Megatron's process groups and random state on this rank."""
+        """Set up Megatron's process groups and random state on this rank. A check does it."""
+        from megatron.core import parallel_state, tensor_parallel
+
         parallel_state.initialize_model_parallel(**self._sizes, create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+    def stages(self) -> list[dict[str, Any]]:
+        """`pre_process`, `post_process` and `vp_stage` for each model chunk of this rank."""
+        from megatron.core import parallel_state
+
+        rank = parallel_state.get_pipeline_model_parallel_rank()
+        return [
+            {
+                "pre_process": (rank, chunk) == (0, 0),
+                "post_process": (rank, chunk) == (self.pp - 1, self.vpp - 1),
+                "vp_stage": chunk if self.vpp > 1 else None,
+            }
+            for chunk in range(self.vpp)
+        ]
+
+
+def coordinates(layout: Layout, rank: int) -> dict[str, int]:
+    """A global rank's place on each axis, in Megatron's default order."""
+    found = {}
+    for axis in ("TP", "CP", "DP", "PP"):
+        rank, found[axis] = divmod(rank, layout.axes[axis])
+    return found
+
+
+def validate(layout: Layout) -> None:
+    """Refuse a layout that no model can run on."""
+    for name, size in asdict(layout).items():
+        if name != "sp" and (type(size) is not int or size < 1):
+            raise CheckError(f"{name.upper()} must be a whole number above 0, not {size!r}")
+    if not isinstance(layout.sp, bool):
+        raise CheckError(f"SP must be True or False, not {layout.sp!r}")
+    if layout.world_size > MAX_RANKS:
+        raise CheckError(
+            f"{layout} needs {layout.world_size} ranks, and the limit is {MAX_RANKS}. "
+            "Lower an axis: a size of 2 runs the same code as a larger one"
+        )
+    if layout.sp and layout.tp == 1:
+        raise CheckError("sequence parallelism needs TP above 1")
+    if layout.vpp > 1 and layout.pp == 1:
+        raise CheckError("virtual pipeline stages need PP above 1")
+    in_a_stage, for_experts = layout.tp * layout.cp * layout.dp, layout.ep * layout.etp
+    if in_a_stage % for_experts:
+        raise CheckError(
+            f"EP x ETP = {for_experts} does not divide the TP x CP x DP = {in_a_stage} ranks of "
+            "a pipeline stage"
+        )

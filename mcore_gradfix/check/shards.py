@@ -6,21 +6,30 @@ mistake here changes the loss, which every comparison includes.
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+Chunks = nn.Module | Sequence[nn.Module]
+"""A model, or one rank's virtual pipeline stages of it."""
+
 _LOCAL_EXPERT_NUMBER = re.compile(
     r"(?<=\.local_experts\.)\d+|(?<=\.weight)\d+$|(?<=\.bias)\d+$"  # sequential, then grouped
 )
-_GATED_PROJECTION = ".linear_fc1."
+_DECODER_LAYER = re.compile(r"^(.*\bdecoder\.layers\.)\d+(?=\.)")
+_EMBEDDING = "embedding.word_embeddings.weight"
 
 
-def parameters_by_global_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Parameters under the names they have on one rank, where experts are numbered globally."""
-    named = dict(model.named_parameters())
+def chunks_of(model: Chunks) -> list[Any]:
+    return [model] if isinstance(model, nn.Module) else list(model)
+
+
+def parameters_by_global_name(model: Chunks) -> dict[str, nn.Parameter]:
+    """Parameters under their one-rank names, where layers and experts are numbered globally."""
+    named = {name: p for chunk in chunks_of(model) for name, p in _across_stages(chunk)}
     numbers = [int(number) for name in named for number in _LOCAL_EXPERT_NUMBER.findall(name)]
     first = (max(numbers, default=0) + 1) * parallel_state.get_expert_model_parallel_rank()
     return {
@@ -29,35 +38,81 @@ def parameters_by_global_name(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def shard_of(whole: Tensor, name: str, shape: torch.Size, rank: int) -> Tensor:
-    """The part of `whole` that has `shape` on global rank `rank`: TP and ETP vary fastest."""
+def _across_stages(chunk: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    is_tied = getattr(chunk, "share_embeddings_and_output_weights", False)
+    for name, parameter in chunk.named_parameters():
+        if layer := _DECODER_LAYER.match(name):
+            number = chunk.get_submodule(layer[0]).layer_number - 1
+            name = f"{layer[1]}{number}{name[layer.end() :]}"
+        elif is_tied and name.endswith("output_layer.weight"):
+            name = name.removesuffix("output_layer.weight") + _EMBEDDING
+        yield name, parameter
+
+
+def stacked_sections(model: Chunks) -> dict[str, tuple[int, ...]]:
+    """For weights that stack several projections, each sharded by itself: their relative sizes."""
+    sections = {
+        parameter: sizes
+        for chunk in chunks_of(model)
+        for module in chunk.modules()
+        for child, sizes in _stacked_children(module)
+        for parameter in child.parameters()
+    }
+    return {n: sections[p] for n, p in parameters_by_global_name(model).items() if p in sections}
+
+
+def _stacked_children(module: Any) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
+    if "linear_fc1" in module._modules:
+        if getattr(getattr(module, "config", None), "gated_linear_unit", False):
+            yield module.linear_fc1, (1, 1)
+    # mcore-bridge's gated delta net orders these by head instead.
+    elif hasattr(module, "qk_dim") and type(module).__module__.startswith("megatron."):
+        qkv = (module.qk_dim, module.qk_dim, module.v_dim)
+        yield module.conv1d, qkv
+        yield module.in_proj, (*qkv, module.v_dim, module.num_value_heads, module.num_value_heads)
+
+
+def shard_number(whole: Tensor, shard: Tensor, rank: int) -> int:
+    """Ranks with the same number hold replicas: TP and ETP vary fastest."""
+    return rank % (whole.numel() // shard.numel())
+
+
+def shard_of(
+    whole: Tensor, name: str, shape: torch.Size, rank: int, sections: Sequence[int] = (1,)
+) -> Tensor:
+    """The part of `whole` that has `shape` on global rank `rank`."""
     if whole.shape == shape:
         return whole
-    split = [dim for dim, size in enumerate(shape) if size != whole.shape[dim]]
-    if len(split) != 1 or whole.shape[split[0]] % shape[split[0]]:
+    split = [dim for dim, (a, b) in enumerate(zip(shape, whole.shape, strict=False)) if a != b]
+    if len(shape) != whole.dim() or len(split) != 1 or whole.shape[split[0]] % shape[split[0]]:
         raise ValueError(f"{name} is {list(shape)}, which is no shard of {list(whole.shape)}")
     dim = split[0]
     ranks = whole.shape[dim] // shape[dim]
-    # A gated projection stacks gate and up, and each rank holds a part of both.
-    stacked = whole.chunk(2, dim) if _GATED_PROJECTION in name and dim == 0 else (whole,)
+    sizes = [len(whole) * size // sum(sections) for size in sections]
+    stacked = whole.split(sizes) if dim == 0 else (whole,)
     return torch.cat([part.chunk(ranks, dim)[rank % ranks] for part in stacked], dim)
 
 
-def random_weights(model: nn.Module) -> dict[str, Tensor]:
+def random_weights(model: Chunks) -> dict[str, Tensor]:
     """Weights for a one-rank model. None is zero: a zero `lora_B` or `conv1d` hides faults."""
     weights = {}
     for name, parameter in parameters_by_global_name(model).items():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() > 1:
-            weights[name] = 0.5 * noise * parameter.shape[-1] ** -0.5
+        if not parameter.is_floating_point():
+            weights[name] = parameter.detach().clone()
+        elif parameter.dim() > 1:
+            weights[name] = (0.5 * noise * parameter.shape[-1] ** -0.5).to(parameter.dtype)
         else:
-            weights[name] = 0.5 + 0.1 * noise
+            weights[name] = (0.5 + 0.1 * noise).to(parameter.dtype)
     return weights
 
 
 @torch.no_grad()
-def load_shards(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    rank = torch.distributed.get_rank()
+def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
+    rank, sections = torch.distributed.get_rank(), stacked_sections(model)
     for name, parameter in parameters_by_global_name(model).items():
-        parameter.copy_(shard_of(weights[name], name, parameter.shape, rank))
+        if name not in weights:
+            raise ValueError(f"{name} is on rank {rank} but not in the one-rank model")
+        whole, stacked = weights[name], sections.get(name, (1,))
+        parameter.copy_(shard_of(whole, name, parameter.shape, rank, stacked))

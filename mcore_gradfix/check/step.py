@@ -1,7 +1,7 @@
 """One training step through Megatron's own DDP, schedule, `finalize_model_grads` and optimizer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,10 +13,17 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from .layout import Layout
-from .shards import load_shards, parameters_by_global_name, random_weights
+from .shards import (
+    chunks_of,
+    load_shards,
+    parameters_by_global_name,
+    random_weights,
+    stacked_sections,
+)
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,15 @@ class Job:
     """A model and its data, whatever the layout."""
 
     build: Callable[[Layout], Any]
-    """Returns a Megatron model."""
+    """Returns a Megatron model, or this rank's virtual pipeline stages of it."""
     token_losses: Callable[[Any, int], Tensor]
-    """Given the model and a micro-batch's number, returns the loss of each token that counts."""
+    """Given the model and a micro-batch's number, returns the loss of each token that counts.
+    Before the last pipeline stage, it returns the model's output."""
     micro_batches: int = 2
     distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
+    batch_shape: tuple[int, int] | None = None
+    """Sequences and their length. It sizes pipeline messages, unless lengths may vary."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Step:
     grad_norm: float
     grads: dict[str, Tensor]
     weights: Mapping[str, Tensor]
+    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """See `stacked_sections`."""
 
 
 class Trainer:
@@ -49,64 +62,87 @@ class Trainer:
         self.job = job
         if not parallel_state.is_initialized():
             layout.initialize()
-        self.model = job.build(layout)
-        self.weights = random_weights(self.model) if weights is None else weights
-        load_shards(self.model, self.weights)
-        self.model.config.finalize_model_grads_func = finalize_model_grads
+        self.chunks = chunks_of(job.build(layout))
+        self.model = self.chunks[0]
+        config = self.model.config
+        in_precision = [Float16Module(config, c) if config.bf16 else c for c in self.chunks]
+        self.weights = random_weights(self.chunks) if weights is None else weights
+        load_shards(self.chunks, self.weights)
+
         sharded = {"use_distributed_optimizer": job.distributed_optimizer}
-        self.ddp = DistributedDataParallel(
-            self.model.config, DistributedDataParallelConfig(**sharded), self.model
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=config.bf16, overlap_grad_reduce=job.overlap_grad_reduce, **sharded
         )
+        self.ddps = [DistributedDataParallel(config, ddp_config, c) for c in in_precision]
+        self.ddp = self.ddps[0]
+        config.finalize_model_grads_func = finalize_model_grads
+        if job.overlap_grad_reduce:
+            config.no_sync_func = _one_or_all([ddp.no_sync for ddp in self.ddps])
+        precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
         self.optimizer = get_megatron_optimizer(
-            OptimizerConfig(lr=1e-3, **sharded), [self.ddp], use_gloo_process_groups=False
+            OptimizerConfig(lr=1e-3, **precision, **sharded),
+            self.ddps,
+            use_gloo_process_groups=False,
         )
 
     def step(self) -> Step:
-        self.ddp.zero_grad_buffer()
+        for ddp in self.ddps:
+            ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
         loss = self._forward_backward()
         if self.job.distributed_optimizer:
             self._gather_gradients()
         grads = {  # before the optimizer clips them
             name: parameter.main_grad.clone()  # type: ignore[attr-defined]
-            for name, parameter in parameters_by_global_name(self.model).items()
+            for name, parameter in parameters_by_global_name(self.chunks).items()
             if parameter.requires_grad
         }
         _, grad_norm, _ = self.optimizer.step()
-        return Step(torch.distributed.get_rank(), loss, float(grad_norm), grads, self.weights)
+        rank, sections = torch.distributed.get_rank(), stacked_sections(self.chunks)
+        return Step(rank, loss, float(grad_norm), grads, self.weights, sections)
 
     def present_weights(self) -> dict[str, Tensor]:
         return {
-            name: p.detach().clone() for name, p in parameters_by_global_name(self.model).items()
+            name: p.detach().clone() for name, p in parameters_by_global_name(self.chunks).items()
         }
 
     def _gather_gradients(self) -> None:
         """After a reduce-scatter, only this rank's part of each bucket holds the result."""
-        for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers):
-            group = buffer.data_parallel_group
-            for bucket in buffer.buckets:
-                parts = list(bucket.grad_data.chunk(group.size()))
-                torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
+        for ddp in self.ddps:
+            for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
+                group = buffer.data_parallel_group
+                for bucket in buffer.buckets:
+                    parts = list(bucket.grad_data.chunk(group.size()))
+                    torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
 
     def _forward_backward(self) -> float:
         dp_group = parallel_state.get_data_parallel_group()
         numbers = range(dp_group.rank(), self.job.micro_batches, dp_group.size())
+        sequences, length = self.job.batch_shape or (1, 1)
         totals = get_forward_backward_func()(
             forward_step_func=self._forward,
-            data_iterator=iter(numbers),
-            model=self.ddp,
+            data_iterator=_one_or_all([iter(numbers) for _ in self.ddps]),
+            model=_one_or_all(self.ddps),
             num_microbatches=len(numbers),
-            seq_length=None,  # these two only size pipeline messages
-            micro_batch_size=None,
+            seq_length=length,
+            micro_batch_size=sequences,
         )
-        total = torch.stack(totals).sum(0)
-        with_cp = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        torch.distributed.all_reduce(total, group=with_cp)
+        total = sum(totals, torch.zeros(2))  # only the last pipeline stage has any
+        for group in (
+            parallel_state.get_data_parallel_group(with_context_parallel=True),
+            parallel_state.get_pipeline_model_parallel_group(),
+        ):
+            torch.distributed.all_reduce(total, group=group)
         return float(total[0] / total[1])
 
     def _forward(self, numbers: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         def loss_func(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            loss, tokens = losses.sum(), torch.tensor(losses.numel(), dtype=torch.int)
+            loss, tokens = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
             return loss, tokens, torch.stack((loss.detach(), tokens))
 
         return self.job.token_losses(model, next(numbers)), loss_func
+
+
+def _one_or_all(for_each_chunk: list[Any]) -> Any:
+    """Megatron's schedules take a list only where there are virtual stages."""
+    return for_each_chunk if len(for_each_chunk) > 1 else for_each_chunk[0]

@@ -5,8 +5,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from mcore_gradfix.check.batches import IGNORED, Batches
 from mcore_gradfix.check.compare import Difference
-from mcore_gradfix.check.language_model import language_model_job, micro_batch
+from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.shards import parameters_by_global_name
 from mcore_gradfix.check.step import Trainer
@@ -27,7 +28,8 @@ def in_transformers(config, micro_batches, folder):
 
     losses = []
     for number in range(micro_batches):
-        tokens, labels, counted = micro_batch(config.get_text_config().vocab_size, number)
+        tokens, labels, _ = Batches(config.get_text_config().vocab_size).whole(number)
+        counted = labels != IGNORED
         logits = model(input_ids=tokens, use_cache=False).logits[counted]
         losses.append(torch.nn.functional.cross_entropy(logits, labels[counted], reduction="none"))
     loss = torch.cat(losses).mean()

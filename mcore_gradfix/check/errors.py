@@ -1,0 +1,14 @@
+"""The one error that a check raises."""
+
+
+class CheckError(Exception):
+    """The model could not be judged. The message names the cause."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message, details)
+        self.message = message
+        self.details = details
+        """The traceback, if a rank crashed."""
+
+    def __str__(self) -> str:
+        return self.message
