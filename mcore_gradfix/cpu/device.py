@@ -46,6 +46,11 @@ def _caller_insists_on_half() -> bool:
     )
 
 
+def _caller_refuses_cpu() -> bool:
+    """Whether that code is the check before mcore-bridge's sparse attention kernel."""
+    return sys._getframe(2).f_code.co_name == "qsa_sparse_attention_thd"
+
+
 def _on_cpu(device: Any) -> Any:
     if isinstance(device, torch.device):
         return _CPU if device.type == "cuda" else device
@@ -71,6 +76,8 @@ class _CpuAsCuda(TorchFunctionMode):
             return not args[0].is_meta and _caller_needs_a_gpu()
         if name == "__get__" and func.__self__ is torch.Tensor.dtype and _caller_insists_on_half():
             return torch.bfloat16
+        if name == "__get__" and func.__self__ is torch.Tensor.device and _caller_refuses_cpu():
+            return torch.device("cuda", 0)
         if name == "type" and len(args) == 1 and not kwargs and _caller_needs_a_gpu():
             return func(*args).replace("torch.", "torch.cuda.")
         if name in ("cuda", "pin_memory"):
@@ -111,6 +118,11 @@ class _Stream:
     cuda_stream = 0
 
 
+class _OnDevice(torch.cuda.device):
+    def __init__(self, device: Any) -> None:
+        super().__init__(-1)  # torch's own way to select nothing
+
+
 def _replace_torch_cuda() -> None:
     ampere = SimpleNamespace(
         name="CPU", major=8, minor=0, multi_processor_count=1, total_memory=2**36
@@ -128,6 +140,7 @@ def _replace_torch_cuda() -> None:
         "current_stream": _returning(_Stream()),
         "default_stream": _returning(_Stream()),
         "stream": no_context,
+        "device": _OnDevice,
         "memory_allocated": _returning(0),
         "memory_reserved": _returning(0),
         "set_device": _returning(None),

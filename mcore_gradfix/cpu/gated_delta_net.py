@@ -1,13 +1,14 @@
-"""The one flash-linear-attention kernel that gated delta net needs on Megatron's torch path.
+"""Hand the kernels of gated delta net models, and of their sparse attention, to their users.
 
-It is handed to its users directly. A module named `fla` would be picked up by transformers
-too, which has to stay an independent reference.
+A module named `fla` would be picked up by transformers too, which has to stay an independent
+reference.
 """
 
 from types import ModuleType
 
-import torch
 from wrapt import register_post_import_hook
+
+from .kernels import linear_attention, sparse_attention
 
 _USERS = (
     "megatron.core.ssm.gated_delta_net",
@@ -16,15 +17,28 @@ _USERS = (
 )
 
 
-def l2norm(x: torch.Tensor, eps: float = 1e-6, dim: int = -1) -> torch.Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide * torch.rsqrt(wide.square().sum(dim, keepdim=True) + eps)).to(x.dtype)
-
-
 def install() -> None:
     for name in _USERS:
-        register_post_import_hook(_supply_l2norm, name)
+        register_post_import_hook(_supply_gated_delta_rule, name)
+    register_post_import_hook(_supply_simple_gla, "mcore_bridge.model.gpts.bailing_hybrid")
+    register_post_import_hook(
+        _supply_sparse_attention, "mcore_bridge.model.modules.kernels.qsa_block_sparse_attn"
+    )
 
 
-def _supply_l2norm(module: ModuleType) -> None:
-    vars(module).update(HAVE_FLA=True, l2norm=l2norm)
+def _supply_gated_delta_rule(module: ModuleType) -> None:
+    vars(module).update(
+        HAVE_FLA=True,
+        l2norm=linear_attention.l2norm,
+        causal_conv1d=linear_attention.causal_conv1d,
+        chunk_gated_delta_rule=linear_attention.chunk_gated_delta_rule,
+    )
+
+
+def _supply_simple_gla(module: ModuleType) -> None:
+    vars(module).update(fused_recurrent_simple_gla=linear_attention.fused_recurrent_simple_gla)
+
+
+def _supply_sparse_attention(module: ModuleType) -> None:
+    kernel = sparse_attention.qsa_block_sparse_attention_triton
+    vars(module).update(qsa_block_sparse_attention_triton=kernel)

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from . import te_release
+
 _FRAMEWORKS = ("transformer_engine", "megatron.core", "mcore_bridge")
 
 
@@ -22,14 +24,21 @@ def install() -> None:
         )
     # Kernels that torch.compile would generate compute what their eager source does.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    sys.dont_write_bytecode = True  # a training image is left as it was found
     with _needing_the_cpu_extra():
+        from . import gpu_packages
+
+        gpu_packages.hide()
+
         from . import collectives, device, gated_delta_net, te_attention, te_extension
+        from .kernels import weight_gradient
 
         device.install()
         collectives.install()
         te_extension.install()
         te_attention.install()
         gated_delta_net.install()
+        sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
 
 
 def preload(*modules: str) -> None:
@@ -40,6 +49,8 @@ def preload(*modules: str) -> None:
     try:
         with _needing_the_cpu_extra(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            if any(name.startswith(_FRAMEWORKS) for name in modules):
+                te_release.import_or_refuse()
             for name in modules:
                 importlib.import_module(name)
     finally:

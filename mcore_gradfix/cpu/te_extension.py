@@ -1,6 +1,5 @@
 """`transformer_engine_torch`, Transformer Engine's compiled module, made of our CPU kernels."""
 
-import enum
 import importlib.util
 import os
 import sys
@@ -10,28 +9,25 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
-from .kernels import gemm, multi_tensor, norm, packed
+from . import te_release
+from .kernels import gemm, multi_tensor, norm, packed, rope
 
 _NAME = "transformer_engine_torch"
-
-# Transformer Engine compares these names with its own at import.
-DType = enum.IntEnum(
-    "DType",
-    "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1",
-    start=0,
-)
 
 
 def install() -> None:
     if importlib.util.find_spec("transformer_engine") is None:
         raise ModuleNotFoundError(name="transformer_engine")
+    te_release.refuse_if_too_old()
     os.environ.update(
         NVTE_PROJECT_BUILDING="1",  # skips the CUDA libraries
+        NVTE_RELEASE_BUILD="0",
         NVTE_MASKED_SOFTMAX_FUSION="0",
         NVTE_ALLOW_NONDETERMINISTIC_ALGO="0",
     )
     sys.modules[_NAME] = _build_extension()
     register_post_import_hook(_skip_compiled_extension, "transformer_engine.common")
+    register_post_import_hook(_refuse_fused_permutation, "transformer_engine.pytorch.permutation")
 
 
 def _skip_compiled_extension(common: ModuleType) -> None:
@@ -42,24 +38,35 @@ def _skip_compiled_extension(common: ModuleType) -> None:
     vars(common).update(load_framework_extension=load_framework_extension)
 
 
+def _refuse_fused_permutation(permutation: ModuleType) -> None:
+    """Its custom operators run outside the emulated device, and would blame the tensors."""
+    for name in ("moe_permute", "moe_permute_with_probs", "moe_permute_and_pad_with_probs"):
+        setattr(permutation, name, _missing_kernel(f"{name}: turn moe_permute_fusion off"))
+
+
 def _build_extension() -> ModuleType:
     extension = ModuleType(_NAME)
-    for kernels in (gemm, norm, multi_tensor, packed):
-        vars(extension).update({name: getattr(kernels, name) for name in kernels.__all__})
+    for kernels in (gemm, norm, multi_tensor, packed, rope):
+        for name in kernels.__all__:
+            setattr(extension, name, te_release.checking_arguments(getattr(kernels, name)))
+
+    def get_fused_attn_backend(*args: Any) -> Any:
+        backend = extension.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
+        # Newer releases pass one object, and also expect a reason for refusing it.
+        return (backend, "") if len(args) == 1 else backend
+
     vars(extension).update(
-        DType=DType,
+        DType=_Declared("DType", (int,), {}),
         get_cudnn_version=lambda: 91800,  # the first with attention sinks on packed batches
         get_cublasLt_version=lambda: 120000,
         get_num_cublas_streams=lambda: 1,
-        get_fused_attn_backend=lambda *args: (
-            extension.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
-        ),
+        get_fused_attn_backend=get_fused_attn_backend,
     )
 
     def not_supplied(name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        made = _Declared(name, (), {}) if name[0].isupper() else _missing_kernel(name)
+        made = _Declared(name, (), {}) if name[0].isupper() else _missing_kernel(f"{_NAME}.{name}")
         setattr(extension, name, made)
         return made
 
@@ -69,7 +76,7 @@ def _build_extension() -> ModuleType:
 
 def _missing_kernel(name: str) -> Callable[..., NoReturn]:
     def kernel(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"the CPU stack has no kernel {_NAME}.{name}")
+        raise NotImplementedError(f"the CPU stack has no kernel {name}")
 
     return kernel
 
@@ -77,9 +84,14 @@ def _missing_kernel(name: str) -> Callable[..., NoReturn]:
 class _Declared(type):
     """A C++ class or enum that the Python side names at import. Members are numbered on demand."""
 
+    @property
+    def __members__(cls) -> dict[str, int]:
+        """Transformer Engine compares these with its own, right after naming each."""
+        return {name: number for name, number in vars(cls).items() if not name.startswith("_")}
+
     def __getattr__(cls, member: str) -> int:
         if member.startswith("_"):
             raise AttributeError(member)
-        number = sum(not name.startswith("_") for name in vars(cls))
-        setattr(cls, member, number)
-        return number
+        number = len(cls.__members__)
+        setattr(cls, member, cls(number) if issubclass(cls, int) else number)
+        return cls.__members__[member]

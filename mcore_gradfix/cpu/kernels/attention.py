@@ -93,7 +93,7 @@ class _Attention:
         return self.heads_first(x).repeat_interleave(self.q.shape[-2] // x.shape[-2], dim=1)
 
     def for_each_key_head(self, grad: Tensor) -> Tensor:
-        return grad.unflatten(1, (self.k.shape[-2], -1)).sum(2)
+        return torch.unflatten(grad, 1, (self.k.shape[-2], -1)).sum(2)
 
     def tokens(self, x: Tensor, cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None) -> _Tokens:
         """Each field is `[batch, token]`, or broadcasts to it."""
