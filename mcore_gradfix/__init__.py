@@ -4,17 +4,33 @@ import mcore_gradfix
 mcore_gradfix.apply()
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from .guard import Finding, GuardError, GuardReport, Unjudged, Verdict
+from .guard import Guard as _Guard
 from .patches import discover as _discover
 from .patching import GradfixError, PatchStatus, State
 from .patching.engine import Engine as _Engine
 from .patching.options import parse_options as _parse_options
 
 __version__ = "0.1.0"
-__all__ = ["GradfixError", "PatchStatus", "State", "apply", "revert", "status"]
+__all__ = [
+    "Finding",
+    "GradfixError",
+    "GuardError",
+    "GuardReport",
+    "PatchStatus",
+    "State",
+    "Unjudged",
+    "Verdict",
+    "apply",
+    "guard_report",
+    "revert",
+    "status",
+]
 
-_engine = _Engine(_discover)
+_guard = _Guard()
+_engine = _Engine(_discover, _guard.patch)
 
 
 def apply(
@@ -23,6 +39,9 @@ def apply(
     enable: str | Iterable[str] | None = None,
     strict: bool = False,
     average_in_collective: bool | None = None,
+    guard: str | None = None,
+    sync: Mapping[str, str] | None = None,
+    guard_every: int | None = None,
 ) -> dict[str, PatchStatus]:
     """Turn the patches on in this process. Every rank must make the same call.
 
@@ -36,6 +55,11 @@ def apply(
         strict: Raise `GradfixError` where the default logs a warning.
         average_in_collective: Overrides the flag in Megatron's data-parallel config. With `None`
             a value given in that config holds, and otherwise the patch chooses.
+        guard: "warn" or "raise", to check how a Megatron job syncs its gradients on its first
+            steps. `guard_report()` has the result.
+        sync: Patterns of parameter names, each with "sum", "average" or "none": how to reduce
+            them over TP, whatever the model or a patch says. The last match holds.
+        guard_every: Have the guard look at every Nth step too.
 
     Returns:
         What `status()` returns.
@@ -44,7 +68,17 @@ def apply(
         ValueError: A patch name is unknown, or the arguments contradict each other.
     """
     _engine.apply(
-        _parse_options(_engine.patches, only, skip, enable, strict, average_in_collective)
+        _parse_options(
+            _engine.patches,
+            only,
+            skip,
+            enable,
+            strict,
+            average_in_collective,
+            guard,
+            sync,
+            guard_every,
+        )
     )
     return status()
 
@@ -52,6 +86,11 @@ def apply(
 def status() -> dict[str, PatchStatus]:
     """Where each patch stands on this rank, by name, read from the live objects."""
     return _engine.status()
+
+
+def guard_report() -> GuardReport:
+    """What the guard has found and what it could not judge. It communicates with no rank."""
+    return _guard.report()
 
 
 def revert() -> None:

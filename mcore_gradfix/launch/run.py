@@ -1,5 +1,6 @@
 """`mcore-gradfix run`: become a command, with the variables set."""
 
+import argparse
 import os
 import signal
 import site
@@ -8,9 +9,41 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import apply
-from .variables import SWITCH, read_arguments, variable_for
+from ..patching.options import GUARD_MODES
+from .variables import ARGUMENTS, NAME_LISTS, SWITCH, read_arguments, variable_for
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has it
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in NAME_LISTS:
+        help_text = f"patch names for apply({name}=...), with commas between"
+        parser.add_argument(f"--{name}", action="append", metavar="NAMES", help=help_text)
+    parser.add_argument("--strict", action="store_const", const=["1"], help="raise, do not warn")
+    parser.add_argument("--average-in-collective", nargs=1, choices=("true", "false"))
+    parser.add_argument(
+        "--guard",
+        nargs=1,
+        choices=(*GUARD_MODES, "off"),
+        help="check how the job syncs its gradients, on its first steps",
+    )
+    parser.add_argument("--guard-every", nargs=1, metavar="N", help="and on every Nth step")
+    parser.add_argument(
+        "--sync",
+        action="append",
+        metavar="PATTERN=POLICY",
+        help="reduce the parameters that match over TP by sum, average or none",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.set_defaults(action=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or not command[0]:
+        raise ValueError("run needs a command, as in: mcore-gradfix run -- torchrun train.py")
+    given = {name: getattr(arguments, name) for name in ARGUMENTS}
+    return become(command, {name: ",".join(values) for name, values in given.items() if values})
 
 
 def become(command: Sequence[str], options: Mapping[str, str]) -> int:

@@ -2,12 +2,15 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from ..patching.options import GUARD_MODES
 
 SWITCH = "MCORE_GRADFIX"
 NAME_LISTS = ("only", "skip", "enable")
 FLAGS = ("strict", "average_in_collective")
+_OFF = "off"
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -19,7 +22,7 @@ def variable_for(argument: str) -> str:
 
 def read_arguments(environment: Mapping[str, str]) -> dict[str, Any]:
     """An empty variable counts as unset. Raises `ValueError` for one that is mistyped."""
-    known = {variable_for(argument): argument for argument in (*NAME_LISTS, *FLAGS)}
+    known = {variable_for(argument): argument for argument in ARGUMENTS}
     arguments: dict[str, Any] = {}
     for name, value in environment.items():
         if not name.upper().startswith(SWITCH) or name == SWITCH:
@@ -28,15 +31,53 @@ def read_arguments(environment: Mapping[str, str]) -> dict[str, Any]:
             raise ValueError(f"unknown variable {name!r}; the variables are {', '.join(known)}")
         if not value.strip():
             continue
-        is_flag = known[name] in FLAGS
-        arguments[known[name]] = _truth(name, value) if is_flag else value.replace(",", " ").split()
+        arguments[known[name]] = _READERS[known[name]](name, value)
+    if "guard" in arguments and arguments["guard"] is None:
+        arguments.pop("guard_every", None)  # one variable is enough to turn the guard off
     return arguments
+
+
+def _names(_: str, value: str) -> list[str]:
+    return value.replace(",", " ").split()
+
+
+def _guard_mode(name: str, value: str) -> str | None:
+    if (word := value.strip().lower()) not in (*GUARD_MODES, _OFF):
+        raise ValueError(f"{name} must be one of {', '.join(GUARD_MODES)}, {_OFF}, not {value!r}")
+    return None if word == _OFF else word
+
+
+def _steps(name: str, value: str) -> int:
+    if not value.strip().isdecimal():
+        raise ValueError(f"{name} must be a number of steps, not {value!r}")
+    return int(value)
+
+
+def _sync_rules(name: str, value: str) -> dict[str, str]:
+    rules: dict[str, str] = {}
+    for rule in _names(name, value):
+        pattern, _, policy = rule.rpartition("=")
+        if not pattern:
+            raise ValueError(f"{name} must hold rules such as '*.norm.weight=sum', not {rule!r}")
+        rules.pop(pattern, None)  # order matters: the last rule that matches holds
+        rules[pattern] = policy.lower()
+    return rules
 
 
 def _truth(name: str, value: str) -> bool:
     if (word := value.strip().lower()) not in _TRUTH:
         raise ValueError(f"{name} must be one of {', '.join(_TRUTH)}, not {value!r}")
     return _TRUTH[word]
+
+
+_READERS: dict[str, Callable[[str, str], Any]] = {
+    **dict.fromkeys(NAME_LISTS, _names),
+    **dict.fromkeys(FLAGS, _truth),
+    "guard": _guard_mode,
+    "guard_every": _steps,
+    "sync": _sync_rules,
+}
+ARGUMENTS = tuple(_READERS)
 
 
 def apply_or_exit(if_unset: bool) -> None:

@@ -13,12 +13,18 @@ from .installation import Installation
 from .introspection import installed_version
 from .models import existing_models, model_watch, revisit_models
 from .options import Options
+from .overrides import Overrides
 from .status import PatchStatus, State
+
+_PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge")
 
 
 class Engine:
-    def __init__(self, discover: Callable[[], Iterable[Patch]]) -> None:
+    def __init__(self, discover: Callable[[], Iterable[Patch]], guard: Patch | None = None) -> None:
         self._discover = discover
+        self._overrides = Overrides()
+        # These are hooked as patches are, but each is turned on by the option of its name.
+        self._services = [Installation(each) for each in (self._overrides.patch, guard) if each]
         self._watch = Installation(
             model_watch(self._restore, self._visit, self._before_first_reduction, self.announce)
         )
@@ -35,6 +41,11 @@ class Engine:
     def _installations(self) -> list[Installation]:
         return [Installation(patch) for patch in self.patches.values()]
 
+    @property
+    def _all(self) -> list[Installation]:
+        """In the order of their fixes: the user's `sync` has the last word."""
+        return [*self._installations, *self._services, self._watch]
+
     def apply(self, options: Options) -> None:
         # What one patch has to raise must not keep the others from being applied.
         errors = []
@@ -48,11 +59,15 @@ class Engine:
 
     def _steps_to_apply(self, options: Options) -> Iterable[Callable[[], None]]:
         wanted = [each for each in self._installations if options.runs_hooks(each.patch.name)]
-        if any(each.patch.fix_model for each in wanted):
-            wanted.append(self._watch)
+        services = [each for each in self._services if getattr(options, each.patch.name)]
+        if services or any(each.patch.fix_model for each in wanted):
+            wanted += [*services, self._watch]
         working_before = [each for each in wanted if each.working]
         changed = options != self._watch.context.options
-        for each in (*self._installations, self._watch):
+        if changed:
+            agreement.withdraw()
+            self._overrides.release_all()
+        for each in self._all:
             each.context.options = options
             yield each.turn_on if each in wanted else each.turn_off
         for each in wanted:
@@ -69,7 +84,8 @@ class Engine:
                 yield from self._fixes_for(model)
 
     def revert(self) -> None:
-        for each in (self._watch, *reversed(self._installations)):
+        agreement.withdraw()
+        for each in reversed(self._all):
             each.turn_off()
             each.context.options = Options(off={})
 
@@ -101,20 +117,31 @@ class Engine:
         return found
 
     def _fixes_for(self, model: Any) -> Iterable[Callable[[], None]]:
-        for each in self._installations:
+        yield functools.partial(self._overrides.release, model)
+        for each in self._all:
             if each.installed and each.patch.fix_model:
                 yield functools.partial(each.patch.fix_model, each.context, model)
 
     def _restore(self) -> None:
-        for each in (*self._installations, self._watch):
+        for each in self._all:
             each.restore_if_displaced()
 
     def _choices(self) -> list[str]:
         """What has to be the same on every rank. Imports need not be: stages differ."""
         options = self._watch.context.options
-        on = [name for name in self.patches if name not in options.off]
-        flag = options.average_in_collective
-        return on if flag is None else [*on, f"average_in_collective={flag}"]
+        choices = [name for name in self.patches if name not in options.off]
+        for name in ("average_in_collective", "guard", "guard_every"):
+            if (value := getattr(options, name)) is not None:
+                choices.append(f"{name}={value}")
+        choices += [f"sync[{pattern!r}]={policy.value}" for pattern, policy in options.sync]
+        choices += [
+            f"{each.patch.name} unsupported"
+            for each in self._services
+            if each.on and not each.installed
+        ]
+        if options.guard:  # patches act by what is installed
+            choices += [f"{package} {installed_version(package)}" for package in _PACKAGES]
+        return choices
 
     def _before_first_reduction(self, model: Any) -> None:
         self._visit(model)
@@ -124,11 +151,11 @@ class Engine:
         agreement.publish(self._choices())
         self._restore()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
-        for each in (*self._installations, self._watch):
+        for each in self._all:
             each.warn_if_unsupported()
         for fix in self._fixes_for(model):
             fix()
 
     def announce(self) -> None:
-        for each in vars(self).get("_installations", ()):
+        for each in (*vars(self).get("_installations", ()), *self._services):
             each.context.announce()

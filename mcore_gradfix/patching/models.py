@@ -13,7 +13,7 @@ from .. import sync
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .introspection import live_instances, mentions
-from .releases import OLDEST_MEGATRON, Releases
+from .releases import EVERY_MEGATRON, OLDEST_MEGATRON
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
@@ -34,6 +34,18 @@ def existing_models() -> list[Any]:
     return live_instances(getattr(sys.modules[_WRAPPER_MODULE], _WRAPPER))
 
 
+def unwrapped(model: Any) -> Any:
+    """Without the wrappers for data parallelism and precision, which users do not name."""
+    while list(model._modules) == ["module"] and not model._parameters:
+        model = model.module
+    return model
+
+
+def are_whole_chunks(model: list[Any]) -> bool:
+    """False in a second call of the reduction, which gets views of a few parameters."""
+    return bool(model) and hasattr(model[0], "_modules")
+
+
 def model_watch(
     before_building: Callable[[], None],
     when_wrapped: Callable[[Any], None],
@@ -51,7 +63,8 @@ def model_watch(
         when_wrapped(model)
 
     def on_reduce(_: Context, wrapped: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if new_chunks := [chunk for chunk in model if chunk not in _stepped]:
+        new_chunks = [chunk for chunk in model if chunk not in _stepped]
+        if are_whole_chunks(new_chunks):
             for chunk in new_chunks:
                 before_first_reduction(chunk)
                 _stepped.add(chunk)
@@ -64,7 +77,7 @@ def model_watch(
         trigger="",
         upstream=(),
         package="megatron-core",
-        affected=Releases("0.16.0", "0.21.0"),
+        affected=EVERY_MEGATRON,
         oldest=OLDEST_MEGATRON,
         probe=_probe,
         hooks=(

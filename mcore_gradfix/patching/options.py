@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..sync import Sync
+
 if TYPE_CHECKING:
     from .declaration import Patch
 
+GUARD_MODES = ("warn", "raise")
 _FLAG_PATCH = "average_in_collective"
 _NOT_OPTED_IN = "opt-in, and not named in enable"
 
@@ -19,6 +22,10 @@ class Options:
     """The patches that stay off, each with the reason."""
     strict: bool = False
     average_in_collective: bool | None = None
+    guard: str | None = None
+    sync: tuple[tuple[str, Sync], ...] = ()
+    """Patterns of parameter names, each with its policy. The last that matches holds."""
+    guard_every: int | None = None
 
     def runs_hooks(self, name: str) -> bool:
         return self.off.get(name, _NOT_OPTED_IN) == _NOT_OPTED_IN
@@ -31,6 +38,9 @@ def parse_options(
     enable: str | Iterable[str] | None,
     strict: bool,
     average_in_collective: bool | None,
+    guard: str | None = None,
+    sync: Mapping[str, str] | None = None,
+    guard_every: int | None = None,
 ) -> Options:
     chosen = _names("only", only, patches)
     skipped = _names("skip", skip, patches)
@@ -58,7 +68,37 @@ def parse_options(
             f"average_in_collective={average_in_collective} needs the patch of that name, "
             f"which is off: {off[_FLAG_PATCH]}"
         )
-    return Options(off, strict, average_in_collective)
+    _check_guard(guard, guard_every)
+    return Options(off, strict, average_in_collective, guard, _sync_rules(sync), guard_every)
+
+
+def _check_guard(guard: object, every: object) -> None:
+    if guard is not None and guard not in GUARD_MODES:
+        raise ValueError(f"guard must be 'warn', 'raise' or None, not {guard!r}")
+    if every is None:
+        return
+    if not isinstance(every, int) or isinstance(every, bool):
+        raise TypeError(f"guard_every must be a number of steps, not {every!r}")
+    if every < 1:
+        raise ValueError(f"guard_every must be at least 1, not {every}")
+    if guard is None:
+        raise ValueError("guard_every needs the guard, which is off: set guard to warn or raise")
+
+
+def _sync_rules(sync: object) -> tuple[tuple[str, Sync], ...]:
+    if sync is None:
+        return ()
+    if not isinstance(sync, Mapping):
+        raise TypeError(f"sync must be a dict such as {{'*.norm.weight': 'sum'}}, not {sync!r}")
+    policies = [policy.value for policy in Sync]
+    for pattern, policy in sync.items():
+        if not isinstance(pattern, str) or not pattern:
+            raise TypeError(f"a key of sync must be a pattern of parameter names, not {pattern!r}")
+        if policy not in policies:
+            raise ValueError(
+                f"sync for {pattern!r} must be one of {', '.join(policies)}, not {policy!r}"
+            )
+    return tuple((pattern, Sync(policy)) for pattern, policy in sync.items())
 
 
 def _names(argument: str, value: object, patches: Mapping[str, Patch]) -> set[str]:

@@ -20,6 +20,9 @@ class Releases:
         return found is not None and _release(self.first) <= found <= _release(self.last)
 
 
+EVERY_MEGATRON = Releases("0.16.0", "0.21.0")
+
+
 def is_older(version: str, than: str) -> bool:
     found = _release(version)
     return found is not None and found < _release(than)

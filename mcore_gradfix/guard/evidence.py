@@ -1,0 +1,79 @@
+"""What the samples of a group's ranks show about each parameter. All arrays are rank by row."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sync import Sync
+from .sketch import WIDTH
+
+# Parts of a large batch's gradient can be close, and bf16 kernels that are not deterministic
+# differ by a few times 2**-8. Between these two bounds either may be the case.
+_SAME = 1e-4
+_DIFFERENT = 0.05
+_SHARE_SAME = 7 / 8  # the rest may have been rounded the other way
+_ABOVE_NOISE = 10
+_FEW_SAMPLES = 4
+
+Flags = NDArray[np.bool_]
+
+
+class Gradient(enum.IntEnum):
+    COMPLETE, PARTIAL, CLOSE, ZERO, NOT_FINITE = range(5)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    state: NDArray[np.int_]
+    spread: NDArray[Any]
+    """The largest distance between ranks, over the largest magnitude, as root mean squares."""
+    is_weak: Flags
+    """So few samples can be equal, or differ, by chance."""
+
+
+@np.errstate(all="ignore")
+def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> Gradients:
+    most, least = samples.max(0).astype(np.float64), samples.min(0).astype(np.float64)
+    magnitude, distance = np.maximum(most, -least), most - least
+    gap = _length(distance)
+    spread = gap / _length(magnitude)
+    nonzero = np.count_nonzero(magnitude, axis=1)
+    differing = np.count_nonzero(distance > _SAME * magnitude, axis=1)
+    is_close = spread < _DIFFERENT
+    is_same = (spread <= _SAME) | (is_close & (nonzero - differing >= _SHARE_SAME * nonzero))
+    # A gradient that is zero in theory, such as a key bias's, is all noise, and so differs wholly.
+    noise = gap[unreduced & is_close & (gap > 0)]
+    if len(noise):
+        is_close |= unreduced & (gap < _ABOVE_NOISE * np.median(noise))
+    state = np.select(
+        [~np.isfinite(gap), nonzero == 0, is_same, is_close],
+        [Gradient.NOT_FINITE, Gradient.ZERO, Gradient.COMPLETE, Gradient.CLOSE],
+        Gradient.PARTIAL,
+    )
+    return Gradients(state, spread, nonzero < _FEW_SAMPLES)
+
+
+@np.errstate(all="ignore")
+def compare_weights(samples: NDArray[Any], counts: NDArray[Any]) -> tuple[Flags, Flags]:
+    """Whether they differ between ranks, and whether they vary enough for equality to tell."""
+    first = samples[0]
+    variation = _length(np.where(np.arange(WIDTH) < counts[:, None], first - first[:, :1], 0))
+    return _length(samples.max(0) - samples.min(0)) > _SAME * variation, variation > 0
+
+
+@np.errstate(all="ignore")
+def observed_reduction(before: NDArray[Any], after: NDArray[Any]) -> Sync | None:
+    """What other code than Megatron's did to one gradient, which it left equal on all ranks."""
+    total = before.sum(0, dtype=np.float64)
+    for reduction, expected in ((Sync.SUM, total), (Sync.AVERAGE, total / len(before))):
+        if np.linalg.norm(after[0] - expected) < _DIFFERENT * np.linalg.norm(expected):
+            return reduction
+    return None
+
+
+def _length(rows: NDArray[Any]) -> NDArray[Any]:
+    length: NDArray[Any] = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    return length

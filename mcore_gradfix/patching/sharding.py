@@ -1,0 +1,65 @@
+"""What the kind of a layer says about its parameters, where Megatron's tag may be wrong."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+_SHARDED = {
+    "ColumnParallelLinear": ("weight", "bias"),
+    "RowParallelLinear": ("weight",),
+    "VocabParallelEmbedding": ("weight",),
+}
+
+
+def placed_parameters(model: Any) -> Iterator[tuple[str, Any, Any, bool | None, bool]]:
+    """Each parameter once: its name, itself, its layer, whether TP splits it (`None` if the layer
+    does not tell), and whether it is of a routed expert, which TP does not govern."""
+    pending, seen = [("", model, False, False)], set()
+    while pending:
+        prefix, module, in_experts, on_replica = pending.pop()
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                is_shard = not on_replica and _is_sharded(module, attribute)
+                yield (
+                    prefix + attribute,
+                    parameter,
+                    module,
+                    None if in_experts else is_shard,
+                    in_experts,
+                )
+        if not (children := module._modules) or id(module) in seen:
+            continue
+        seen.add(id(module))
+        # An adapter on a replica is one too, even if its factors are of a sharded class.
+        if "base_layer" in children:
+            on_replica = _is_sharded(children["base_layer"], "weight") is False
+        for name, child in reversed(children.items()):
+            if child is not None:
+                is_routed = name == "experts" and hasattr(module, "token_dispatcher")
+                pending.append((f"{prefix}{name}.", child, in_experts or is_routed, on_replica))
+
+
+def _is_sharded(module: Any, attribute: str) -> bool | None:
+    sharded, is_te_linear = _kind(type(module))
+    if not sharded and not is_te_linear:
+        return None
+    fields = vars(module)
+    if sharded:
+        group = fields.get("tp_group")
+        spans_ranks = fields.get("tp_size") != 1 and (group is None or group.size() > 1)
+        return attribute in sharded if spans_ranks else None
+    mode = fields.get("parallel_mode")
+    if mode == "duplicated" or (mode is None and fields.get("tp_size") == 1):
+        return False
+    return True if mode in ("column", "row") and attribute == "weight" else None
+
+
+@functools.cache
+def _kind(layer_class: type) -> tuple[tuple[str, ...], bool]:
+    """By name, which Transformer Engine's and MindSpeed's layers share with the native ones."""
+    names = [each.__name__ for each in layer_class.__mro__]
+    for ending, sharded in _SHARDED.items():
+        if any(name.endswith(ending) for name in names):
+            return sharded, False
+    return (), "TELinear" in names
