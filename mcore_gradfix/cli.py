@@ -4,16 +4,19 @@ import argparse
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import GradfixError, PatchStatus, State, __version__, apply
-from .launch.run import become
-from .launch.variables import FLAGS, NAME_LISTS, read_arguments
+from .check import command, flags
+from .launch import run
+from .launch.variables import read_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser(argv)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.action(arguments))
@@ -21,27 +24,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, f"mcore-gradfix: {error}\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mcore-gradfix", description="Fixes for silent gradient faults in parallel training."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{status,run,plugin-path}")
+    commands = parser.add_subparsers(required=True, metavar="{status,check,run,plugin-path}")
 
     summary = "show what apply() finds in this environment, without importing a framework"
     status = commands.add_parser("status", help=summary, description=summary)
     status.add_argument("--json", action="store_true", help="print JSON, keyed by patch name")
     status.set_defaults(action=_status)
 
+    summary = "compare a model's gradients on a layout with one rank's, on the CPU"
+    check = commands.add_parser(
+        "check",
+        help=summary,
+        description=summary,
+        usage="%(prog)s MODEL [--tp N] [--sp] [--ep N] [--pp N] [--cp N] [--lora [TARGETS]] ...",
+        epilog="Exits with 0 if the gradients match, 1 if not, and 2 if they could not be judged.",
+        allow_abbrev=False,
+    )
+    flags.add_arguments(check)
+    check.set_defaults(action=lambda arguments: command.run(arguments, argv))
+
     summary = "run a command with the patches on in every Python process that it starts"
-    run = commands.add_parser("run", help=summary, description=summary)
-    for name in NAME_LISTS:
-        help_text = f"patch names for apply({name}=...), with commas between"
-        run.add_argument(f"--{name}", action="append", metavar="NAMES", help=help_text)
-    run.add_argument("--strict", action="store_const", const=["1"], help="raise, do not warn")
-    run.add_argument("--average-in-collective", nargs=1, choices=("true", "false"))
-    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
-    run.set_defaults(action=_run)
+    run.add_arguments(commands.add_parser("run", help=summary, description=summary))
 
     summary = "print the path of the file for ms-swift's --external_plugins"
     commands.add_parser("plugin-path", help=summary).set_defaults(action=_plugin_path)
@@ -56,14 +64,6 @@ def _status(arguments: argparse.Namespace) -> int:
     else:
         print("\n\n".join(map(_describe, found.values())))
     return 0
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command or not command[0]:
-        raise ValueError("run needs a command, as in: mcore-gradfix run -- torchrun train.py")
-    given = {name: getattr(arguments, name) for name in (*NAME_LISTS, *FLAGS)}
-    return become(command, {name: ",".join(values) for name, values in given.items() if values})
 
 
 def _plugin_path(_: argparse.Namespace) -> int:

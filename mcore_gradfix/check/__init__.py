@@ -1,7 +1,14 @@
-"""Run one training step on one rank and on a layout, from the same weights, and compare.
+"""Does a model get one rank's gradients on a layout? Answered on CPU ranks.
 
-Private. Its modules import the frameworks, so call `cpu.preload(*STACK)` first.
+Importing this package imports no framework. Its private modules do, so before using one of those
+call `cpu.preload(*STACK)`.
 """
 
-MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
-STACK = (*MEGATRON, "peft", "mcore_bridge.model")
+from .api import MEGATRON as MEGATRON
+from .api import STACK as STACK
+from .api import check_builder, check_model
+from .errors import CheckError
+from .layout import Layout
+from .report import Report
+
+__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_model"]

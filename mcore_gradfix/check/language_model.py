@@ -79,7 +79,6 @@ def model_config(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
             "language_model_only": True,
             "overlap_p2p_comm": layout.vpp > 1,
             "batch_p2p_comm": layout.vpp == 1,
-            "deterministic_mode": True,  # gated delta net's torch path
             **overrides,
         }
     )

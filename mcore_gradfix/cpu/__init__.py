@@ -7,4 +7,8 @@ fault seen here is theirs. Nothing that runs in a training job imports this pack
 from .ranks import RankError, run_ranks
 from .stack import install, preload
 
-__all__ = ["RankError", "install", "preload", "run_ranks"]
+__all__ = ["RankError", "install", "is_installed", "preload", "run_ranks"]
+
+
+def is_installed() -> bool:
+    return install.cache_info().currsize > 0

@@ -1,0 +1,132 @@
+"""One Megatron rank against transformers' autograd, which shares no code with it.
+
+transformers saves its weights, and its gradients as if they were weights. mcore-bridge loads both,
+which gives them Megatron's names and layout.
+"""
+
+import copy
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .batches import IGNORED, Batches
+from .configs.fields import LANGUAGE_SIDE
+from .diagnosis import NORM, Judge
+from .errors import CheckError
+from .language_model import language_model_job
+from .layout import Layout
+from .options import Options
+from .report import Row
+from .rounding import nudged, tolerances
+from .rows import fold
+from .runs import run
+from .shards import load_shards, parameters_by_global_name, random_weights
+from .step import Job, Step, Trainer
+
+LEFT_OUT = "against transformers: LoRA, auxiliary losses, MTP and bf16"
+# Loading adds a constant to some norms, which would swamp a small gradient.
+_GAIN = 2.0**16
+_TOWER_DEPTHS = ("depth", "num_hidden_layers", "encoder_layers")
+
+
+def against_transformers(
+    hf_config: Any, batches: Batches, options: Options, folder: Path
+) -> tuple[Row, ...]:
+    job = language_model_job(hf_config, batches=batches, attention_dropout=0.0)
+    (loss,) = run(
+        "the run in transformers",
+        lambda: _in_transformers(hf_config, batches, folder),
+        1,
+        None,
+        options,
+    )
+    patches = None if options.unpatched else options.patches
+    title = "the run from transformers' weights"
+    ((expected, found, again),) = run(title, lambda: _in_megatron(job, folder), 1, patches, options)
+
+    reference = dataclasses.replace(found, loss=loss, grads=expected)
+    measures = Judge(reference, tolerances(found, again), Layout(), 1).measure([found])
+    del measures[NORM]
+    rows = fold(measures, None, {}) if options.unpatched else fold(None, measures, {})
+    return tuple(rows.values())
+
+
+def _in_transformers(hf_config: Any, batches: Batches, folder: Path) -> float:
+    model = _build(hf_config)
+    parameters = [p for p in model.parameters() if p.is_floating_point()]
+    with torch.no_grad():
+        for parameter in parameters:  # zero weights would hide a wrong backward
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder / "weights")
+
+    language_model = getattr(model, "thinker", model)
+    losses = []
+    for number in range(batches.count):
+        tokens, labels, bounds = batches.whole(number)
+        for start, end in itertools.pairwise(bounds):
+            logits = language_model(input_ids=tokens[:, start:end], use_cache=False).logits
+            wanted = labels[:, start:end]
+            counted = wanted != IGNORED
+            loss_of = torch.nn.CrossEntropyLoss(reduction="none")
+            losses.append(loss_of(logits[counted], wanted[counted]))
+    loss = torch.cat(losses).mean()
+    torch.autograd.backward(loss)
+
+    for name, gain in (("gradients", _GAIN), ("zeros", 0.0)):
+        for parameter in parameters:
+            grad = parameter.grad
+            parameter.data = torch.zeros_like(parameter) if grad is None else gain * grad
+        model.save_pretrained(folder / name)
+    return loss.item()
+
+
+def _build(hf_config: Any) -> Any:
+    config = copy.deepcopy(hf_config)
+    _trim_towers(config)
+    config.enable_audio_output = False
+    is_multimodal = any(hasattr(config, key) for key in LANGUAGE_SIDE)
+    kinds = ("ImageTextToText", "MultimodalLM") if is_multimodal else ("CausalLM",)
+    for kind in kinds:
+        auto = getattr(transformers, f"AutoModelFor{kind}", None)
+        if auto is not None and type(config) in auto._model_mapping:
+            torch.manual_seed(0)
+            return auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    raise CheckError(f"transformers has no model of its own for {config.model_type!r}")
+
+
+def _trim_towers(config: Any) -> None:
+    """They never run, but transformers builds them."""
+    for key, part in vars(config).items():
+        if key in LANGUAGE_SIDE:
+            _trim_towers(part)
+        elif isinstance(part, transformers.PretrainedConfig):
+            for name, size in [*vars(part).items()]:
+                if name in _TOWER_DEPTHS:
+                    setattr(part, name, 1)
+                elif type(size) is int and "intermediate" in name:
+                    setattr(part, name, min(size, 16))
+
+
+def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step]:
+    """transformers' gradients, Megatron's step, and its step from nudged weights."""
+
+    def loaded(name: str) -> list[Any]:
+        chunks: list[Any] = job.build(Layout())
+        load_shards(chunks, random_weights(chunks))  # in case the checkpoint lacks something
+        chunks[0].config.bridge.load_weights(chunks, str(folder / name))
+        return chunks
+
+    Layout().initialize()
+    weights, grads, zeros = (
+        {name: p.detach() for name, p in parameters_by_global_name(loaded(checkpoint)).items()}
+        for checkpoint in ("weights", "gradients", "zeros")
+    )
+    with_buffers = dataclasses.replace(job, build=lambda _: loaded("weights"))
+    found = Trainer(with_buffers, Layout(), weights).step()
+    again = Trainer(with_buffers, Layout(), nudged(weights, Layout())).step()
+    return {name: (grads[name] - zeros[name]) / _GAIN for name in found.grads}, found, again

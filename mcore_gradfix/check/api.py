@@ -1,0 +1,89 @@
+"""The two ways into a check. Input is refused here, before anything slow is imported."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..patches import discover
+from ..patching.options import parse_options
+from . import host
+from .configs.source import read_config
+from .configs.validation import validate_file
+from .errors import CheckError
+from .layout import Layout, validate
+from .options import Options, RunOptions
+from .report import Report
+
+MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
+STACK = (*MEGATRON, "peft", "mcore_bridge.model")
+_PATCH_ARGUMENTS = ("only", "skip", "enable", "average_in_collective", "sync")
+
+
+def check_model(model: str | os.PathLike[str], layout: Layout, **options: Any) -> Report:
+    """Compare a shrunk copy of an architecture on `layout` with one rank.
+
+    Args:
+        model: A Hugging Face Hub id, a folder or a `config.json`.
+        options: The fields of `Options`.
+
+    Raises:
+        CheckError: The model could not be judged.
+    """
+    return run_model_check(os.fspath(model), layout, Options(**options))
+
+
+def run_model_check(
+    model: str, layout: Layout, options: Options, progress: Callable[[str], None] | None = None
+) -> Report:
+    if options.against not in (None, "transformers"):
+        raise CheckError(f"against must be 'transformers', not {options.against!r}")
+    _validate(layout, options, has_other_reference=bool(options.against))
+    file = read_config(model)
+    validate_file(file)
+    return host.call(
+        "bridge_check", STACK, (model, file, layout, options), options.verbose, progress
+    )
+
+
+def check_builder(
+    build: Callable[[Layout], Any],
+    layout: Layout,
+    *,
+    vocab_size: int,
+    forward: Callable[[Any, Any], Any] | None = None,
+    packed: bool = False,
+    **options: Any,
+) -> Report:
+    """Compare the user's own Megatron model on `layout` with one rank.
+
+    Args:
+        build: Given a layout, returns this rank's model, or a list of its virtual stages.
+        vocab_size: Random tokens are drawn from below it.
+        forward: Given the wrapped model and a `Batch`, returns the loss of each token, or before
+            the last pipeline stage the model's output. By default it is called like `GPTModel`.
+        options: The fields of `RunOptions`.
+
+    Raises:
+        CheckError: The model could not be judged.
+    """
+    parsed = RunOptions(**options)
+    _validate(layout, parsed, has_other_reference=False)
+    if type(vocab_size) is not int or vocab_size < 4:
+        raise CheckError(f"vocab_size must be a whole number from 4 up, not {vocab_size!r}")
+    arguments = (build, forward, vocab_size, packed, layout, parsed)
+    return host.call("builder_check", MEGATRON, arguments, parsed.verbose)
+
+
+def _validate(layout: Layout, options: RunOptions, has_other_reference: bool) -> None:
+    validate(layout)
+    if layout.world_size == 1 and not has_other_reference:
+        raise CheckError("the layout has one rank, so there is nothing to compare: raise an axis")
+    if not 0 < options.timeout < float("inf"):
+        raise CheckError(f"the timeout must be a number of seconds above 0, not {options.timeout}")
+    if unknown := sorted(options.patches.keys() - _PATCH_ARGUMENTS):
+        raise CheckError(f"patches takes {', '.join(_PATCH_ARGUMENTS)}, not {', '.join(unknown)}")
+    arguments: dict[str, Any] = {name: options.patches.get(name) for name in _PATCH_ARGUMENTS}
+    try:
+        parse_options({patch.name: patch for patch in discover()}, strict=False, **arguments)
+    except (ValueError, TypeError) as error:
+        raise CheckError(str(error)) from error

@@ -1,0 +1,91 @@
+"""Check an architecture that mcore-bridge builds. The CPU stack has to be installed."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge import ModelConfig, hf_to_mcore_config
+
+from . import against
+from .batches import Batches
+from .configs.architecture import tiny_architecture
+from .configs.fields import Fields
+from .errors import CheckError, first_line
+from .experiment import Experiment, Progress
+from .language_model import language_model_job
+from .layout import Layout
+from .options import AUXILIARY, Options
+from .report import Report
+
+_SWIFT_DEFAULTS = {
+    "calculate_per_token_loss": True,
+    "recompute_granularity": "selective",
+    "recompute_modules": ["core_attn"],
+}
+_NO_DROPOUT = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
+
+
+def check(model: str, file: Fields, layout: Layout, options: Options, progress: Progress) -> Report:
+    known = {field.name for field in dataclasses.fields(ModelConfig)}
+    if unknown := sorted(options.config.keys() - known):
+        raise CheckError(f"the Megatron config has no field {', '.join(map(repr, unknown))}")
+    if taken := sorted(options.config.keys() & layout.config.keys()):
+        raise CheckError(f"{', '.join(taken)} must be given as part of the layout")
+
+    with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
+        tiny = tiny_architecture(model, file, layout, options, Path(folder))
+        converted = _converted(tiny.hf_config)
+        config = {**_SWIFT_DEFAULTS, **_auxiliary(converted), **options.config}
+        overrides = {**config, **_NO_DROPOUT, "bf16": options.bf16}
+        batches = Batches(converted["padded_vocab_size"], options.packed, layout)
+        job = language_model_job(
+            tiny.hf_config,
+            options.lora,
+            modules_to_save=options.modules_to_save,
+            batches=batches,
+            **overrides,
+        )
+        report = Experiment(job, layout, options, progress).report(
+            model,
+            model_type=file["model_type"],
+            settings=_settings(options, config),
+            shrunk=tiny.shrunk,
+            left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
+        )
+        if options.against:
+            progress("transformers")
+            rows = against.against_transformers(tiny.hf_config, batches, options, Path(folder))
+            left_out = (*report.left_out, against.LEFT_OUT)
+            report = dataclasses.replace(report, against_transformers=rows, left_out=left_out)
+    return report
+
+
+def _converted(hf_config: Any) -> dict[str, Any]:
+    try:
+        return dict(hf_to_mcore_config(hf_config))
+    except Exception as error:  # a missing field can raise anything
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise CheckError(f"mcore-bridge cannot read the config: {cause}") from error
+
+
+def _auxiliary(converted: dict[str, Any]) -> dict[str, float]:
+    has = {"moe": converted.get("num_moe_experts"), "dsa": converted.get("dsa_indexer_topk")}
+    return {name: value for name, value in AUXILIARY.items() if has[name.partition("_")[0]]}
+
+
+def _settings(options: Options, config: dict[str, Any]) -> dict[str, Any]:
+    shown = ("lora", "modules_to_save", "packed", "bf16", "patches")
+    shown_for_any_model = ("distributed_optimizer", "overlap_grad_reduce")
+    return {**{n: getattr(options, n) for n in (*shown, *shown_for_any_model)}, "config": config}
+
+
+def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:
+    chooses = any(converted.get(k) for k in ("num_moe_experts", "dsa_indexer_topk"))
+    conditions = {
+        "dropout": True,
+        "bf16 and fp16": not options.bf16,
+        "top-k choices, which bf16 rounding would flip; fp32 has them": options.bf16 and chooses,
+        "the uneven split of layers among pipeline stages": options.edge_stages != (),
+    }
+    return [what for what, holds in conditions.items() if holds]

@@ -1,0 +1,114 @@
+"""Turn a `config.json` into the tiny config object that mcore-bridge builds from."""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.model.register import MODEL_MAPPING
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, dynamic_module_utils
+
+from ...patching.introspection import installed_version
+from ..errors import CheckError
+from ..layout import Layout
+from ..options import Options
+from ..report import Change
+from . import fields as f
+from .layers import shrink_layers
+from .validation import validate_split
+from .widths import shrink_widths
+
+
+@dataclass(frozen=True)
+class Architecture:
+    hf_config: Any
+    shrunk: tuple[Change, ...]
+    left_out: tuple[str, ...]
+
+
+def model_types() -> list[str]:
+    """Those that the installed mcore-bridge can build."""
+    return sorted({name for meta in MODEL_MAPPING.values() for name in meta.model_types})
+
+
+def tiny_architecture(
+    model: str, file: f.Fields, layout: Layout, options: Options, folder: Path
+) -> Architecture:
+    """`folder` is an empty one that outlives the check."""
+    model_type = file["model_type"]
+    if model_type not in model_types():
+        raise CheckError(
+            f"mcore-bridge {installed_version('mcore-bridge')} has no architecture "
+            f"{model_type!r:.80}; it has {', '.join(model_types())}"
+        )
+    # mcore-bridge reads the file again, for `tie_word_embeddings`. No code lies beside this copy.
+    (folder / "config.json").write_text(json.dumps(file), "utf-8")
+    with _reading_the_config():
+        config_class = _config_class(model, file, options.trust_remote_code, folder)
+        config = _instantiate(config_class, file).to_dict() if config_class else copy.deepcopy(file)
+    left_out = _left_out(config, has_class=config_class is not None)
+    config.pop("quantization_config", None)
+
+    text = f.language_side(config)
+    validate_split(text, layout, options.edge_stages)
+    with _reading_the_config():
+        new = shrink_layers(text, layout.pp * layout.vpp)
+        new |= shrink_widths(text | new, layout, choose_all=options.bf16)
+        shrunk = tuple(Change(k, text.get(k), v) for k, v in new.items() if text.get(k) != v)
+        text.update(new)
+        hf_config = _instantiate(config_class, config)
+    hf_config.name_or_path = str(folder)
+    return Architecture(hf_config, shrunk, left_out)
+
+
+@contextlib.contextmanager
+def _reading_the_config() -> Iterator[None]:
+    try:
+        yield
+    except CheckError:
+        raise
+    except Exception as error:  # a field of the wrong type can raise anything
+        cause = " ".join(str(error).split())
+        raise CheckError(f"the config is not valid: {type(error).__name__}: {cause}") from error
+
+
+def _config_class(model: str, file: f.Fields, trust_remote_code: bool, folder: Path) -> Any:
+    if trust_remote_code and "auto_map" in file:
+        cache = dynamic_module_utils.HF_MODULES_CACHE
+        dynamic_module_utils.HF_MODULES_CACHE = str(folder / "modules")
+        try:
+            place = str(Path(model).parent) if Path(model).is_file() else model
+            reference, hub_cache = file["auto_map"]["AutoConfig"], str(folder / "hub")
+            return dynamic_module_utils.get_class_from_dynamic_module(reference, place, hub_cache)
+        finally:
+            dynamic_module_utils.HF_MODULES_CACHE = cache
+    if file["model_type"] not in CONFIG_MAPPING:  # lazy, so `get` finds nothing
+        return None
+    return CONFIG_MAPPING[file["model_type"]]
+
+
+def _instantiate(config_class: Any, config: f.Fields) -> Any:
+    config = copy.deepcopy(config)
+    if config_class is not None:
+        return config_class.from_dict(config)
+    # mcore-bridge only reads attributes, so the file's own fields can stand in for the class.
+    plain = PretrainedConfig()
+    for key, value in config.items():
+        if key in f.LANGUAGE_SIDE and isinstance(value, dict):
+            is_known = value.get("model_type") in CONFIG_MAPPING
+            value = AutoConfig.for_model(**value) if is_known else _instantiate(None, value)
+        setattr(plain, key, value)
+    return plain
+
+
+def _left_out(config: f.Fields, has_class: bool) -> tuple[str, ...]:
+    text = f.language_side(config)
+    conditions = {
+        "vision and audio towers": text is not config,
+        "quantization": "quantization_config" in config,
+        "defaults that only the model's remote code sets (see trust-remote-code)": not has_class,
+    }
+    return tuple(what for what, holds in conditions.items() if holds)

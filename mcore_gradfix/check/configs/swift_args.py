@@ -1,0 +1,170 @@
+"""Read the `args.json` that ms-swift saves with a run."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckError
+from ..options import AUXILIARY
+from .source import read_json
+
+AXES = {
+    "tp": "tensor_model_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "dp": "data_parallel_size",
+}
+EDGE_STAGES = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+_OTHER_SPLITS = (
+    "pipeline_model_parallel_layout",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+_SWITCHES = {
+    "padding_free": "packed",
+    "use_distributed_optimizer": "distributed_optimizer",
+    "overlap_grad_reduce": "overlap_grad_reduce",
+}
+# They choose a path that gradients take, and go to the Megatron config under the same name.
+_CONFIG = (
+    "calculate_per_token_loss",
+    "cp_comm_type",
+    "cross_entropy_loss_fusion",
+    "dsa_indexer_use_sparse_loss",
+    "gradient_accumulation_fusion",
+    "linear_decoupled_in_proj",
+    "mlp_padding_free",
+    "moe_grouped_gemm",
+    "moe_router_dtype",
+    "moe_router_load_balancing_type",
+    "moe_shared_expert_overlap",
+    "moe_token_dispatcher_type",
+    "mtp_decoder_input_detach",
+    "mtp_loss_scaling_factor",
+    "mtp_num_layers",
+    "mtp_shared_weights",
+    "perform_initialization",
+    "recompute_method",
+    "recompute_modules",
+)
+# With any other value, the job is not the kind that a check runs.
+_REQUIRED = {
+    "use_megatron_fsdp": False,
+    "task_type": "causal_lm",
+    "bridge_backend": "mcore-bridge",
+    "cp_partition_mode": "zigzag",
+}
+_NOT_RUN = (
+    "enable_dft_loss",
+    "fp4_format",
+    "fp8_format",
+    "freeze_parameters",
+    "freeze_parameters_ratio",
+    "freeze_parameters_regex",
+    "megatron_extra_kwargs",
+    "moe_enable_deepep",
+    "moe_expert_capacity_factor",
+    "optimizer_cpu_offload",
+    "overlap_param_gather",
+    "rlhf_type",
+    "rope_scaling",
+    "tp_comm_overlap",
+    "trainable_parameters",
+    "trainable_parameters_regex",
+    "use_precision_aware_optimizer",
+)
+
+
+@dataclass(frozen=True)
+class SwiftArgs:
+    model: str | None
+    layout: dict[str, Any]
+    options: dict[str, Any]
+
+
+def read_swift_args(name: str) -> SwiftArgs:
+    path = Path(name, "args.json") if os.path.isdir(name) else Path(name)
+    args = _Args(read_json(path), str(path))
+    if AXES["tp"] not in args.values:
+        raise CheckError(f"{str(path)!r} has no {AXES['tp']}, so it is not from a Megatron run")
+    for key, wanted in _REQUIRED.items():
+        if args.values.get(key) not in (None, wanted):
+            raise CheckError(f"a job with {key}={args.values[key]!r:.60} cannot be checked")
+
+    layout = {axis: size for axis, key in AXES.items() if (size := args.get(key, int)) is not None}
+    layout["sp"] = bool(args.get("sequence_parallel", bool)) and layout.get("tp", 1) > 1
+    switches = {option: args.get(key, bool) for key, option in _SWITCHES.items()}
+    options = {option: value for option, value in switches.items() if value is not None}
+    edges = tuple(layers for key in EDGE_STAGES if (layers := args.get(key, int)) is not None)
+    options["edge_stages"] = None if any(map(args.values.get, _OTHER_SPLITS)) else edges
+    options["config"], options["left_out"] = _config(args), _left_out(args)
+    if args.get("tuner_type", str) or args.get("train_type", str):
+        options |= _lora(args)
+    return SwiftArgs(_model(args, path.parent), layout, options)
+
+
+@dataclass(frozen=True)
+class _Args:
+    values: dict[str, Any]
+    source: str
+
+    def get(self, key: str, *types: type) -> Any:
+        value = self.values.get(key)
+        is_fine = type(value) in types and (
+            not isinstance(value, list) or all(isinstance(item, str) for item in value)
+        )
+        if value is not None and not is_fine:
+            expected = " or ".join(t.__name__ for t in types)
+            raise CheckError(f"{key} in {self.source!r} must be {expected}, not {value!r:.60}")
+        return value
+
+
+def _model(args: _Args, folder: Path) -> str | None:
+    """The model may have been on another machine, but a checkpoint has a copy of its config."""
+    named = args.get("model", str)
+    for place in (args.get("model_dir", str), named, str(folder)):
+        if place and os.path.isfile(os.path.join(place, "config.json")):
+            return str(place)
+    return str(named) if named else None
+
+
+def _lora(args: _Args) -> dict[str, Any]:
+    tuner = args.get("tuner_type", str) or args.get("train_type", str)
+    if tuner == "full":
+        return {}
+    if tuner not in ("lora", "lora_llm"):
+        raise CheckError(f"a job with tuner_type={tuner!r:.60} cannot be checked")
+    targets = args.get("target_regex", str) or args.get("target_modules", list, str) or True
+    return {"lora": targets, "modules_to_save": args.get("modules_to_save", list) or ()}
+
+
+def _config(args: _Args) -> dict[str, Any]:
+    config = {key: args.values[key] for key in _CONFIG if args.values.get(key) not in (None, [])}
+    if config.get("moe_token_dispatcher_type") == "flex":
+        del config["moe_token_dispatcher_type"]
+    if "recompute_granularity" in args.values:
+        granularity = args.get("recompute_granularity", str)
+        config["recompute_granularity"] = None if granularity == "none" else granularity
+    if args.values.get("recompute_num_layers"):
+        config["recompute_num_layers"] = 1  # a tiny stage may have no more
+    # A loss that the job has is made large enough to see. One that it lacks stays off.
+    for key in AUXILIARY.keys() & args.values.keys():
+        real, large = args.values[key], AUXILIARY[key]
+        if isinstance(real, list):
+            config[key] = [large if each else each for each in real]
+        elif not real:
+            config[key] = real
+    return config
+
+
+def _left_out(args: _Args) -> list[str]:
+    found = [key for key in _NOT_RUN if args.values.get(key)]
+    usual = {"optimizer": "adam", "lora_bias": "none"}
+    found += [key for key, value in usual.items() if args.values.get(key) not in (None, value)]
+    if args.values.get("moe_token_dispatcher_type") == "flex":
+        found.append("moe_token_dispatcher_type")
+    return [f"the job's {', '.join(found)}"] if found else []

@@ -1,0 +1,128 @@
+"""Make every width small, but keep each relation to the layout that chooses a code path."""
+
+import math
+from typing import Any
+
+from ..layout import Layout
+from . import fields as f
+
+_HEAD_WIDTH = 16
+_MIN_ROTARY_WIDTH = 8  # multimodal rope splits its half in three
+_UPPER_BOUNDS = {
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "qk_head_dim": 16,
+    "v_head_dim": 16,
+    "o_lora_rank": 8,
+    "n_shared_experts": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_head_dim": 8,
+    "hidden_size_per_layer_input": 8,
+    "hc_count": 2,
+    "hc_mult": 2,
+    "hc_lowrank": 8,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 2,
+    "index_head_dim": 16,
+    "indexer_head_dim": 16,
+    "indexer_compress_ratio": 2,
+    # Shorter than a sequence, so that they take effect.
+    "sliding_window": 6,
+    "index_topk": 8,
+    "indexer_budget": 8,
+}
+_INDEXER_HEADS = 32  # with few, ReLU ties scores at zero and top-k is arbitrary
+_SPARSE_ATTENTION = ("index_topk", "indexer_budget")
+
+
+def shrink_widths(text: f.Fields, layout: Layout, choose_all: bool) -> f.Fields:
+    """The fields to change. With `choose_all`, no top-k leaves anything out."""
+    new: f.Fields = {
+        key: min(size, _UPPER_BOUNDS[key]) for key, size in f.sizes(text, *_UPPER_BOUNDS).items()
+    }
+    new |= _attention(text, layout) | _experts(text, layout, choose_all)
+
+    def set_present(value: int, *keys: str) -> None:
+        new.update(dict.fromkeys(f.sizes(text, *keys), value))
+
+    tp = layout.tp
+    set_present(_multiple(128, tp), "vocab_size", "vocab_size_per_layer_input")
+    set_present(_multiple(24, tp, layout.etp), *f.MLP_WIDTHS)
+    set_present(_INDEXER_HEADS, "index_n_heads", "indexer_n_heads")
+    set_present(_multiple(8, tp), "make_ngram_vocab_size_divisible_by")
+    if "ple_embed_dim" in text:
+        ngram_heads = new.get("heads_per_ngram", 1) * (text.get("ngram_size", 2) - 1)
+        set_present(_multiple(16, ngram_heads), "ple_embed_dim")
+    if choose_all:
+        set_present(1024, *_SPARSE_ATTENTION)
+    for key, number in (("pad_token_id", 0), ("bos_token_id", 1), ("eos_token_id", 1)):
+        if text.get(key) is not None:
+            new[key] = number
+    return new
+
+
+def _multiple(at_least: int, *of: int) -> int:
+    unit = math.lcm(*of)
+    return math.ceil(at_least / unit) * unit
+
+
+def _attention(text: f.Fields, layout: Layout) -> f.Fields:
+    real_heads = text[f.HEADS]
+    real_groups = text.get(f.KV_HEADS) or real_heads
+    split = layout.tp * layout.cp  # some kinds of context parallelism split heads too
+    if real_groups == real_heads:
+        heads = groups = _multiple(4, split)
+    else:
+        is_shared = real_groups == 1 or real_groups % layout.tp
+        groups = real_groups if is_shared else _multiple(2, split)
+        heads = _multiple(2 * groups, split, groups)
+
+    rope_keys = [key for key in ("rope_parameters", "rope_scaling") if text.get(key)]
+    shares = [fields.get("partial_rotary_factor") for fields in (text, *map(text.get, rope_keys))]
+    rotary_share = next(filter(None, shares), 1.0)
+    width = max(_HEAD_WIDTH, _multiple(math.ceil(_MIN_ROTARY_WIDTH / rotary_share), 2))
+
+    new: f.Fields = {f.HEADS: heads, "hidden_size": heads * width}
+    new |= dict.fromkeys(f.sizes(text, f.KV_HEADS), groups)
+    if head_widths := f.sizes(text, "head_dim", "global_head_dim"):
+        is_rotary_part = "kv_lora_rank" in text  # of latent attention
+        new |= dict.fromkeys(
+            head_widths, _UPPER_BOUNDS["qk_rope_head_dim"] if is_rotary_part else width
+        )
+    if head_widths or "kv_lora_rank" in text:
+        new["hidden_size"] = _multiple(32, heads)
+    for key in rope_keys:
+        new[key] = _rope(text[key], int(width * rotary_share) // 2)
+    if linear := f.sizes(text, *f.LINEAR_HEADS):
+        fewest = min(linear.values())
+        new |= {key: _multiple(2, split) * min(n // fewest, 2) for key, n in linear.items()}
+    return new
+
+
+def _rope(rope: dict[str, Any], frequencies: int) -> dict[str, Any]:
+    new = dict(rope)
+    if rope.get("mrope_section"):
+        third = frequencies // 3
+        new["mrope_section"] = [frequencies - 2 * third, third, third]
+    for key in ("short_factor", "long_factor"):
+        if isinstance(rope.get(key), list):
+            new[key] = rope[key][:frequencies]
+    return new
+
+
+def _experts(text: f.Fields, layout: Layout, choose_all: bool) -> f.Fields:
+    if not (counts := f.sizes(text, *f.EXPERTS)):
+        return {}
+    groups = min(text.get("n_group") or 1, 2)
+    on_each_rank = min(max(counts.values()) // layout.ep, 2)
+    experts = _multiple(max(4 * groups, on_each_rank * layout.ep), layout.ep, groups)
+    new = dict.fromkeys(counts, experts)
+    new |= dict.fromkeys(f.sizes(text, f.EXPERT_WIDTH), _multiple(16, layout.tp, layout.etp))
+    new |= {k: experts if choose_all else min(n, 2) for k, n in f.sizes(text, *f.TOP_K).items()}
+    if groups > 1:
+        new |= {"n_group": groups, "topk_group": groups if choose_all else 1}
+    return new

@@ -1,0 +1,127 @@
+"""A job on one rank, then on the layout: unpatched, patched, and without each patch that acted."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .. import PatchStatus, State, status
+from ..patching.introspection import installed_version
+from .diagnosis import LOSS, NORM, Judge
+from .errors import CheckError
+from .layout import Layout
+from .options import RunOptions
+from .report import Crash, Report
+from .rounding import BLIND, Tolerances, nudged, tolerances
+from .rows import Measures, fold, folded
+from .runs import RunCrashed, run
+from .step import Job, Step, Trainer
+
+Progress = Callable[[str], None]
+
+_PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
+_PACKAGES_BENEATH = ("transformers", "torch")
+_NEVER_COMPARED = ("GPU kernels, fused ones included, and NCCL", "FP8 and FP4")
+
+
+class Experiment:
+    def __init__(self, job: Job, layout: Layout, options: RunOptions, progress: Progress) -> None:
+        self._job = dataclasses.replace(
+            job,
+            distributed_optimizer=options.distributed_optimizer,
+            overlap_grad_reduce=options.overlap_grad_reduce,
+        )
+        self._layout, self._options, self._progress = layout, options, progress
+        self._statuses: list[PatchStatus] = []
+        progress("one rank")
+        # Patched, because some faults are there on one rank too.
+        ((reference, allowed),) = run(
+            "the run on one rank", self._on_one_rank, 1, options.patches, options
+        )
+        self._judge = Judge(reference, allowed, layout, job.micro_batches // layout.dp)
+
+    def _on_one_rank(self) -> tuple[Step, Tolerances]:
+        reference = Trainer(self._job, Layout(), weights=None).step()
+        if not math.isfinite(reference.loss + reference.grad_norm):
+            raise CheckError("the loss or a gradient is not finite on one rank")
+        if not any(grad.any() for grad in reference.grads.values()):
+            raise CheckError("no parameter has a gradient on one rank")
+        again = Trainer(self._job, Layout(), nudged(reference.weights, self._layout)).step()
+        return reference, tolerances(reference, again)
+
+    def report(self, model: str, **description: Any) -> Report:
+        judged = "unpatched" if self._options.unpatched else "patched"
+        runs = {
+            "unpatched": self._attempt("unpatched", None),
+            "patched": self._attempt("patched", self._options.patches, self._statuses),
+        }
+        if isinstance(failure := runs[judged], RunCrashed):
+            raise failure
+        unpatched, patched = (None if isinstance(r, RunCrashed) else r for r in runs.values())
+        without = {} if patched is None else self._without_each_patch(runs["unpatched"])
+        rows = fold(
+            unpatched, patched, {p: r for p, r in without.items() if not isinstance(r, RunCrashed)}
+        )
+        needed = tuple(patch for patch, r in without.items() if isinstance(r, RunCrashed))
+        crashes = (Crash(n, str(r), needed) for n, r in runs.items() if isinstance(r, RunCrashed))
+        versions = {name: installed_version(name) for name in (*_PACKAGES, *_PACKAGES_BENEATH)}
+        left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
+        return Report(
+            model=model,
+            layout=self._layout,
+            versions={name: version for name, version in versions.items() if version},
+            judged=judged,
+            loss=rows.pop(LOSS),
+            grad_norm=rows.pop(NORM),
+            gradients=tuple(rows.values()),
+            crash=next(crashes, None),
+            left_out=left_out,
+            warnings=_unique(f"{s.name}: {w}" for s in self._statuses for w in s.warnings),
+            **description,
+        )
+
+    def _attempt(
+        self, name: str, patches: Mapping[str, Any] | None, seen: list[PatchStatus] | None = None
+    ) -> Measures | RunCrashed:
+        def work() -> tuple[Step, list[PatchStatus]]:
+            step = Trainer(self._job, self._layout, self._judge.reference.weights).step()
+            return dataclasses.replace(step, weights={}), [*status().values()]
+
+        self._progress(f"{self._layout}, {name}")
+        title = f"the {name} run at {self._layout}"
+        try:
+            ranks = run(title, work, self._layout.world_size, patches, self._options)
+        except RunCrashed as crash:
+            return crash
+        if seen is not None:
+            seen += [each for _, statuses in ranks for each in statuses]
+        return self._judge.measure([step for step, _ in ranks])
+
+    def _without_each_patch(
+        self, unpatched: Measures | RunCrashed
+    ) -> dict[str, Measures | RunCrashed]:
+        """Leaving one patch out shows its fault alone, where several would blur each other."""
+        if not isinstance(unpatched, RunCrashed) and all(m.ok for m in unpatched.values()):
+            return {}
+        acted = _unique(each.name for each in self._statuses if each.changes)
+        if len(acted) == 1:
+            return {acted[0]: unpatched}
+        on = {each.name for each in self._statuses if each.state is not State.OFF}
+        runs = {}
+        for patch in acted:
+            # A patch's own argument has its name, and is refused without it.
+            replaced = ("only", "skip", "enable", patch)
+            kept = {k: v for k, v in self._options.patches.items() if k not in replaced}
+            runs[patch] = self._attempt(f"without {patch}", {**kept, "only": on - {patch}})
+        return runs
+
+    def _unseen(self) -> list[str]:
+        """Gradients that match without that saying anything about their scale."""
+        grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
+        seen = {folded(n) for n, grad in grads.items() if grad.any() and allowed[n] < BLIND}
+        unseen = _unique(row for row in map(folded, grads) if row not in seen)
+        return [f"the scale of gradients that are zero: {', '.join(unseen)}"] if unseen else []
+
+
+def _unique(items: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(items))

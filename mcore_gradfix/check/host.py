@@ -1,0 +1,92 @@
+"""Give a check a process that has the CPU stack, without installing it in the caller's.
+
+Installing is for good, and has to come before the frameworks are imported. So unless the caller
+has done it, the check runs in a new interpreter: this module is its main program.
+"""
+
+import importlib
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import cpu
+from .errors import CheckError, first_line
+from .report import Report
+from .runs import silence
+
+
+def load_stack(modules: Sequence[str], verbose: bool) -> None:
+    try:
+        with silence(not verbose):
+            cpu.preload(*modules)
+    except Exception as error:  # a broken framework can raise anything
+        message = f"cannot load the training stack: {first_line(error)}"
+        raise CheckError(message, traceback.format_exc()) from error
+
+
+def call(
+    module: str,
+    stack: Sequence[str],
+    arguments: tuple[Any, ...],
+    verbose: bool,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Call `module`'s `check`. Whoever follows its `progress` gives up this process to it."""
+    if progress is None and not cpu.is_installed():
+        return _call_elsewhere(module, stack, arguments, verbose)
+    show = progress or (lambda _: None)
+    show("importing the training stack")
+    name = f"{__package__}.{module}"
+    load_stack((*stack, name), verbose)
+    with silence(not verbose):
+        report: Report = importlib.import_module(name).check(*arguments, show)
+    return report
+
+
+def _call_elsewhere(
+    module: str, stack: Sequence[str], arguments: tuple[Any, ...], verbose: bool
+) -> Report:
+    try:
+        pickled = pickle.dumps(arguments)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise _cannot_travel(error) from error
+    with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
+        exchange = Path(folder, "exchange")
+        exchange.write_bytes(pickle.dumps((sys.path, module, stack, pickled, verbose)))
+        program = f"from {__name__} import serve; serve()"
+        # Interrupted, `run` kills the interpreter, and its ranks follow.
+        code = subprocess.run([sys.executable, "-c", program, exchange], check=False).returncode
+        if code:
+            raise CheckError(f"the process that ran the check ended with code {code}")
+        outcome: Report | CheckError = pickle.loads(exchange.read_bytes())
+    if isinstance(outcome, CheckError):
+        raise outcome
+    return outcome
+
+
+def serve() -> None:
+    exchange = Path(sys.argv[1])
+    sys.path[:], module, stack, pickled, verbose = pickle.loads(exchange.read_bytes())
+    outcome: Report | CheckError
+    try:
+        load_stack(stack, verbose)
+        try:
+            arguments = pickle.loads(pickled)  # imports the builder's module
+        except Exception as error:
+            raise _cannot_travel(error) from error
+        outcome = call(module, stack, arguments, verbose)
+    except CheckError as error:
+        outcome = error
+    exchange.write_bytes(pickle.dumps(outcome))
+
+
+def _cannot_travel(error: Exception) -> CheckError:
+    return CheckError(
+        f"a new interpreter cannot import the builder ({first_line(error)}). Define it at the top "
+        "level of a module, or call mcore_gradfix.cpu.install() before importing Megatron"
+    )

@@ -1,0 +1,134 @@
+"""What a check found. These classes are the JSON schema too, so fields may only be added."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .layout import Layout
+
+SCHEMA_VERSION = 1
+FORWARD_DIFFERS = "forward differs"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A field of the config that was shrunk."""
+
+    field: str
+    real: Any
+    tiny: Any
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One row in one run, where it is furthest from the reference."""
+
+    ratio: float
+    """The norm over the reference's norm."""
+    error: float
+    """The norm of the difference over the reference's norm."""
+    tolerance: float
+    tensor: str
+    rank: int
+    wrong_tensors: int
+    replicas_agree: bool
+    diagnosis: str | None
+    """What is wrong, in words, or `None` if nothing is."""
+
+    @property
+    def ok(self) -> bool:
+        return self.diagnosis is None
+
+
+@dataclass(frozen=True)
+class Fix:
+    patch: str
+    diagnosis: str
+    """What is wrong when only this patch is left out."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The loss, the gradient norm, or one parameter in all layers and experts."""
+
+    name: str
+    tensors: int
+    unpatched: Measure | None
+    """`None` if that run crashed."""
+    patched: Measure | None
+    fixes: tuple[Fix, ...] = ()
+
+
+@dataclass(frozen=True)
+class Crash:
+    run: str
+    message: str
+    fixed_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    model: str
+    model_type: str | None
+    layout: Layout
+    settings: Mapping[str, Any]
+    versions: Mapping[str, str]
+    judged: str
+    """The run that the verdict is about: "patched" or "unpatched"."""
+    loss: Row
+    grad_norm: Row
+    gradients: tuple[Row, ...]
+    against_transformers: tuple[Row, ...] = ()
+    """The loss and the gradients of one rank, with transformers as the reference."""
+    crash: Crash | None = None
+    """Of the run that is not judged."""
+    shrunk: tuple[Change, ...] = ()
+    left_out: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    command: str | None = None
+    """The command line, quoted for a shell, if the check was run from one."""
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return (self.loss, self.grad_norm, *self.gradients, *self.against_transformers)
+
+    def wrong_rows(self, run: str) -> list[Row]:
+        return [row for row in self.rows if (found := getattr(row, run)) and not found.ok]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the judged run matches in everything that was compared."""
+        return not self.wrong_rows(self.judged)
+
+    def __bool__(self) -> bool:
+        return self.ok  # or `assert check_model(...)` could never fail
+
+    def assert_ok(self) -> None:
+        """Fail a test, with the whole report as the message."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_json(self) -> str:
+        return document("matches" if self.ok else "differs", **dataclasses.asdict(self))
+
+    def __str__(self) -> str:
+        from .text import render
+
+        return render(self)
+
+
+def document(verdict: str, **content: Any) -> str:
+    whole = {"schema_version": SCHEMA_VERSION, "verdict": verdict, **content}
+    return json.dumps(_finite(whole), indent=2, allow_nan=False, default=str)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,61 @@
+"""Fold layers and experts into one row, and name the patches that mend it."""
+
+import dataclasses
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from .report import Fix, Measure, Row
+
+Measures = Mapping[str, Measure]
+
+_WRAPPERS = re.compile(r"^(base_model\.model\.)?(language_model\.)?(decoder\.)?|\.default(?=\.)")
+_NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$|(?<=\.bias)\d+$")
+
+
+def folded(name: str) -> str:
+    return _NUMBERS.sub("*", _WRAPPERS.sub("", name))
+
+
+def fold(
+    unpatched: Measures | None, patched: Measures | None, without: Mapping[str, Measures]
+) -> dict[str, Row]:
+    """`without` has, for each patch, a run with all the others."""
+    members = defaultdict(list)
+    for name in {**(patched or {}), **(unpatched or {})}:
+        members[folded(name)].append(name)
+    return {
+        row: Row(
+            row,
+            len(names),
+            _worst(unpatched, names),
+            _worst(patched, names),
+            _fixes(patched or {}, without, names),
+        )
+        for row, names in members.items()
+    }
+
+
+def _worst(run: Measures | None, names: Sequence[str]) -> Measure | None:
+    if not (found := [run[name] for name in names if run and name in run]):
+        return None
+    worst = max(found, key=lambda each: (not each.ok, math.isnan(each.error), each.error))
+    return dataclasses.replace(
+        worst,
+        wrong_tensors=sum(each.wrong_tensors for each in found),
+        replicas_agree=all(each.replicas_agree for each in found),
+    )
+
+
+def _fixes(patched: Measures, without: Mapping[str, Measures], names: list[str]) -> tuple[Fix, ...]:
+    fixes = []
+    for patch, run in without.items():
+        mended = [n for n in names if n in run and n in patched and _mends(run[n], patched[n])]
+        if (before := _worst(run, mended)) and before.diagnosis:
+            fixes.append(Fix(patch, before.diagnosis))
+    return tuple(fixes)
+
+
+def _mends(before: Measure, after: Measure) -> bool:
+    return not before.ok and (after.ok or before.error > after.error + after.tolerance)

@@ -1,0 +1,83 @@
+"""Run one part of a check on fresh ranks, and turn a crash into one clear message."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from .. import apply, revert
+from ..cpu import RankError, run_ranks
+from .errors import CheckError
+from .options import RunOptions
+
+T = TypeVar("T")
+
+_FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?:    .*\n)*', re.M)
+_OURS = f"{CheckError.__module__}.{CheckError.__name__}: "
+_MAX_CAUSE = 400
+
+
+class RunCrashed(CheckError):
+    pass
+
+
+def run(
+    title: str,
+    work: Callable[[], T],
+    ranks: int,
+    patches: Mapping[str, Any] | None,
+    options: RunOptions,
+) -> list[T]:
+    """`patches` are `apply()`'s arguments, or `None` for an unpatched run."""
+
+    def on_rank() -> T:
+        revert()  # the caller may have applied them, as MCORE_GRADFIX=1 does
+        if patches is not None:
+            apply(**patches)
+        return work()
+
+    try:
+        with silence(not options.verbose):
+            return run_ranks(on_rank, ranks, timeout=options.timeout)
+    except RankError as error:
+        cause = _cause(str(error))
+        if cause.startswith(_OURS):
+            raise CheckError(cause.removeprefix(_OURS), str(error)) from None
+        raise RunCrashed(f"{title} failed: {cause}", str(error)) from None
+
+
+def _cause(failure: str) -> str:
+    headline = failure.partition("\n")[0]
+    frames = list(_FRAME.finditer(failure))
+    if not headline.endswith(" failed") or not frames:
+        return headline  # a rank died or hung
+    cause = " ".join(failure[frames[-1].end() :].split())
+    if cause.startswith(_OURS):
+        return cause
+    place = "/".join(frames[-1]["file"].split(os.sep)[-3:])
+    return f"{cause[:_MAX_CAUSE]} ({place}:{frames[-1]['line']})"
+
+
+@contextlib.contextmanager
+def silence(errors_too: bool) -> Iterator[None]:
+    """The frameworks print to standard output, where the report goes, and some do so from C."""
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with open(os.devnull, "w") as nowhere:
+            if errors_too:
+                os.dup2(nowhere.fileno(), 2)
+            os.dup2(2, 1)
+            yield
+    finally:
+        _flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

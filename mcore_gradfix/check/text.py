@@ -1,0 +1,179 @@
+"""A report as text."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from .report import FORWARD_DIFFERS, Change, Measure, Report, Row
+
+_WIDTH = 100
+_MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
+_UPSTREAM = {
+    "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
+    "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
+}
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal or forge a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def render(report: Report) -> str:
+    parts = (_header, _table, _against, _uncovered, _notes, _verdict)
+    paragraphs = ("\n".join(map(printable, part(report))) for part in parts)
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _wrapped(label: str, text: str) -> list[str]:
+    indent = " " * 10
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=label.ljust(len(indent)),
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _header(report: Report) -> Iterator[str]:
+    settings = report.settings
+    kind = f" ({report.model_type})" if report.model_type else ""
+    how = ["packed" if settings["packed"] else "padded"]
+    if "lora" in settings:
+        how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
+    yield f"{report.model}{kind} at {report.layout}, {', '.join(how)}"
+    yield from _wrapped("Versions", ", ".join(f"{n}=={v}" for n, v in report.versions.items()))
+    if changes := [_change(c) for c in report.shrunk if isinstance(c.real, int)]:
+        others = [change.field for change in report.shrunk if not isinstance(change.real, int)]
+        more = f"; to match: {', '.join(others)}" if others else ""
+        yield from _wrapped("Shrunk", ", ".join(changes) + more)
+
+
+def _change(change: Change) -> str:
+    return f"{change.field}={change.real}->{change.tiny}"
+
+
+def _is_wrong(row: Row) -> bool:
+    return any(found and not found.ok for found in (row.unpatched, row.patched))
+
+
+def _cell(found: Measure | None) -> str:
+    return f"{'-':>9}  " if found is None else f"{found.ratio:9.3f} {' ' if found.ok else '!'}"
+
+
+def _label(row: Row) -> str:
+    return f"{row.name} ({row.tensors})" if row.tensors > 1 else row.name
+
+
+def _explanations(row: Row) -> tuple[str, ...]:
+    patches = defaultdict(list)
+    for fix in row.fixes:
+        patches[fix.diagnosis].append(fix.patch)
+    lines = [f"{what}: fixed by {', '.join(names)}" for what, names in patches.items()]
+    if row.patched and not row.patched.ok:
+        lines.append(f"{row.patched.diagnosis}: NOT FIXED")
+    elif not lines and row.unpatched and not row.unpatched.ok:
+        fixed = ": fixed by the patches together" if row.patched else ""
+        lines.append(f"{row.unpatched.diagnosis}{fixed}")
+    return tuple(lines)
+
+
+def _grouped(rows: Iterable[Row], width: int) -> Iterator[str]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[_explanations(row)].append(row)
+    for explanations, alike in groups.items():
+        alike.sort(key=lambda row: -(row.unpatched or row.patched).error)  # type: ignore[union-attr]
+        shown = alike if len(alike) <= _MAX_ALIKE else alike[: _MAX_ALIKE - 1]
+        for row in shown:
+            yield f"{_label(row):<{width}}{_cell(row.unpatched)}{_cell(row.patched)}".rstrip()
+        if len(shown) < len(alike):
+            yield f"and {len(alike) - len(shown)} more rows"
+        yield from (f"  ^ {line}" for line in explanations)
+
+
+def _width(rows: Sequence[Row]) -> int:
+    return max(40, *(len(_label(row)) + 1 for row in rows))
+
+
+def _table(report: Report) -> Iterator[str]:
+    wrong = [row for row in report.gradients if _is_wrong(row)]
+    width = _width([report.loss, *wrong])
+    yield f"{'Ratio to one rank, on the worst rank':<{width}}unpatched    patched"
+    yield from _grouped([report.loss], width)
+    yield from _grouped(wrong, width)
+    yield from _grouped([report.grad_norm], width)
+
+    counts, replicas = "", ""
+    for run in ("unpatched", "patched"):
+        found = [m for row in report.gradients if (m := getattr(row, run))]
+        agree = "agree" if all(m.replicas_agree for m in found) else "DIFFER"
+        counts += f"{sum(m.wrong_tensors for m in found) if found else '-':>9}  "
+        replicas += f"{agree if found else '-':>9}  "
+    total = sum(row.tensors for row in report.gradients)
+    yield f"{f'wrong gradients, of {total}':<{width}}{counts}".rstrip()
+    yield f"{'replicas':<{width}}{replicas}".rstrip()
+    if crash := report.crash:
+        fixed = f" Fixed by {', '.join(crash.fixed_by)}." if crash.fixed_by else ""
+        yield from _wrapped("Crash", f"{crash.message}.{fixed}")
+
+
+def _against(report: Report) -> Iterator[str]:
+    if not (rows := report.against_transformers):
+        return
+    if wrong := [row for row in rows if _is_wrong(row)]:
+        width = _width(wrong)
+        yield f"{'Ratio to transformers, on one rank':<{width}}unpatched    patched"
+        yield from _grouped(wrong, width)
+    else:
+        gradients = sum(row.tensors for row in rows) - 1
+        yield f"On one rank, the loss and all {gradients} gradients match transformers."
+
+
+def _uncovered(report: Report) -> Iterator[str]:
+    if not (wrong := report.wrong_rows("patched")):
+        return
+    yield "!!! NO PATCH THAT IS ON COVERS THIS !!!"
+    measures = [row.patched for row in wrong if row.patched]
+    if any(found.diagnosis == FORWARD_DIFFERS for found in measures):
+        found = next(m for m in measures if m.diagnosis == FORWARD_DIFFERS)
+        yield "The forward pass differs, so the gradients say nothing more."
+    else:
+        found = max(measures, key=lambda each: each.error)
+    yield from _wrapped(
+        "Worst",
+        f"{found.tensor} on rank {found.rank}: {found.diagnosis}, ratio {found.ratio:.6f}, "
+        f"relative error {found.error:.1e} against a tolerance of {found.tolerance:.1e}",
+    )
+    if report.command:
+        yield f"Repeat    {report.command}"
+    trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
+    yield from _wrapped("Report", f"with this output and the model's config, at {trackers}")
+
+
+def _notes(report: Report) -> Iterator[str]:
+    for warning in report.warnings:
+        yield from _wrapped("Warning", warning)
+    measures = (getattr(row, report.judged) for row in report.gradients)
+    allowed = sorted(found.tolerance for found in measures if found)
+    typical = allowed[len(allowed) // 2]
+    yield from _wrapped("Allowed", f"a relative error of {typical:.1e}, for the median tensor")
+    yield from _wrapped("Left out", "; ".join(report.left_out))
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    def describe(run: str) -> str:
+        if report.crash and report.crash.run == run:
+            return "crashes"
+        return "differs" if report.wrong_rows(run) else "matches"
+
+    unpatched, patched = describe("unpatched"), describe("patched")
+    if patched != "matches":
+        summary = "AFFECTED, AND NOT FIXED" if unpatched != "matches" else "BROKEN BY THE PATCHES"
+        if report.against_transformers and unpatched == "matches" and not report.crash:
+            summary = "DIFFERS FROM TRANSFORMERS"
+    else:
+        summary = "NOT AFFECTED" if unpatched == "matches" else "AFFECTED, AND FIXED BY THE PATCHES"
+    yield f"{summary}: the unpatched run {unpatched}, and the patched run {patched}."
