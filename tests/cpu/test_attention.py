@@ -10,6 +10,7 @@ import transformer_engine.pytorch as te
 import transformer_engine_torch as extension
 
 from mcore_gradfix.cpu import run_ranks
+from tests.support import older_than
 
 HEADS, WIDTH = 8, 8
 
@@ -146,11 +147,23 @@ CASES = {
     "all-gather": Case(exchange="all_gather", key_heads=2),
     "all-gather, window": Case(exchange="all_gather", window=3),
     "all-to-all, window": Case(exchange="a2a", key_heads=4, window=3),
-    "all-to-all, sinks": Case(exchange="a2a", softmax="learnable"),
-    "all-to-all, off by one": Case(exchange="a2a", softmax="off-by-one"),
-    "packed all-to-all, window, sinks": Case("thd", "a2a", window=3, softmax="learnable"),
-    "packed all-to-all, padded": Case("thd", "a2a", padding=(5, 7, 2)),
 }
+SINCE = {
+    "2.8": {
+        "all-to-all, sinks": Case(exchange="a2a", softmax="learnable"),
+        "all-to-all, off by one": Case(exchange="a2a", softmax="off-by-one"),
+    },
+    "2.10": {"packed all-to-all, padded": Case("thd", "a2a", padding=(5, 7, 2))},
+    "2.12": {
+        "packed all-to-all, window, sinks": Case("thd", "a2a", window=3, softmax="learnable"),
+    },
+    "2.19": {
+        "packed all-gather": Case("thd", "all_gather"),
+        "packed all-gather, window": Case("thd", "all_gather", window=3),
+    },
+}
+for release, cases in SINCE.items():
+    CASES |= {} if older_than("transformer-engine", release) else cases
 
 
 @pytest.fixture(scope="module", params=[1, 2, 4], ids="CP={}".format)

@@ -38,7 +38,7 @@ class _Tokens:
 
     @property
     def is_real(self) -> Tensor:
-        return self.position < self.length
+        return (self.position >= 0) & (self.position < self.length)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,8 +166,8 @@ def fused_attn_fwd(
 
 def fused_attn_bwd(
     *, o: Tensor, d_o: Tensor, aux_ctx_tensors: Sequence[Tensor], **shared: Any
-) -> tuple[Tensor, Tensor, Tensor, None, Tensor | None]:
-    """The gradients of the queries, keys, values, bias and softmax offset."""
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the queries, keys, values, bias and, if there is one, softmax offset."""
     attention = _Attention(**shared)
     q, k, v = attention.q, attention.k, attention.v
     log_sum, seed, *sinks = aux_ctx_tensors
@@ -188,9 +188,12 @@ def fused_attn_bwd(
         attention.for_each_key_head((kept * probabilities).mT @ grad_out),
     )
     grad_q, grad_k, grad_v = (attention.as_given(grad).to(q.dtype) for grad in grads)
-    grad_sink = None
-    if attention.softmax_type != "vanilla":
-        grad_sink = -((sinks[-1] - log_sum).exp() * along_out).sum((0, 2), keepdim=True)
+    if (axis := attention.qkv_layout.rpartition("_")[2].find("2")) >= 0:
+        # Interleaved like the keys and values: before 2.8, the ring reads both through one pointer.
+        grad_k, grad_v = torch.stack((grad_k, grad_v), axis).unbind(axis)
+    if attention.softmax_type == "vanilla":
+        return grad_q, grad_k, grad_v, None
+    grad_sink = -((sinks[-1] - log_sum).exp() * along_out).sum((0, 2), keepdim=True)
     return grad_q, grad_k, grad_v, None, grad_sink
 
 

@@ -3,18 +3,23 @@
 Softmax statistics are `[head, token]`. Everything else has its tokens first.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import refuse, widened
 
 __all__ = [
+    "thd_copy_valid_tokens_from_per_split_to_rank_local",
+    "thd_cp_rank_order_to_sequence_order",
     "thd_get_partitioned_indices",
     "thd_grad_correction",
     "thd_out_correction",
     "thd_read_half_tensor",
     "thd_read_second_half_lse",
     "thd_second_half_lse_correction",
+    "thd_sequence_order_to_cp_rank_order",
 ]
 
 
@@ -70,33 +75,60 @@ def thd_second_half_lse_correction(
     lse[:, tokens] = torch.logaddexp(lse[:, tokens], step_lse[:, : len(tokens)].to(lse.dtype))
 
 
-def thd_out_correction(
-    out: Tensor,
-    step_out: Tensor,
-    lse: Tensor,
-    step_lse: Tensor,
-    cu_seqlens: Tensor,
-    only_second_half: bool,
-    packed: bool,
-) -> None:
-    """Adds one step's output, weighted by its share of the softmax."""
+def thd_out_correction(out: Tensor, step_out: Tensor, *arguments: Any) -> None:
+    """Adds one step's output, weighted by its share of the softmax.
+
+    Newer releases merge as they go, and first pass the statistics that `out` has so far.
+    """
+    *earlier_lse, lse, step_lse, cu_seqlens, only_second_half, packed = arguments
     refuse("thd_out_correction", padded_statistics=not packed)
     tokens = _half(cu_seqlens, 1) if only_second_half else torch.arange(int(cu_seqlens[-1]))
-    share = (step_lse[:, : len(tokens)] - lse[:, tokens]).exp().T[..., None]
-    out[tokens] = (widened(out[tokens]) + share * step_out[: len(tokens)]).to(out.dtype)
+
+    def share(part_lse: Tensor) -> Tensor:
+        return torch.exp(part_lse - lse[:, tokens]).T[..., None]
+
+    so_far = widened(out[tokens]) * (share(earlier_lse[0][:, tokens]) if earlier_lse else 1)
+    merged = so_far + share(step_lse[:, : len(tokens)]) * step_out[: len(tokens)]
+    out[tokens] = merged.to(out.dtype)
 
 
 def thd_grad_correction(
     grad: Tensor, step_grad: Tensor, cu_seqlens: Tensor, first_half: str, second_half: str
 ) -> None:
-    """Each half is to "add", "copy" or be left at "none", in which case the step lacks it."""
+    """The step has the halves to "add" or "copy", and lacks one that is "none" or to "zero"."""
     dim = grad.dim() - 3
+    merges = {"add": grad.index_add_, "copy": grad.index_copy_}
     for which, action in enumerate((first_half, second_half)):
-        if action == "none":
-            continue
         tokens = _half(cu_seqlens, which)
-        if "none" in (first_half, second_half):
-            part = step_grad.narrow(dim, 0, len(tokens))
-        else:
-            part = step_grad.index_select(dim, tokens)
-        {"add": grad.index_add_, "copy": grad.index_copy_}[action](dim, tokens, part)
+        if action == "zero":
+            grad.index_fill_(dim, tokens, 0)
+        elif action != "none":
+            whole = first_half in merges and second_half in merges
+            in_step = tokens if whole else torch.arange(len(tokens))
+            merges[action](dim, tokens, step_grad.index_select(dim, in_step))
+
+
+def _rank_order(cu_seqlens: Tensor, cp_size: int, total_tokens: int) -> Tensor:
+    ranks = range(cp_size)
+    return torch.cat(
+        [thd_get_partitioned_indices(cu_seqlens, total_tokens, cp_size, r) for r in ranks]
+    )
+
+
+def thd_sequence_order_to_cp_rank_order(
+    x: Tensor, cu_seqlens: Tensor, cp_size: int, total_tokens: int
+) -> Tensor:
+    return x[_rank_order(cu_seqlens, cp_size, total_tokens)]
+
+
+def thd_cp_rank_order_to_sequence_order(
+    x: Tensor, cu_seqlens: Tensor, cp_size: int, total_tokens: int
+) -> Tensor:
+    return x[_rank_order(cu_seqlens, cp_size, total_tokens).argsort()]
+
+
+def thd_copy_valid_tokens_from_per_split_to_rank_local(
+    target: Tensor, source: Tensor, cu_seqlens_padded: Tensor, cu_seqlens: Tensor
+) -> None:
+    for start, length in zip(cu_seqlens_padded.tolist(), cu_seqlens.diff().tolist(), strict=False):
+        target[start : start + length] = source[start : start + length]
