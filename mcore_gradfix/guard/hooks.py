@@ -36,6 +36,7 @@ class Guard:
             package="megatron-core",
             affected=EVERY_MEGATRON,
             oldest=OLDEST_MEGATRON,
+            catch_up=self._start_anew,
             hooks=(
                 Hook(REDUCTION_MODULE, REDUCTION, self._on_tp_reduction),
                 Hook(REDUCTION_MODULE, _AFTER_REDUCTIONS, self._after_reductions),
@@ -63,10 +64,14 @@ class Guard:
                 self._awaiting_reductions = watch, look
         return wrapped(model, *args, **kwargs)
 
+    def _start_anew(self, context: Context) -> None:
+        self._options, self._ledgers = context.options, []
+        self._watches.clear()
+        self._awaiting_reductions = self._awaiting_optimizer = None
+
     def _watch_of(self, context: Context, model: list[Any]) -> Watch:
         if self._options != context.options:  # what was found may no longer hold
-            self._options, self._ledgers = context.options, []
-            self._watches.clear()
+            self._start_anew(context)
         if model[0] not in self._watches:
             from .watch import Watch
 

@@ -33,6 +33,13 @@ _ROW = np.dtype(
 )
 
 
+@contextlib.contextmanager
+def _only_reading() -> Iterator[None]:
+    """A mode, such as `torch.set_default_device`'s, would run Python for each look at a tensor."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        yield
+
+
 class Look:
     """Made just before the TP reduction."""
 
@@ -42,8 +49,9 @@ class Look:
         self._entries: list[Entry] = []
         self._rows: NDArray[Any] = np.zeros(0, _ROW)
         self._gradients: Probe | None = None
-        with self._attempt(), torch.no_grad():
-            self._sample(trainable(model, grid))
+        device = torch.empty(0, device=torch.cuda.current_device()).device
+        with self._attempt(), _only_reading():
+            self._sample(trainable(model, grid), device)
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -52,8 +60,7 @@ class Look:
         except Exception as error:
             self._notes.append(Note(Cause.FAILED.name, detail=repr(error)[:300]))
 
-    def _sample(self, entries: list[Entry]) -> None:
-        device = torch.empty(0, device=torch.cuda.current_device()).device
+    def _sample(self, entries: list[Entry], device: torch.device) -> None:
         weights = Probe.of_weights(entries, self._step, device)
         gradients = Probe.of_gradients(entries, self._step, device)
         rows = np.zeros(len(entries), _ROW)
@@ -71,7 +78,7 @@ class Look:
     def judge_gradients(self) -> list[Note]:
         """After the last reduction."""
         reductions: list[Sync] = []
-        with self._attempt(), torch.no_grad():
+        with self._attempt(), _only_reading():
             reductions = self._after_reductions()
         if len(reductions) < len(self._entries):
             self._entries, self._rows = [], self._rows[:0]
@@ -124,6 +131,12 @@ class Look:
         ]
 
     def _judge_among(self, peers: Peers, rows: list[int], reductions: list[Sync]) -> None:
+        if not peers.hold_copies:  # most parameters are shards by their layer, and need not travel
+            shards = [row for row in rows if self._entries[row].is_shard]
+            rows = [row for row in rows if not self._entries[row].is_shard]
+            self._notes += tensor_parallel.judge_shards(
+                ((self._entries[row], reductions[row]) for row in shards), self._memory
+            )
         gathered = peers.gather(self._rows[rows])
         with self._attempt():
             entries = [self._entries[row] for row in rows]
@@ -153,7 +166,7 @@ class Look:
         """Once the optimizer has its gradients."""
         rows = np.zeros(len(self._entries), norm.ROW)
         rows["id"] = self._rows
-        with self._attempt():
+        with self._attempt(), _only_reading():
             counted = norm.counted_by(optimizer)
             found = [counted.get(id(entry.parameter)) for entry in self._entries]
             rows["is_held"] = [each is not None for each in found]

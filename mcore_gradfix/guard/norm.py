@@ -61,9 +61,11 @@ def judge(
         entries, *(column.tolist() for column in columns), strict=True
     ):
         kind = Kind.SHARD if ranks == 1 else memory.kinds.get(entry.key)
-        if not is_everywhere or kind is Kind.UNKNOWABLE or not (held or entry.kept):
+        if not is_everywhere:
+            yield entry.note(Cause.NOT_ON_ALL_RANKS)
+        elif kind is Kind.UNKNOWABLE or not (held or entry.kept):
             continue  # said already, or another DP rank has it
-        if held < ranks:
+        elif held < ranks:
             yield entry.note(Cause.NOT_OPTIMIZED, "the optimizer has no gradient for them")
         elif not counted and entry.is_tied:
             continue  # another stage's turn

@@ -1,6 +1,6 @@
 """Hold each gradient, complete or partial, against what the TP reduction did with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,10 +67,16 @@ def judge(
             elif cause:
                 yield entry.note(cause, measure=facts.spread)
         if kind is Kind.SHARD:
-            if facts.reduction is not Sync.NONE:
-                yield entry.note(Cause.SHARDS_REDUCED)
+            yield from judge_shards([(entry, facts.reduction)], memory)
         elif kind is not Kind.UNKNOWABLE:
             yield from _judge_reduction(facts, peers, memory, judged)
+
+
+def judge_shards(shards: Iterable[tuple[Entry, Sync]], memory: Memory) -> Iterator[Note]:
+    for entry, reduction in shards:
+        memory.kinds[entry.key] = Kind.SHARD
+        if reduction is not Sync.NONE:
+            yield entry.note(Cause.SHARDS_REDUCED)
 
 
 def _facts(
@@ -108,23 +114,23 @@ def _differs(column: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _classify(facts: _Facts, peers: Peers) -> tuple[Kind | None, Cause | None]:
-    """Shard or replica? The layer knows best, then the values. Megatron's tag comes last."""
+    """Shard or replica? The layer knows best, then the values, and last Megatron's tag."""
     entry = facts.entry
-    is_shard = False if peers.hold_copies else entry.is_shard
-    if is_shard or facts.sizes_differ:
+    is_copy = peers.hold_copies or entry.is_shard is False
+    if facts.sizes_differ:
         return Kind.SHARD, None
     is_tagged = getattr(entry.parameter, "tensor_model_parallel", False)
     is_reduced = facts.reduction is not Sync.NONE
     gradient = None if facts.ranges_differ else facts.gradient
     is_complete = gradient is Gradient.COMPLETE and not facts.is_weak
     if facts.weights_differ:
-        if is_shard is False or (is_reduced and not is_tagged and not entry.in_experts):
+        if is_copy or (is_reduced and not is_tagged and not entry.in_experts):
             return Kind.REPLICA, Cause.WEIGHTS_DIFFER
         # Kernels that are not deterministic move replicas apart, but keep their gradients close.
         has_drifted = not is_tagged and (is_complete or gradient is Gradient.CLOSE)
         return Kind.REPLICA if has_drifted else Kind.SHARD, None
 
-    if is_shard is False or is_reduced or is_complete:
+    if is_copy or is_reduced or is_complete:
         return Kind.REPLICA, None
     if not is_tagged and (facts.weights_vary or has_policy(entry.parameter)):
         return Kind.REPLICA, None
