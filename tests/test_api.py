@@ -26,7 +26,8 @@ def states(found):
 
 
 def test_apply_and_status_import_no_framework_and_none_of_the_cpu_stack():
-    code = "import sys, mcore_gradfix as g; g.apply(); g.apply(); g.revert(); print(*sys.modules)"
+    code = "import sys, mcore_gradfix as g; g.apply(); g.apply(guard='warn', sync={'*': 'sum'}); "
+    code += "g.guard_report(); g.revert(); print(*sys.modules)"
     done = run_python(code)
     imported = set(done.stdout.split())
     assert not imported & {*FRAMEWORKS, "mcore_gradfix.cpu", "mcore_gradfix.check"}
@@ -88,6 +89,13 @@ def test_an_unknown_name_is_an_error_that_lists_the_known_ones_and_changes_nothi
         ({"average_in_collective": "false"}, TypeError, "True, False or None"),
         ({"strict": "0"}, TypeError, "True or False"),
         ({"skip": True}, TypeError, "a patch name or a list"),
+        ({"guard": True}, ValueError, "'warn', 'raise' or None, not True"),
+        ({"guard_every": 10}, ValueError, "needs the guard"),
+        ({"guard": "warn", "guard_every": 0}, ValueError, "at least 1"),
+        ({"guard": "warn", "guard_every": "10"}, TypeError, "a number of steps"),
+        ({"sync": "*.weight"}, TypeError, "must be a dict"),
+        ({"sync": {"": "sum"}}, TypeError, "a pattern of parameter names"),
+        ({"sync": {"*": "mean"}}, ValueError, "one of sum, average, none, not 'mean'"),
     ],
 )
 def test_bad_arguments(arguments, error, message):

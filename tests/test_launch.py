@@ -1,5 +1,7 @@
 """The variable, `mcore-gradfix run` and the plugins, in real processes."""
 
+import argparse
+import inspect
 import json
 import os
 import signal
@@ -9,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import mcore_gradfix
+from mcore_gradfix.launch import run as run_command
 from mcore_gradfix.launch.variables import read_arguments
 from tests.support import run, run_python
 
@@ -45,14 +49,25 @@ def test_the_variable_applies_at_start_up(variables, state):
 
 def test_every_argument_has_a_variable():
     values = {"ONLY": "a,b", "SKIP": "c d", "ENABLE": "e", "STRICT": "yes"}
+    values |= {"GUARD": "Raise", "GUARD_EVERY": " 500", "SYNC": "*.a=sum, *=none,*.a=Average"}
     environment = {f"MCORE_GRADFIX_{name}": value for name, value in values.items()}
-    assert read_arguments({**environment, "MCORE_GRADFIX_AVERAGE_IN_COLLECTIVE": "0"}) == {
+    found = read_arguments({**environment, "MCORE_GRADFIX_AVERAGE_IN_COLLECTIVE": "0"})
+    assert found.keys() == inspect.signature(mcore_gradfix.apply).parameters.keys()
+    assert list(found.pop("sync").items()) == [("*", "none"), ("*.a", "average")]
+    assert found == {
         "only": ["a", "b"],
         "skip": ["c", "d"],
         "enable": ["e"],
         "strict": True,
         "average_in_collective": False,
+        "guard": "raise",
+        "guard_every": 500,
     }
+
+
+def test_one_variable_turns_the_guard_off():
+    environment = {"MCORE_GRADFIX_GUARD": "off", "MCORE_GRADFIX_GUARD_EVERY": "5"}
+    assert read_arguments(environment) == {"guard": None}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +77,9 @@ def test_every_argument_has_a_variable():
         ({**ON, "_STRCT": "1"}, "unknown variable 'MCORE_GRADFIX_STRCT'"),
         ({**ON, "_STRICT": "2"}, "MCORE_GRADFIX_STRICT must be one of"),
         ({**ON, "_SKIP": "ple"}, "unknown patch 'ple'"),
+        ({**ON, "_GUARD": "1"}, "MCORE_GRADFIX_GUARD must be one of warn, raise, off"),
+        ({**ON, "_GUARD": "warn", "_GUARD_EVERY": "1e3"}, "must be a number of steps"),
+        ({**ON, "_SYNC": "*.weight"}, "MCORE_GRADFIX_SYNC must hold rules such as"),
     ],
 )
 def test_a_mistyped_variable_stops_the_process_with_one_line(variables, message):
@@ -96,6 +114,17 @@ def test_run_keeps_the_arguments_and_the_exit_code():
 def test_run_passes_its_options_on():
     options = ("--skip", "ple_tp_average", "--skip=lora_tp_sync", "--average-in-collective=false")
     assert run(COMMAND, "run", *options, "--", sys.executable, "-c", STATE).stdout == "off\n"
+
+
+def test_run_has_a_flag_for_the_guard_and_for_sync(monkeypatch):
+    monkeypatch.setattr(run_command, "become", lambda command, options: (command, options))
+    run_command.add_arguments(parser := argparse.ArgumentParser())
+    flags = "--guard raise --guard-every 50 --sync *.a=sum --sync b=none -- train --guard"
+    arguments = parser.parse_args(flags.split())
+    assert arguments.action(arguments) == (
+        ["train", "--guard"],
+        {"guard": "raise", "guard_every": "50", "sync": "*.a=sum,b=none"},
+    )
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGPIPE])

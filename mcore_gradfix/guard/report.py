@@ -54,7 +54,7 @@ class Unjudged:
 
 @dataclass(frozen=True)
 class GuardReport:
-    """It is the same on all the ranks of a model."""
+    """It is the same on all the ranks of a model, if they are set up alike."""
 
     steps: tuple[int, ...] = ()
     """The steps that the guard has looked at. With none, no findings means nothing."""

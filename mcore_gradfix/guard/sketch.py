@@ -70,11 +70,11 @@ def _view(
         return None, 0
     if type(tensor) not in _PLAIN or tensor.device != device or not tensor.is_contiguous():
         return None, -1
-    length = len(span)
-    if length < size:
-        tensor = tensor.view(-1)[span.start :] if not is_table else tensor
     if is_table:
         return _table_view(tensor, span, step)
+    if span.start:
+        tensor = tensor.view(-1)[span.start :]
+    length = len(span)
     count = min(length, WIDTH)
     return tensor.as_strided((count,), (_stride(length, size, step),)), count
 

@@ -89,7 +89,7 @@ class Overrides:
         if not are_whole_chunks(model):
             return
         if self._checked != context.options.sync:
-            self._require_matches(context, model[0])
+            self._require_matches(context, model[0], config)
             self._checked = context.options.sync
         if not config.sequence_parallel and not megatron_sums_without_sp():
             left_out = {chunk: self._summed_only_under_sp(chunk, config) for chunk in model}
@@ -103,12 +103,16 @@ class Overrides:
             and not sync.is_summed_by_name(name, config)
         ]
 
-    def _require_matches(self, context: Context, chunk: Any) -> None:
+    def _require_matches(self, context: Context, chunk: Any, config: Any) -> None:
         """Only now are all the chunks built. A pattern may match on another stage alone."""
+        from megatron.core import parallel_state
+
         from .exchange import union
 
         matched, stages = self._matched, getattr(chunk, "pp_group", None)
-        if stages is not None and stages.size() > 1:
+        if config.pipeline_model_parallel_size > 1:
+            if not hasattr(stages, "size"):  # FSDP's wrappers do not keep it
+                stages = parallel_state.get_pipeline_model_parallel_group()
             if difference := agreement.roll_call():
                 context.warn(f"patterns cannot be checked against other stages: {difference}")
                 return

@@ -7,7 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, GuardReport
@@ -22,6 +29,7 @@ from .toy import (
     SOUND,
     SUM,
     TP2,
+    Model,
     Toy,
     Weight,
     agreed,
@@ -233,6 +241,43 @@ def test_a_wrapper_that_it_cannot_read_is_said_aloud(capfd):
     assert (report.steps, report.findings) == ((), ())
     assert "the whole model, since it is not in Megatron's Distrib" in report.unjudged[0].why
     assert capfd.readouterr().err.count("guard: not judging this model") == 1
+
+
+def test_it_keeps_out_of_a_cuda_graph():
+    def work():
+        guard("raise")
+        toy = Toy(FAULTY)
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
+            toy.backward()
+        return mcore_gradfix.guard_report()
+
+    report = agreed(work)
+    assert report.steps == ()
+    assert "captured in a CUDA graph" in report.unjudged[0].why
+
+
+@pytest.mark.usefixtures("short_wait")
+def test_ranks_outside_the_model_are_neither_awaited_nor_blamed():
+    def work():
+        TP2.initialize()
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        alone = [dist.new_group([each]) for each in range(4)][rank()]
+        if rank() >= 2:
+            return None
+        for name in vars(groups):
+            if "dp" in name:
+                setattr(groups, name, alone)
+        guard("raise")
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=4, **TP2.config)
+        ddp = DistributedDataParallel(
+            config, DistributedDataParallelConfig(), Model(config, FAULTY), pg_collection=groups
+        )
+        finalize_model_grads([ddp], pg_collection=groups)
+        return mcore_gradfix.guard_report()
+
+    report = run_ranks(work, 4, timeout=60)[0]
+    assert report.findings == ()
+    assert "it spans a part of the job" in report.unjudged[0].why
 
 
 def test_a_weight_that_it_cannot_read_is_listed():

@@ -138,7 +138,6 @@ def test_a_policy_that_cannot_be_right_is_refused():
                 mcore_gradfix.apply(sync=rules)
                 Toy(weights, qk_layernorm=True).train()
             messages.append(str(raised.value))
-            del raised  # and with it the model
         return messages
 
     shard, by_name, missing = agreed(work)

@@ -75,10 +75,8 @@ def test_every_fault_is_named_and_a_patched_bf16_job_is_found_sound(model, lora,
     in_bf16 = language_model_job(config, lora, **overrides, **BF16_WITH_DROPOUT)
 
     def work():
-        unpatched = name_the_faults(job, layout, reference.weights)
-        mcore_gradfix.revert()
         train_in_bf16(in_bf16, layout, reference.weights)
-        return unpatched
+        return name_the_faults(job, layout, reference.weights)
 
     steps, reports, retagged = zip(*run_ranks(work, layout.world_size), strict=True)
     (report,) = set(reports)
