@@ -21,7 +21,7 @@ from .grid import Grid
 from .inventory import Entry, trainable
 from .memory import Memory
 from .patterns import with_patterns
-from .sketch import WIDTH, Probe
+from .sketch import WIDTH, Probe, is_readable
 from .table import Peers, ids_of
 
 _ROW = np.dtype(
@@ -40,6 +40,10 @@ def _only_reading() -> Iterator[None]:
         yield
 
 
+def _has_peers(group: Any) -> bool:
+    return group is not None and group.size() > 1
+
+
 class Look:
     """Made just before the TP reduction."""
 
@@ -48,7 +52,7 @@ class Look:
         self._notes: list[Note] = []
         self._entries: list[Entry] = []
         self._rows: NDArray[Any] = np.zeros(0, _ROW)
-        self._gradients: Probe | None = None
+        self._gradients: list[Probe] = []
         device = torch.empty(0, device=torch.cuda.current_device()).device
         with self._attempt(), _only_reading():
             self._sample(trainable(model, grid), device)
@@ -61,19 +65,41 @@ class Look:
             self._notes.append(Note(Cause.FAILED.name, detail=repr(error)[:300]))
 
     def _sample(self, entries: list[Entry], device: torch.device) -> None:
-        weights = Probe.of_weights(entries, self._step, device)
-        gradients = Probe.of_gradients(entries, self._step, device)
+        """Only what will be compared is read: most parameters are shards, with no TP replica."""
+        weights, early, late = [], [], []
+        has_tp_peers = self.grid.tp.size() > 1 or self.grid.expert_tp is not None
+        has_dp_peers = [_has_peers(group) for group in (self.grid.dp, self.grid.expert_dp)]
+        for row, entry in enumerate(entries):
+            over_tp = has_tp_peers and (not entry.is_shard or self._may_be_misplaced(entry))
+            over_dp = has_dp_peers[entry.in_expert_group]
+            if over_tp or over_dp or entry.is_tied:
+                if is_readable(entry.parameter, device):
+                    weights.append(row)
+                else:
+                    self._notes.append(entry.note(Cause.UNREADABLE, "weights are"))
+            if entry.gradient is None:
+                continue
+            if not is_readable(entry.gradient, device):
+                self._notes.append(entry.note(Cause.UNREADABLE, "gradient is"))
+                entry.gradient = None
+            elif over_tp:
+                early.append(row)
+            elif entry.is_tied or (over_dp and not entry.is_scattered):
+                late.append(row)
+
         rows = np.zeros(len(entries), _ROW)
         rows["id"], rows["size"] = ids_of(entries), [entry.size for entry in entries]
         rows["start"] = [entry.kept.start for entry in entries]
         rows["stop"] = [entry.kept.stop for entry in entries]
-        rows["weights"], rows["weight_count"] = weights.read(), weights.counts
-        if self.grid.tp.size() > 1 or self.grid.expert_tp is not None:
-            rows["before"] = gradients.read()
-        for what, probe in (("weights are", weights), ("gradient is", gradients)):
-            unreadable = np.flatnonzero(probe.counts < 0)
-            self._notes += [entries[row].note(Cause.UNREADABLE, what) for row in unreadable]
-        self._entries, self._rows, self._gradients = entries, rows, gradients
+        probe = Probe.of_weights(entries, weights, self._step)
+        probe.read_into(rows["weights"])
+        rows["weight_count"][probe.rows] = probe.counts
+        probes = [Probe.of_gradients(entries, each, self._step) for each in (early, late)]
+        probes[0].read_into(rows["before"])
+        self._entries, self._rows, self._gradients = entries, rows, probes
+
+    def _may_be_misplaced(self, entry: Entry) -> bool:
+        return entry.in_experts and not entry.in_expert_group and bool(self.grid.expert_stride)
 
     def judge_gradients(self) -> list[Note]:
         """After the last reduction."""
@@ -93,13 +119,11 @@ class Look:
         return notes + self._memory.lasting
 
     def _after_reductions(self) -> list[Sync]:
-        gradients, self._gradients = self._gradients, None
-        if gradients is None:
-            return []
-        self._rows["after"] = gradients.read()
-        readable = np.flatnonzero(gradients.counts >= 0).tolist()
-        present = [self._entries[row] for row in readable]
-        self._notes += aliasing.judge([e for e in present if e.gradient is not None and e.size])
+        while self._gradients:
+            self._gradients.pop().read_into(self._rows["after"])
+        self._notes += aliasing.judge(
+            [e for e in self._entries if e.gradient is not None and e.size]
+        )
         # Only now, since patches set tags inside the reduction.
         heeds = megatron_sums_without_sp()
         reduces = self.grid.tp.size() > 1
@@ -119,7 +143,7 @@ class Look:
         for row, (entry, reduction) in enumerate(zip(self._entries, reductions, strict=True)):
             if reduction is Sync.NONE and entry.in_expert_group:
                 experts.append(row)
-            elif reduction is Sync.NONE and entry.in_experts and stride:
+            elif reduction is Sync.NONE and self._may_be_misplaced(entry):
                 misplaced.append(row)
             else:
                 dense.append(row)
@@ -131,7 +155,7 @@ class Look:
         ]
 
     def _judge_among(self, peers: Peers, rows: list[int], reductions: list[Sync]) -> None:
-        if not peers.hold_copies:  # most parameters are shards by their layer, and need not travel
+        if not peers.hold_copies:  # shards by their layer need not travel
             shards = [row for row in rows if self._entries[row].is_shard]
             rows = [row for row in rows if not self._entries[row].is_shard]
             self._notes += tensor_parallel.judge_shards(

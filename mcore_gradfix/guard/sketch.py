@@ -6,7 +6,7 @@ random number is drawn.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,58 +25,52 @@ Samples = NDArray[np.float32]
 
 
 class Probe:
-    """Views into one tensor for each entry. They copy nothing, and can be read again."""
+    """Views into some entries' tensors. They copy nothing, and can be read again."""
 
-    def __init__(self, views: Sequence[Tensor | None], counts: Sequence[int]) -> None:
-        self._views = [view for view in views if view is not None]
-        self._folded = [row for row, view in enumerate(self._views) if view.dim() == 2]
-        self.counts = np.array(counts, np.int64)
-        """How many samples each has, or -1 if it cannot be read."""
-
-    @classmethod
-    def of_weights(cls, entries: Sequence[Entry], step: int, device: torch.device) -> "Probe":
-        spans = ((each.parameter, each.size, range(each.size), False) for each in entries)
-        return cls._of([_view(*span, step, device) for span in spans])
+    def __init__(self, views: dict[int, tuple[Tensor, int]]) -> None:
+        self.rows = list(views)
+        self.counts = np.array([count for _, count in views.values()], np.int64)
+        self._views = [view for view, _ in views.values()]
+        self._folded = [place for place, view in enumerate(self._views) if view.dim() == 2]
 
     @classmethod
-    def of_gradients(cls, entries: Sequence[Entry], step: int, device: torch.device) -> "Probe":
-        spans = ((each.gradient, each.size, each.kept, each.is_table) for each in entries)
-        return cls._of([_view(*span, step, device) for span in spans])
+    def of_weights(cls, entries: Sequence[Entry], rows: Iterable[int], step: int) -> "Probe":
+        chosen = ((row, entries[row]) for row in rows)
+        return cls({row: _view(e.parameter, e.size, range(e.size), step) for row, e in chosen})
 
     @classmethod
-    def _of(cls, found: list[tuple[Tensor | None, int]]) -> "Probe":
-        return cls([view for view, _ in found], [count for _, count in found])
+    def of_gradients(cls, entries: Sequence[Entry], rows: Iterable[int], step: int) -> "Probe":
+        views = {}
+        for row in rows:
+            entry = entries[row]
+            if entry.kept and entry.is_table:
+                views[row] = _table_view(entry.gradient, entry.kept, step)
+            elif entry.kept:
+                views[row] = _view(entry.gradient, entry.size, entry.kept, step)
+        return cls(views)
 
-    def read(self) -> Samples:
-        """A row for each entry, padded with zeros."""
-        samples = np.zeros((len(self.counts), WIDTH), np.float32)
+    def read_into(self, table: Samples) -> None:
+        """`table` has a row for each entry. A tensor with few elements is padded with zeros."""
+        if not self.rows:
+            return
         parts = list(self._views)
-        for row in self._folded:
+        for place in self._folded:
             # Copied first: the order of a sum, and so its last bit, depends on the alignment.
-            parts[row] = parts[row].to(torch.float32, copy=True).sum(0)
-        if parts:
-            samples[self.filled] = torch.cat(parts).float().cpu().numpy()
-        return samples
-
-    @property
-    def filled(self) -> NDArray[np.bool_]:
-        return np.arange(WIDTH) < self.counts[:, None]
+            parts[place] = parts[place].to(torch.float32, copy=True).sum(0)
+        samples = np.zeros((len(parts), WIDTH), np.float32)
+        samples[np.arange(WIDTH) < self.counts[:, None]] = torch.cat(parts).float().cpu().numpy()
+        table[self.rows] = samples
 
 
-def _view(
-    tensor: Any, size: int, span: range, is_table: bool, step: int, device: torch.device
-) -> tuple[Tensor | None, int]:
-    if tensor is None or not span:
-        return None, 0
-    if type(tensor) not in _PLAIN or tensor.device != device or not tensor.is_contiguous():
-        return None, -1
-    if is_table:
-        return _table_view(tensor, span, step)
+def is_readable(tensor: Any, device: torch.device) -> bool:
+    return type(tensor) in _PLAIN and tensor.device == device and tensor.is_contiguous()
+
+
+def _view(tensor: Tensor, size: int, span: range, step: int) -> tuple[Tensor, int]:
     if span.start:
         tensor = tensor.view(-1)[span.start :]
-    length = len(span)
-    count = min(length, WIDTH)
-    return tensor.as_strided((count,), (_stride(length, size, step),)), count
+    count = min(len(span), WIDTH)
+    return tensor.as_strided((count,), (_stride(len(span), size, step),)), count
 
 
 def _table_view(table: Tensor, span: range, step: int) -> tuple[Tensor, int]:

@@ -57,14 +57,15 @@ class Overrides:
         from megatron.core.utils import get_model_config
 
         config = get_model_config(model)
-        for name, parameter, _, is_shard, _ in placed_parameters(unwrapped(model)):
+        experts_differ = config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1
+        for name, parameter, _, is_shard, in_experts in placed_parameters(unwrapped(model)):
             rules = [rule for rule in context.options.sync if fnmatchcase(name, rule[0])]
             if not rules:
                 continue
             self._matched.update(pattern for pattern, _ in rules)
             pattern, policy = rules[-1]
             if config.tensor_model_parallel_size > 1:
-                if policy is not Sync.NONE and is_shard:
+                if policy is not Sync.NONE and (is_shard or (in_experts and experts_differ)):
                     raise ValueError(
                         f"the sync pattern {pattern!r} matches {name!r}, which is a shard: "
                         "reducing it would mix the gradients of different weights"

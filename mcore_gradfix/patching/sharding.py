@@ -35,13 +35,13 @@ def placed_parameters(model: Any) -> Iterator[tuple[str, Any, Any, bool | None, 
         if "base_layer" in children:
             on_replica = _is_sharded(children["base_layer"], "weight") is False
         for name, child in reversed(children.items()):
-            if child is not None:
+            if child is not None and (child._parameters or child._modules):
                 is_routed = name == "experts" and hasattr(module, "token_dispatcher")
                 pending.append((f"{prefix}{name}.", child, in_experts or is_routed, on_replica))
 
 
 def _is_sharded(module: Any, attribute: str) -> bool | None:
-    sharded, is_te_linear = _kind(type(module))
+    sharded, is_te_linear = _kind(module.__class__)
     if not sharded and not is_te_linear:
         return None
     fields = vars(module)

@@ -10,6 +10,7 @@ from torch import nn
 import mcore_gradfix
 from mcore_gradfix import GuardReport
 from mcore_gradfix.check.layout import Layout
+from tests.patches.megatron_core.gpt import MOE
 
 from .gpt import builder
 from .toy import (
@@ -123,6 +124,19 @@ def test_a_pattern_must_match_on_some_stage_or_every_rank_raises():
         return str(raised.value).partition(".")[0]
 
     assert agreed(work, layout) == "no parameter matches the sync pattern 'stage1'"
+
+
+def test_experts_that_differ_between_ranks_are_not_reduced_together():
+    layout = Layout(2, True, ep=2)
+    build = builder(layout, **MOE, add_bias_linear=False)
+
+    def work():
+        mcore_gradfix.apply(sync={"*.experts.*": "average"})
+        with pytest.raises(ValueError) as raised:
+            build()
+        return str(raised.value)
+
+    assert "which is a shard" in agreed(work)
 
 
 def test_a_policy_that_cannot_be_right_is_refused():
