@@ -30,14 +30,14 @@ def install() -> None:
 
         gpu_packages.hide()
 
-        from . import collectives, device, gated_delta_net, te_attention, te_extension
+        from . import collectives, device, model_kernels, te_attention, te_extension
         from .kernels import weight_gradient
 
         device.install()
         collectives.install()
         te_extension.install()
         te_attention.install()
-        gated_delta_net.install()
+        model_kernels.install()
         sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
 
 

@@ -1,4 +1,4 @@
-"""Hand the kernels of gated delta net models, and of their sparse attention, to their users.
+"""Hand the kernels of linear and sparse attention to the modules that use them.
 
 A module named `fla` would be picked up by transformers too, which has to stay an independent
 reference.
@@ -8,7 +8,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from .kernels import linear_attention, sparse_attention
+from .kernels import hadamard, linear_attention, sparse_attention
 
 _USERS = (
     "megatron.core.ssm.gated_delta_net",
@@ -24,6 +24,9 @@ def install() -> None:
     register_post_import_hook(
         _supply_sparse_attention, "mcore_bridge.model.modules.kernels.qsa_block_sparse_attn"
     )
+    register_post_import_hook(
+        _supply_hadamard, "megatron.core.transformer.experimental_attention_variant.dsa"
+    )
 
 
 def _supply_gated_delta_rule(module: ModuleType) -> None:
@@ -33,6 +36,10 @@ def _supply_gated_delta_rule(module: ModuleType) -> None:
         causal_conv1d=linear_attention.causal_conv1d,
         chunk_gated_delta_rule=linear_attention.chunk_gated_delta_rule,
     )
+
+
+def _supply_hadamard(module: ModuleType) -> None:
+    vars(module).update(rotate_activation=hadamard.rotate_activation)
 
 
 def _supply_simple_gla(module: ModuleType) -> None:
