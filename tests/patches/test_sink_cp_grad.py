@@ -1,0 +1,57 @@
+import sys
+
+import pytest
+from megatron.core.models.gpt import GPTModel
+
+import mcore_gradfix
+from mcore_gradfix.check import Layout
+from mcore_gradfix.check.batches import Batches
+from mcore_gradfix.check.step import Job
+from mcore_gradfix.cpu import run_ranks
+
+from .megatron_core.gpt import gpt_config, te_layer
+from .runs import endings, patched, unpatched
+
+NAME = "sink_cp_grad"
+MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
+
+
+def job(softmax_type):
+    batches = Batches(64, layout=Layout(cp=4))
+
+    def build(layout):
+        config = gpt_config(layout, softmax_type=softmax_type, cp_comm_type="a2a")
+        return GPTModel(config, te_layer(config), 64, 16, position_embedding_type="rope")
+
+    def token_losses(model, number):
+        batch = batches.on_this_rank(number)
+        return model(batch.input_ids, batch.position_ids, None, labels=batch.labels)[
+            batch.loss_mask
+        ]
+
+    return Job(build, token_losses)
+
+
+SINKS, NO_SINKS = job("learnable"), job("vanilla")
+
+
+@pytest.mark.parametrize("cp", [2, 4])
+def test_sinks_are_counted_cp_times_unless_patched(cp):
+    wrong = unpatched(SINKS, Layout(cp=cp)).wrong
+    assert endings(wrong, 1) == {"softmax_offset"}
+    assert [found.ratio for found in wrong.values()] == pytest.approx([cp], rel=1e-4)
+    assert not patched(SINKS, Layout(cp=cp), only=NAME).wrong
+
+
+def test_nothing_changes_without_sinks():
+    assert patched(NO_SINKS, Layout(cp=2), only=NAME).is_identical_to(
+        unpatched(NO_SINKS, Layout(cp=2))
+    )
+
+
+def test_a_release_that_does_not_gather_is_left_alone():
+    def work():
+        sys.modules[MODULE].flash_attn_a2a_communicate_softmax_offset = lambda tensor: tensor
+        return mcore_gradfix.apply(only=NAME, strict=True)[NAME].state
+
+    assert run_ranks(work, 1) == [mcore_gradfix.State.NOT_NEEDED]
