@@ -42,6 +42,15 @@ _VISION = {
 _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "qwen3": {**_DECODER, "head_dim": 16, "intermediate_size": 48},
     "qwen3_moe": _QWEN_MOE,
+    "qwen3_vl": {
+        "text_config": {
+            **_DECODER,
+            "head_dim": 8,
+            "intermediate_size": 48,
+            "rope_parameters": {**_MULTIMODAL_ROPE, "partial_rotary_factor": 1.0},
+        },
+        "vision_config": _VISION,
+    },
     "qwen3_5": {
         "text_config": {
             **_DECODER,

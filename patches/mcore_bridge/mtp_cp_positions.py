@@ -28,6 +28,7 @@ def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: A
         return wrapped(layer, *args, **kwargs)
 
     import torch
+
     from mcore_bridge.utils import reconstruct_tensor_cp, split_cp_inputs
 
     table = kwargs.get(_TABLE)

@@ -1,0 +1,83 @@
+"""Two faults of mcore-bridge's MTP layer, each shown with only its own patch left out."""
+
+import functools
+
+import pytest
+import torch
+from mcore_bridge.model.modules import mtp_layer
+from mcore_bridge.utils import split_cp_inputs
+from megatron.core import parallel_state, tensor_parallel
+
+import mcore_gradfix
+from mcore_gradfix.check import Layout
+from mcore_gradfix.check.batches import Batches
+from mcore_gradfix.check.language_model import language_model_job
+from mcore_gradfix.check.tiny import tiny_config
+from mcore_gradfix.cpu import run_ranks
+
+from ..runs import endings, patched, unpatched
+
+GRADIENT, POSITIONS = "mtp_cp_embedding_grad", "mtp_cp_positions"
+CP2 = Layout(cp=2)
+
+
+@functools.cache
+def job(model_type, packed):
+    batches = Batches(128, packed, CP2)
+    return language_model_job(tiny_config(model_type), batches=batches, mtp_num_layers=2)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+def test_a_multimodal_model_has_both_faults(packed):
+    multimodal = job("qwen3_vl", packed)
+    lost = patched(multimodal, CP2, skip=GRADIENT).wrong
+    assert endings(lost, 2) == {"word_embeddings.weight"}
+    assert any("mtp" in name for name in patched(multimodal, CP2, skip=POSITIONS).wrong)
+    assert not patched(multimodal, CP2).wrong
+
+
+def test_a_text_model_has_wrong_positions_on_padded_batches_only():
+    assert patched(job("qwen3", False), CP2, skip=POSITIONS).wrong
+    assert not patched(job("qwen3", False), CP2).wrong
+    packed = job("qwen3", True)
+    both = [GRADIENT, POSITIONS]
+    assert patched(packed, CP2, only=both).is_identical_to(unpatched(packed, CP2))
+
+
+def test_nothing_changes_without_cp():
+    multimodal, layout = job("qwen3_vl", True), Layout(tp=2, sp=True)
+    after = patched(multimodal, layout, only=[GRADIENT, POSITIONS])
+    assert after.is_identical_to(unpatched(multimodal, layout))
+
+
+def test_a_shift_that_has_a_backward_pass_is_not_corrected_twice():
+    """No release has the fix, so one is made from a gather that autograd sees."""
+    whole, weights = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
+
+    def fixed_upstream(tensor, shifts=-1, dims=-1, cp_group=None, packed_seq_params=None):
+        parts = tensor_parallel.gather_from_sequence_parallel_region(tensor.T, group=cp_group)
+        in_order = torch.cat([parts.chunk(4)[chunk] for chunk in (0, 2, 3, 1)]).T
+        shifted = split_cp_inputs(torch.nn.functional.pad(in_order[:, 1:], (0, 1)), None, -1)
+        return shifted, shifted.sum()
+
+    def work():
+        CP2.initialize()
+        mtp_layer.roll_tensor = fixed_upstream
+        mcore_gradfix.apply(only=GRADIENT, strict=True)
+        own = split_cp_inputs(whole, None, -1).requires_grad_()
+        shifted, _ = mtp_layer.roll_tensor(
+            own, cp_group=parallel_state.get_context_parallel_group()
+        )
+        shifted.backward(split_cp_inputs(weights, None, -1))
+        expected = torch.nn.functional.pad(weights[:, :-1], (1, 0))
+        return own.grad.equal(split_cp_inputs(expected, None, -1))
+
+    assert all(run_ranks(work, 2))
+
+
+def test_a_layer_that_does_not_roll_the_table_is_left_alone():
+    def work():
+        mtp_layer.MultiTokenPredictionLayer.forward = lambda layer, **inputs: inputs
+        return mcore_gradfix.apply(only=POSITIONS, strict=True)[POSITIONS].state
+
+    assert run_ranks(work, 1) == [mcore_gradfix.State.NOT_NEEDED]
