@@ -3,16 +3,20 @@
 import sys
 import typing
 import warnings
+from typing import Any
 
 import typing_extensions
 
 
-def backfill():
+def backfill() -> None:
     if sys.version_info >= (3, 12):
         return
     warn = warnings.warn
 
-    def warn_without_prefixes(message, category=None, stacklevel=1, source=None, **_):
+    def warn_without_prefixes(
+        message: Any, category: Any = None, stacklevel: int = 1, source: Any = None, **_: Any
+    ) -> None:
         warn(message, category, stacklevel + 1, source)
 
-    typing.override, warnings.warn = typing_extensions.override, warn_without_prefixes
+    vars(typing).update(override=typing_extensions.override)
+    vars(warnings).update(warn=warn_without_prefixes)

@@ -7,13 +7,17 @@ which gives them Megatron's names and layout.
 import copy
 import dataclasses
 import itertools
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 from torch import Tensor
 
+from .. import status
 from .batches import IGNORED, Batches
 from .configs.fields import LANGUAGE_SIDE
 from .diagnosis import NORM, Judge
@@ -23,15 +27,18 @@ from .layout import Layout
 from .options import Options
 from .report import Row
 from .rounding import nudged, tolerances
-from .rows import fold
-from .runs import run
-from .shards import load_shards, parameters_by_global_name, random_weights
+from .rows import Measures, fold
+from .runs import leaving_out, patches_that_acted, run
+from .shards import load_shards, parameters_by_global_name, random_weight, random_weights
 from .step import Job, Step, Trainer
 
-LEFT_OUT = "against transformers: LoRA, auxiliary losses, MTP and bf16"
 # Loading adds a constant to some norms, which would swamp a small gradient.
 _GAIN = 2.0**16
-_TOWER_DEPTHS = ("depth", "num_hidden_layers", "encoder_layers")
+_TOWER_SIZES = {
+    r"depth|num_hidden_layers|encoder_layers": 1,
+    r"num_(attention_)?heads|encoder_attention_heads": 2,
+    r"\w*(hidden_size|intermediate_size|embed_dim|ffn_dim|output_dim|input_dim)|d_model": 32,
+}
 
 
 def against_transformers(
@@ -45,24 +52,30 @@ def against_transformers(
         None,
         options,
     )
-    patches = None if options.unpatched else options.patches
-    title = "the run from transformers' weights"
-    ((expected, found, again),) = run(title, lambda: _in_megatron(job, folder), 1, patches, options)
 
-    reference = dataclasses.replace(found, loss=loss, grads=expected)
-    measures = Judge(reference, tolerances(found, again), Layout(), 1).measure([found])
-    del measures[NORM]
-    rows = fold(measures, None, {}) if options.unpatched else fold(None, measures, {})
-    return tuple(rows.values())
+    def measure(patches: Mapping[str, Any] | None) -> tuple[Measures, list[str]]:
+        title = "the run from transformers' weights"
+        ((expected, found, again, acted),) = run(
+            title, lambda: _in_megatron(job, folder), 1, patches, options
+        )
+        reference = dataclasses.replace(found, loss=loss, grads=expected)
+        measures = Judge(reference, tolerances(found, again), Layout(), 1).measure([found])
+        del measures[NORM]
+        return measures, acted
+
+    patched, acted = measure(options.patches)
+    unpatched = measure(None)[0]
+    is_affected = any(patched[name].ok and not found.ok for name, found in unpatched.items())
+    without = {p: measure(leaving_out(p, options.patches))[0] for p in acted if is_affected}
+    return tuple(fold(unpatched, patched, without).values())
 
 
 def _in_transformers(hf_config: Any, batches: Batches, folder: Path) -> float:
     model = _build(hf_config)
     parameters = [p for p in model.parameters() if p.is_floating_point()]
-    with torch.no_grad():
-        for parameter in parameters:  # zero weights would hide a wrong backward
-            parameter.add_(0.1 * torch.randn_like(parameter))
-    model.save_pretrained(folder / "weights")
+    for name, parameter in model.named_parameters():
+        parameter.data = random_weight(name, parameter)
+    _save(model, folder / "weights")
 
     language_model = getattr(model, "thinker", model)
     losses = []
@@ -81,8 +94,18 @@ def _in_transformers(hf_config: Any, batches: Batches, folder: Path) -> float:
         for parameter in parameters:
             grad = parameter.grad
             parameter.data = torch.zeros_like(parameter) if grad is None else gain * grad
-        model.save_pretrained(folder / name)
+        _save(model, folder / name)
     return loss.item()
+
+
+def _save(model: Any, folder: Path) -> None:
+    """In the form of the published checkpoints, which is the one that mcore-bridge reads."""
+    model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":  # transformers turns its experts on loading only
+        file = folder / "model.safetensors"
+        saved = safetensors.torch.load(file.read_bytes())
+        turned = {name: t.mT.contiguous() for name, t in saved.items() if ".experts." in name}
+        safetensors.torch.save_file(saved | turned, file)
 
 
 def _build(hf_config: Any) -> Any:
@@ -106,14 +129,13 @@ def _trim_towers(config: Any) -> None:
             _trim_towers(part)
         elif isinstance(part, transformers.PretrainedConfig):
             for name, size in [*vars(part).items()]:
-                if name in _TOWER_DEPTHS:
-                    setattr(part, name, 1)
-                elif type(size) is int and "intermediate" in name:
-                    setattr(part, name, min(size, 16))
+                for pattern, small in _TOWER_SIZES.items():
+                    if type(size) is int and re.fullmatch(pattern, name):
+                        setattr(part, name, small)
 
 
-def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step]:
-    """transformers' gradients, Megatron's step, and its step from nudged weights."""
+def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step, list[str]]:
+    """transformers' gradients, Megatron's step, another from nudged weights, and who acted."""
 
     def loaded(name: str) -> list[Any]:
         chunks: list[Any] = job.build(Layout())
@@ -129,4 +151,5 @@ def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step]
     with_buffers = dataclasses.replace(job, build=lambda _: loaded("weights"))
     found = Trainer(with_buffers, Layout(), weights).step()
     again = Trainer(with_buffers, Layout(), nudged(weights, Layout())).step()
-    return {name: (grads[name] - zeros[name]) / _GAIN for name in found.grads}, found, again
+    expected = {name: (grads[name] - zeros[name]) / _GAIN for name in found.grads}
+    return expected, found, again, patches_that_acted(status().values())

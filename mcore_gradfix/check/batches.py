@@ -56,10 +56,11 @@ class Batches:
 
     @property
     def _grain(self) -> int:
-        return 2 * self.layout.cp  # each CP rank takes two chunks of every sequence
+        """A CP rank takes two chunks of every sequence. Otherwise any length will do."""
+        return 2 * self.layout.cp if self.layout.cp > 1 else 1
 
     def _round_up(self, length: int) -> int:
-        unit = self._grain * self.layout.tp
+        unit = 2 * self.layout.cp * self.layout.tp
         return math.ceil(length / unit) * unit
 
     def whole(self, number: int) -> tuple[Tensor, Tensor, list[int]]:
@@ -89,8 +90,10 @@ class Batches:
 def _own_columns(lengths: list[int]) -> Tensor:
     """Of each sequence, a CP rank takes a chunk from the front and its mirror from the back."""
     group = parallel_state.get_context_parallel_group()
-    sequences = torch.arange(sum(lengths)).split(lengths)
-    chunked = (sequence.chunk(2 * group.size()) for sequence in sequences)
+    columns = torch.arange(sum(lengths))
+    if group.size() == 1:
+        return columns
+    chunked = (sequence.chunk(2 * group.size()) for sequence in columns.split(lengths))
     return torch.cat([c[i] for c in chunked for i in (group.rank(), -1 - group.rank())])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_bridge import ModelConfig, hf_to_mcore_config
 
-from . import against
+from .against import against_transformers
 from .batches import Batches
 from .configs.architecture import tiny_architecture
 from .configs.fields import Fields
@@ -16,7 +16,7 @@ from .experiment import Experiment, Progress
 from .language_model import language_model_job
 from .layout import Layout
 from .options import AUXILIARY, Options
-from .report import Report
+from .report import Report, Row
 
 _SWIFT_DEFAULTS = {
     "calculate_per_token_loss": True,
@@ -46,19 +46,18 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
             batches=batches,
             **overrides,
         )
-        report = Experiment(job, layout, options, progress).report(
+        rows: tuple[Row, ...] = ()
+        if options.against:
+            progress("transformers")
+            rows = against_transformers(tiny.hf_config, batches, options, Path(folder))
+        return Experiment(job, layout, options, progress).report(
             model,
             model_type=file["model_type"],
             settings=_settings(options, config),
+            against_transformers=rows,
             shrunk=tiny.shrunk,
             left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
         )
-        if options.against:
-            progress("transformers")
-            rows = against.against_transformers(tiny.hf_config, batches, options, Path(folder))
-            left_out = (*report.left_out, against.LEFT_OUT)
-            report = dataclasses.replace(report, against_transformers=rows, left_out=left_out)
-    return report
 
 
 def _converted(hf_config: Any) -> dict[str, Any]:
@@ -87,5 +86,6 @@ def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:
         "bf16 and fp16": not options.bf16,
         "top-k choices, which bf16 rounding would flip; fp32 has them": options.bf16 and chooses,
         "the uneven split of layers among pipeline stages": options.edge_stages != (),
+        "against transformers: LoRA, auxiliary losses, MTP and bf16": options.against,
     }
     return [what for what, holds in conditions.items() if holds]

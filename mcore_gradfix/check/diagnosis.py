@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .compare import Difference
+from .compare import TOLERANCE, Difference
 from .layout import Layout, coordinates
 from .report import FORWARD_DIFFERS, Measure
 from .rounding import Tolerances
@@ -27,29 +27,31 @@ class Judge:
 
     def measure(self, ranks: Sequence[Step]) -> dict[str, Measure]:
         """The loss, the norm and each gradient, by name."""
-        loss = self._scalar(LOSS, [r.loss for r in ranks], self.reference.loss, FORWARD_DIFFERS)
+        losses = [rank.loss for rank in ranks]
+        loss = _scalar(LOSS, losses, self.reference.loss, self.tolerances.loss, FORWARD_DIFFERS)
         held: dict[str, dict[int, Tensor]] = {name: {} for name in self.reference.grads}
         for rank in ranks:
             for name, grad in rank.grads.items():
                 held.setdefault(name, {})[rank.rank] = grad
         grads = {name: self._gradient(name, on, loss.ok) for name, on in held.items()}
 
-        norms, expected = [rank.grad_norm for rank in ranks], self.reference.grad_norm
-        if not all(found.ok for found in grads.values()):
-            why = "follows from the gradients"
-        elif max(norms) > expected * (1 + self.tolerances.scalars):
-            why = "counts replicas more than once"
+        norms = [rank.grad_norm for rank in ranks]
+        if all(found.ok for found in grads.values()):
+            # The run's own gradients give the right norm exactly, however coarse the dtype.
+            expected, tolerance = self._norm_of(held), TOLERANCE
+            why = "counts replicas again" if max(norms) > expected else "leaves shards out"
         else:
-            why = "leaves shards out"
-        return {LOSS: loss, NORM: self._scalar(NORM, norms, expected, why), **grads}
+            expected, tolerance = self.reference.grad_norm, self.tolerances.loss
+            why = "follows from the gradients"
+        return {LOSS: loss, NORM: _scalar(NORM, norms, expected, tolerance, why), **grads}
 
-    def _scalar(self, name: str, values: list[float], expected: float, why: str) -> Measure:
-        tolerance = self.tolerances.scalars
-        rank, worst = _worst({r: Difference.between(v, expected) for r, v in enumerate(values)})
-        is_off = not worst.error <= tolerance
-        agree = all(Difference.between(value, values[0]).error <= tolerance for value in values)
-        diagnosis = why if is_off else None
-        return Measure(worst.ratio, worst.error, tolerance, name, rank, is_off, agree, diagnosis)
+    def _norm_of(self, held: Mapping[str, Mapping[int, Tensor]]) -> float:
+        distinct = {
+            (name, shard_number(self.reference.grads[name], grad, rank)): grad
+            for name, by_rank in held.items()
+            for rank, grad in by_rank.items()
+        }
+        return math.hypot(*(float(grad.double().norm()) for grad in distinct.values()))
 
     def _gradient(self, name: str, held: Mapping[int, Tensor], forward_ok: bool) -> Measure:
         if not held or name not in self.reference.grads:
@@ -136,6 +138,14 @@ class Judge:
         if not names and math.isclose(self.micro_batches, factor, rel_tol=tolerance):
             return "the number of micro-batches"
         return " or ".join(names)
+
+
+def _scalar(name: str, values: list[float], expected: float, tolerance: float, why: str) -> Measure:
+    rank, worst = _worst({r: Difference.between(v, expected) for r, v in enumerate(values)})
+    is_off = not worst.error <= tolerance
+    agree = all(Difference.between(value, values[0]).error <= tolerance for value in values)
+    diagnosis = why if is_off else None
+    return Measure(worst.ratio, worst.error, tolerance, name, rank, int(is_off), agree, diagnosis)
 
 
 def _subsets(axes: list[str]) -> list[tuple[str, ...]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .. import PatchStatus, State, status
+from .. import PatchStatus, status
 from ..patching.introspection import installed_version
 from .diagnosis import LOSS, NORM, Judge
 from .errors import CheckError
@@ -14,7 +14,7 @@ from .options import RunOptions
 from .report import Crash, Report
 from .rounding import BLIND, Tolerances, nudged, tolerances
 from .rows import Measures, fold, folded
-from .runs import RunCrashed, run
+from .runs import RunCrashed, leaving_out, patches_that_acted, run
 from .step import Job, Step, Trainer
 
 Progress = Callable[[str], None]
@@ -56,6 +56,8 @@ class Experiment:
             "patched": self._attempt("patched", self._options.patches, self._statuses),
         }
         if isinstance(failure := runs[judged], RunCrashed):
+            if isinstance(runs["unpatched"], RunCrashed):
+                raise runs["unpatched"]  # so the patches are not to blame
             raise failure
         unpatched, patched = (None if isinstance(r, RunCrashed) else r for r in runs.values())
         without = {} if patched is None else self._without_each_patch(runs["unpatched"])
@@ -103,24 +105,24 @@ class Experiment:
         """Leaving one patch out shows its fault alone, where several would blur each other."""
         if not isinstance(unpatched, RunCrashed) and all(m.ok for m in unpatched.values()):
             return {}
-        acted = _unique(each.name for each in self._statuses if each.changes)
+        acted = patches_that_acted(self._statuses)
         if len(acted) == 1:
             return {acted[0]: unpatched}
-        on = {each.name for each in self._statuses if each.state is not State.OFF}
-        runs = {}
-        for patch in acted:
-            # A patch's own argument has its name, and is refused without it.
-            replaced = ("only", "skip", "enable", patch)
-            kept = {k: v for k, v in self._options.patches.items() if k not in replaced}
-            runs[patch] = self._attempt(f"without {patch}", {**kept, "only": on - {patch}})
-        return runs
+        return {
+            patch: self._attempt(f"without {patch}", leaving_out(patch, self._options.patches))
+            for patch in acted
+        }
 
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""
         grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
         seen = {folded(n) for n, grad in grads.items() if grad.any() and allowed[n] < BLIND}
         unseen = _unique(row for row in map(folded, grads) if row not in seen)
-        return [f"the scale of gradients that are zero: {', '.join(unseen)}"] if unseen else []
+        return (
+            [f"the scale of gradients that are zero or mostly rounding: {', '.join(unseen)}"]
+            if unseen
+            else []
+        )
 
 
 def _unique(items: Iterable[str]) -> tuple[str, ...]:

@@ -10,10 +10,16 @@ from ..launch.variables import NAME_LISTS, read_arguments
 from .configs.swift_args import AXES, EDGE_STAGES, SwiftArgs, read_swift_args
 from .errors import CheckError
 from .layout import MAX_RANKS, Layout
-from .options import Options
+from .options import AUXILIARY, Options
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
-_NUMBERS = {"mtp_num_layers": int, "moe_aux_loss_coeff": float, "moe_z_loss_coeff": float}
+_CONFIG = {
+    # a field of the Megatron config: its type, and its default in a check
+    "cp_comm_type": (str, "p2p"),
+    "mtp_num_layers": (int, "none"),
+    "recompute_granularity": (str, "selective"),
+    **{name: (float, value) for name, value in AUXILIARY.items()},
+}
 _SWITCHES = {
     # option: Megatron's or ms-swift's name, and what it does
     "sp": ("sequence_parallel", "sequence parallelism"),
@@ -83,8 +89,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TARGETS",
         help="LoRA on these modules, with commas between; all-linear by default",
     )
-    for name, number in _NUMBERS.items():
-        _add(job, name, dest=name, type=number, metavar="N")
+    for name, (kind, default) in _CONFIG.items():
+        _add(job, name, dest=name, type=kind, metavar="VALUE", help=f"{default} by default")
     job.add_argument(
         "--set",
         action="append",
@@ -121,8 +127,8 @@ def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
 
     direct = (*_SWITCHES.keys() - {"sp"}, "unpatched", "against", "timeout", "verbose")
     options = saved.options | {n: flags[n] for n in (*direct, "trust_remote_code") if n in flags}
-    numbers = {name: flags[name] for name in _NUMBERS if name in flags}
-    options["config"] = options.get("config", {}) | numbers | dict(flags["set"])
+    fields = {n: None if flags[n] == "none" else flags[n] for n in _CONFIG if n in flags}
+    options["config"] = options.get("config", {}) | fields | dict(flags["set"])
     if "lora" in flags:
         if not (targets := _names([flags["lora"]])):
             raise CheckError("--lora was given no targets")

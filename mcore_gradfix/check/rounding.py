@@ -28,8 +28,7 @@ _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass(frozen=True)
 class Tolerances:
-    scalars: float
-    """For the loss and the gradient norm."""
+    loss: float
     grads: Mapping[str, float]
 
 

@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from .. import apply, revert
+from .. import PatchStatus, apply, revert
 from ..cpu import RankError, run_ranks
+from ..launch.variables import NAME_LISTS
 from .errors import CheckError
 from .options import RunOptions
 
@@ -48,6 +49,20 @@ def run(
         raise RunCrashed(f"{title} failed: {cause}", str(error)) from None
 
 
+def patches_that_acted(statuses: Iterable[PatchStatus]) -> list[str]:
+    return [*dict.fromkeys(each.name for each in statuses if each.changes or each.notes)]
+
+
+def leaving_out(patch: str, patches: Mapping[str, Any]) -> dict[str, Any]:
+    """`apply()`'s arguments, with one more patch off."""
+    # A patch's own argument has its name, and is refused without it.
+    others = {name: value for name, value in patches.items() if name != patch}
+    for argument in NAME_LISTS:
+        if (given := patches.get(argument)) is not None:
+            others[argument] = set([given] if isinstance(given, str) else given) - {patch}
+    return {**others, "skip": {*(others.get("skip") or ()), patch}}
+
+
 def _cause(failure: str) -> str:
     headline = failure.partition("\n")[0]
     frames = list(_FRAME.finditer(failure))
@@ -70,7 +85,10 @@ def silence(errors_too: bool) -> Iterator[None]:
             if errors_too:
                 os.dup2(nowhere.fileno(), 2)
             os.dup2(2, 1)
-            yield
+            # Under pytest or in a notebook, these are not the descriptors.
+            stream = nowhere if errors_too else sys.stderr
+            with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+                yield
     finally:
         _flush()
         for descriptor, copy in saved.items():

@@ -40,12 +40,15 @@ def parameters_by_global_name(model: Chunks) -> dict[str, nn.Parameter]:
 
 def _across_stages(chunk: Any) -> Iterator[tuple[str, nn.Parameter]]:
     is_tied = getattr(chunk, "share_embeddings_and_output_weights", False)
-    for name, parameter in chunk.named_parameters():
+    named = dict(chunk.named_parameters())
+    for name, parameter in named.items():
         if layer := _DECODER_LAYER.match(name):
             number = chunk.get_submodule(layer[0]).layer_number - 1
             name = f"{layer[1]}{number}{name[layer.end() :]}"
         elif is_tied and name.endswith("output_layer.weight"):
             name = name.removesuffix("output_layer.weight") + _EMBEDDING
+            if name in named:
+                continue  # MTP gives the last stage an embedding, which leaves this one unused
         yield name, parameter
 
 
@@ -94,18 +97,22 @@ def shard_of(
 
 
 def random_weights(model: Chunks) -> dict[str, Tensor]:
-    """Weights for a one-rank model. None is zero: a zero `lora_B` or `conv1d` hides faults."""
-    weights = {}
-    for name, parameter in parameters_by_global_name(model).items():
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(parameter.shape, generator=generator)
-        if not parameter.is_floating_point():
-            weights[name] = parameter.detach().clone()
-        elif parameter.dim() > 1:
-            weights[name] = (0.5 * noise * parameter.shape[-1] ** -0.5).to(parameter.dtype)
-        else:
-            weights[name] = (0.5 + 0.1 * noise).to(parameter.dtype)
-    return weights
+    """Weights for a one-rank model."""
+    return {n: random_weight(n, p) for n, p in parameters_by_global_name(model).items()}
+
+
+def random_weight(name: str, like: Tensor) -> Tensor:
+    """Never zero: a zero `lora_B` or `conv1d` hides faults."""
+    if not like.is_floating_point():
+        return like.detach().clone()
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randn(like.shape, generator=generator)
+    # Gated delta net forgets at the rate exp(A_log). If it forgets at once, rounding is amplified.
+    centre = -3.0 if name.endswith("A_log") else 0.5
+    weight: Tensor = (
+        0.5 * noise * like.shape[-1] ** -0.5 if like.dim() > 1 else centre + 0.1 * noise
+    )
+    return weight.to(like.dtype)
 
 
 @torch.no_grad()

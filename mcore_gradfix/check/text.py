@@ -136,7 +136,8 @@ def _uncovered(report: Report) -> Iterator[str]:
     if not (wrong := report.wrong_rows("patched")):
         return
     yield "!!! NO PATCH THAT IS ON COVERS THIS !!!"
-    measures = [row.patched for row in wrong if row.patched]
+    causes = [row for row in wrong if row is not report.grad_norm] or wrong
+    measures = [row.patched for row in causes if row.patched]
     if any(found.diagnosis == FORWARD_DIFFERS for found in measures):
         found = next(m for m in measures if m.diagnosis == FORWARD_DIFFERS)
         yield "The forward pass differs, so the gradients say nothing more."
@@ -170,10 +171,11 @@ def _verdict(report: Report) -> Iterator[str]:
         return "differs" if report.wrong_rows(run) else "matches"
 
     unpatched, patched = describe("unpatched"), describe("patched")
-    if patched != "matches":
-        summary = "AFFECTED, AND NOT FIXED" if unpatched != "matches" else "BROKEN BY THE PATCHES"
-        if report.against_transformers and unpatched == "matches" and not report.crash:
-            summary = "DIFFERS FROM TRANSFORMERS"
-    else:
+    wrong = report.wrong_rows("patched")
+    if patched == "matches":
         summary = "NOT AFFECTED" if unpatched == "matches" else "AFFECTED, AND FIXED BY THE PATCHES"
+    elif wrong and all(row in report.against_transformers for row in wrong):
+        summary = "DIFFERS FROM TRANSFORMERS"
+    else:
+        summary = "BROKEN BY THE PATCHES" if unpatched == "matches" else "AFFECTED, AND NOT FIXED"
     yield f"{summary}: the unpatched run {unpatched}, and the patched run {patched}."

@@ -97,7 +97,7 @@ def _instantiate(config_class: Any, config: f.Fields) -> Any:
     # mcore-bridge only reads attributes, so the file's own fields can stand in for the class.
     plain = PretrainedConfig()
     for key, value in config.items():
-        if key in f.LANGUAGE_SIDE and isinstance(value, dict):
+        if key.endswith("_config") and isinstance(value, dict):
             is_known = value.get("model_type") in CONFIG_MAPPING
             value = AutoConfig.for_model(**value) if is_known else _instantiate(None, value)
         setattr(plain, key, value)

@@ -33,7 +33,6 @@ _SWITCHES = {
 _CONFIG = (
     "calculate_per_token_loss",
     "cp_comm_type",
-    "cross_entropy_loss_fusion",
     "dsa_indexer_use_sparse_loss",
     "gradient_accumulation_fusion",
     "linear_decoupled_in_proj",
@@ -59,6 +58,7 @@ _REQUIRED = {
     "cp_partition_mode": "zigzag",
 }
 _NOT_RUN = (
+    "apply_rope_fusion",
     "enable_dft_loss",
     "fp4_format",
     "fp8_format",

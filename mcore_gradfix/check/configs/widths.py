@@ -29,7 +29,8 @@ _UPPER_BOUNDS = {
     "split_ngram_parts": 2,
     "index_head_dim": 16,
     "indexer_head_dim": 16,
-    "indexer_compress_ratio": 2,
+    "indexer_compress_ratio": 4,
+    "index_kpool": 2,
     # Shorter than a sequence, so that they take effect.
     "sliding_window": 6,
     "index_topk": 8,
@@ -82,7 +83,9 @@ def _attention(text: f.Fields, layout: Layout) -> f.Fields:
         heads = _multiple(2 * groups, split, groups)
 
     rope_keys = [key for key in ("rope_parameters", "rope_scaling") if text.get(key)]
-    shares = [fields.get("partial_rotary_factor") for fields in (text, *map(text.get, rope_keys))]
+    shares = [
+        fields.get("partial_rotary_factor") for fields in (text, *(text[k] for k in rope_keys))
+    ]
     rotary_share = next(filter(None, shares), 1.0)
     width = max(_HEAD_WIDTH, _multiple(math.ceil(_MIN_ROTARY_WIDTH / rotary_share), 2))
 
@@ -121,7 +124,8 @@ def _experts(text: f.Fields, layout: Layout, choose_all: bool) -> f.Fields:
     on_each_rank = min(max(counts.values()) // layout.ep, 2)
     experts = _multiple(max(4 * groups, on_each_rank * layout.ep), layout.ep, groups)
     new = dict.fromkeys(counts, experts)
-    new |= dict.fromkeys(f.sizes(text, f.EXPERT_WIDTH), _multiple(16, layout.tp, layout.etp))
+    # Not 16: mcore-bridge tells a stacked weight's orientation by its shape, so none is square.
+    new |= dict.fromkeys(f.sizes(text, f.EXPERT_WIDTH), _multiple(20, layout.tp, layout.etp))
     new |= {k: experts if choose_all else min(n, 2) for k, n in f.sizes(text, *f.TOP_K).items()}
     if groups > 1:
         new |= {"n_group": groups, "topk_group": groups if choose_all else 1}

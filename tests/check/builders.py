@@ -1,0 +1,45 @@
+"""What a team would write: its own model, here with a parameter that can be synced wrongly."""
+
+import dataclasses
+
+import torch
+
+from mcore_gradfix.check import Layout
+
+VOCABULARY = 64
+
+
+def gpt(layout, **fields):
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+
+    dtype = torch.bfloat16 if fields.get("bf16") else torch.float32
+    defaults = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "calculate_per_token_loss": True}
+    config = TransformerConfig(
+        num_layers=4 if "stages" in fields else 1,
+        hidden_size=32,
+        num_attention_heads=4,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        **layout.config,
+        **{name: value for name, value in (defaults | fields).items() if name != "stages"},
+    )
+    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    options = {"share_embeddings_and_output_weights": True, "position_embedding_type": "rope"}
+    return [GPTModel(config, spec, VOCABULARY, 64, **options, **s) for s in layout.stages()]
+
+
+def with_norm(change, **fields):
+    """`change(norm)` plants a fault in the final norm, on any layout but one rank."""
+
+    def build(layout):
+        chunks = gpt(layout, **fields)
+        if layout != Layout():
+            change(chunks[-1].decoder.final_layernorm)
+        return chunks
+
+    return build
+
+
+def without_sp(layout):
+    return gpt(dataclasses.replace(layout, sp=False))

@@ -1,0 +1,202 @@
+"""`mcore-gradfix check`, as a user runs it."""
+
+import contextlib
+import http.server
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from mcore_gradfix.check import Layout, check_model
+from tests.support import ROOT, run, run_python
+
+from .inputs import config_file, fixes, parametrize, row, run_check
+
+COMMAND = (sys.executable, "-m", "mcore_gradfix", "check")
+
+
+def test_each_fault_has_its_factor_its_diagnosis_and_its_patch(tmp_path):
+    report = check_model(config_file(tmp_path, "qwen3_5"), Layout(tp=2, sp=True))
+    norm = row(report, "in_proj.layer_norm_weight")
+    assert (norm.unpatched.ratio, norm.patched.ratio) == pytest.approx((2, 1), rel=1e-4)
+    assert fixes(norm) == {"gdn_tp_average": "counted TP times"}
+    assert fixes(report.grad_norm) == {
+        "gdn_tp_average": "follows from the gradients",
+        "grad_norm_shards": "leaves shards out",
+    }
+    text = str(report)
+    assert "counted TP times: fixed by gdn_tp_average" in text
+    assert "hidden_size=4096->32" in text and "FP8" in text and "vision" in text
+    assert report.ok and "NO PATCH" not in text
+
+
+@parametrize(
+    ("flags", "code", "verdict"),
+    fixed=("--tp 2", 0, "AFFECTED, AND FIXED BY THE PATCHES"),
+    unpatched=("--tensor-model-parallel-size 2 --unpatched", 1, "AFFECTED, AND FIXED"),
+    sound=("--data_parallel_size 2 --unpatched --overlap-grad-reduce", 0, "NOT AFFECTED"),
+    skipped=("--tp 2 --skip grad_norm_shards", 1, "AFFECTED, AND NOT FIXED"),
+    pipeline=("--pp 2 --vpp 2 --lora --unpatched", 0, "NOT AFFECTED"),
+    tied_with_mtp=("--pp 2 --mtp-num-layers 1 --no-packed", 0, "NOT AFFECTED"),
+    context=("--cp 2 --bf16", 0, "NOT AFFECTED"),
+)
+def test_exit_codes(flags, code, verdict, tmp_path, capfd):
+    found, output, errors = run_check(capfd, config_file(tmp_path), *flags.split())
+    assert (found, errors) == (code, "")
+    assert output.splitlines()[-1].startswith(verdict)
+
+
+def test_experts_are_folded_and_their_missing_reduction_is_named(tmp_path):
+    patches = {"skip": ["moe_aux_loss_tokens", "moe_z_loss_tokens", "grad_norm_shards"]}
+    no_losses = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}
+    path = config_file(tmp_path, "qwen3_moe")
+    report = check_model(path, Layout(tp=2, sp=True), config=no_losses, patches=patches)
+    experts = row(report, "layers.*.mlp.experts.linear_fc1.weight*")
+    assert experts.tensors == 8
+    assert fixes(experts) == {"expert_dp_group": "never reduced across TP"}
+    assert not experts.unpatched.replicas_agree and experts.patched.replicas_agree
+
+
+def test_auxiliary_losses_are_on_so_that_their_faults_show(tmp_path):
+    report = check_model(config_file(tmp_path, "qwen3_moe"), Layout(cp=2))
+    assert set(fixes(row(report, "router.weight"))) == {"moe_aux_loss_tokens", "moe_z_loss_tokens"}
+    assert report.ok
+
+
+def test_against_transformers_sees_a_backward_that_is_wrong_on_one_rank(tmp_path, monkeypatch):
+    extension = sys.modules["transformer_engine_torch"]
+    backward = extension.rmsnorm_bwd
+
+    def halved(*arguments):
+        grad_input, grad_weight = backward(*arguments)
+        return grad_input, grad_weight / 2
+
+    monkeypatch.setattr(extension, "rmsnorm_bwd", halved)
+    report = check_model(config_file(tmp_path), Layout(dp=2), against="transformers")
+    assert all(found.patched.ok for found in report.gradients)
+    wrong = report.wrong_rows("patched")
+    assert wrong and all("norm" in found.name for found in wrong)
+    assert "DIFFERS FROM TRANSFORMERS" in str(report)
+
+
+def test_a_name_cannot_steer_the_terminal_or_the_shell(tmp_path, capfd):
+    folder = tmp_path / "a\x1b[2J\nNOT AFFECTED $(b)"
+    folder.mkdir()
+    arguments = [str(config_file(folder)), "--tp", "2", "--only", "ple_tp_average"]
+    _, text, _ = run_check(capfd, *arguments)
+    assert "\x1b" not in text and "\nNOT AFFECTED" not in text
+    _, output, _ = run_check(capfd, *arguments, "--json")
+    assert shlex.split(json.loads(output)["command"])[2:-1] == arguments
+
+
+def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_path):
+    home, scratch = tmp_path / "home", tmp_path / "scratch"
+    home.mkdir(), scratch.mkdir()
+    variables = {"MCORE_GRADFIX": "1", "HOME": str(home), "TMPDIR": str(scratch)}
+    terminal, errors = pty.openpty()
+    done = subprocess.run(
+        [*COMMAND, config_file(tmp_path), "--tp", "2", "--json"],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        timeout=200,
+        check=True,
+    )
+    assert b"TP=2, unpatched" in os.read(terminal, 10_000)
+    found = json.loads(done.stdout)
+    assert (found["schema_version"], found["verdict"]) == (1, "matches")
+    assert found["grad_norm"]["unpatched"]["ratio"] < 0.99  # the variable did not patch that run
+    assert set(found) == {
+        *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
+        *("judged", "loss", "grad_norm", "gradients", "against_transformers", "crash"),
+        *("shrunk", "left_out", "warnings", "command"),
+    }
+    assert set(found["loss"]) == {"name", "tensors", "unpatched", "patched", "fixes"}
+    assert set(found["loss"]["patched"]) == {
+        *("ratio", "error", "tolerance", "tensor", "rank"),
+        *("wrong_tensors", "replicas_agree", "diagnosis"),
+    }
+    assert not [path for place in (home, scratch) for path in place.rglob("*") if path.is_file()]
+
+
+def children(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    command = [*COMMAND, config_file(tmp_path), "--tp", "4"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            deadline = time.monotonic() + 200
+            while len(ranks := children(process.pid)) < 4:
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.01)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+        assert process.stderr.read() == "mcore-gradfix: interrupted\n"
+    assert not [pid for pid in ranks if Path("/proc", pid).exists()]
+
+
+def test_a_missing_dependency_is_named(tmp_path):
+    arguments = ["check", str(config_file(tmp_path)), "--tp", "2"]
+    code = f"""
+import sys
+sys.modules["torch"] = None
+from mcore_gradfix.cli import main
+sys.exit(main({arguments!r}))
+"""
+    errors = run_python(code, exit_code=2).stderr
+    assert "needs 'torch'" in errors and errors.count("\n") == 1
+
+
+@contextlib.contextmanager
+def hub(files):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_response(200 if self.path in files else 404)
+            self.send_header("Content-Length", len(files.get(self.path, b"")))
+            self.send_header("ETag", '"0"')
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(files.get(self.path, b""))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
+
+
+@parametrize(
+    ("model", "cause"),
+    found=("team/small", "has no model_type"),
+    absent=("team/absent", "the Hugging Face Hub gave no config.json"),
+    large=("team/large", "is over 10 MB"),
+)
+def test_a_hub_id_fetches_the_config_alone(model, cause, tmp_path):
+    place = "/team/{}/resolve/main/config.json".format
+    with hub({place("small"): b"{}", place("large"): b" " * 10_000_001}) as (address, asked):
+        variables = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        variables |= {"PATH": os.environ["PATH"], "HF_HUB_DISABLE_TELEMETRY": "1"}
+        assert (
+            cause in run(*COMMAND, model, "--tp", "2", env=variables, exit_code=2, cwd=ROOT).stderr
+        )
+    assert set(asked) == {f"/{model}/resolve/main/config.json"}
+    assert not [*tmp_path.rglob("config.json")]
