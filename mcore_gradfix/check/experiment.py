@@ -105,12 +105,9 @@ class Experiment:
         """Leaving one patch out shows its fault alone, where several would blur each other."""
         if not isinstance(unpatched, RunCrashed) and all(m.ok for m in unpatched.values()):
             return {}
-        acted = patches_that_acted(self._statuses)
-        if len(acted) == 1:
-            return {acted[0]: unpatched}
         return {
             patch: self._attempt(f"without {patch}", leaving_out(patch, self._options.patches))
-            for patch in acted
+            for patch in patches_that_acted(self._statuses)
         }
 
     def _unseen(self) -> list[str]:

@@ -46,6 +46,13 @@ def summed_over(group: Any, tokens: Any) -> Any:
     return total
 
 
+def record(context: Context, router: Any, what: str) -> None:
+    if router.weight.requires_grad:
+        context.changed_in(router, f"of routers: {what}", router.parameters())
+    else:  # as under LoRA, where the loss still reaches the layers below
+        context.note(what, log=True)
+
+
 def with_weight(context: Context, router: Any, attach: Callable[[], Any], weight: Any) -> Any:
     """Upstream's own weight is switched off, so that nothing is corrected twice."""
     with overridden(router, _PER_TOKEN, False):

@@ -49,8 +49,8 @@ def _apply_loss(
     if kind == "global_aux_loss" and padded and factor is not None:
         group = router.tp_dp_cp_group  # as upstream counts here, which happens to be right for DP
     tokens = _router.summed_over(group, _router.routed_tokens(router, given["routing_map"], padded))
-    what = f"of routers: {kind} weighted by the micro-batch's tokens ({_describe(factor)})"
-    context.changed_in(router, what, router.parameters())
+    what = f"{kind} weighted by the micro-batch's tokens ({_describe(factor)})"
+    _router.record(context, router, what)
     return _router.with_weight(context, router, attach, tokens)
 
 

@@ -40,8 +40,8 @@ def _apply_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwarg
         return attach()
 
     if is_affected:
-        what = f"of routers: global_aux_loss summed over DP, not averaged (removed /{dp})"
-        context.changed_in(router, what, router.parameters())
+        what = f"global_aux_loss summed over DP, not averaged (removed /{dp})"
+        _router.record(context, router, what)
     if not per_token:
         return _router.with_weight(context, router, attach, dp)
     tokens = _router.routed_tokens(router, given["routing_map"], padded)

@@ -32,11 +32,11 @@ def _apply_z_loss(
     tokens = logits.shape[0] if padding_mask is None else (~padding_mask).sum()
     weight = tokens * group.size()
     if per_token:
-        what = f"of routers: z-loss weighted by the micro-batch's tokens (removed /{group.size()})"
+        what = f"z-loss weighted by the micro-batch's tokens (removed /{group.size()})"
     else:
-        what = "of routers: z-loss averaged over tokens, not over ranks (was uneven)"
+        what = "z-loss averaged over tokens, not over ranks (was uneven)"
         weight = weight / _router.summed_over(group, tokens).clamp(min=1)
-    context.changed_in(router, what, router.parameters())
+    _router.record(context, router, what)
     return _router.with_weight(context, router, attach, weight)
 
 

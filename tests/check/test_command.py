@@ -71,6 +71,12 @@ def test_auxiliary_losses_are_on_so_that_their_faults_show(tmp_path):
     assert report.ok
 
 
+def test_their_patches_are_named_under_lora_too_where_the_router_is_frozen(tmp_path):
+    report = check_model(config_file(tmp_path, "qwen3_moe"), Layout(cp=2), lora=True)
+    named = {patch for found in report.rows for patch in fixes(found)}
+    assert named == {"moe_aux_loss_tokens", "moe_z_loss_tokens"}
+
+
 def test_against_transformers_sees_a_backward_that_is_wrong_on_one_rank(tmp_path, monkeypatch):
     extension = sys.modules["transformer_engine_torch"]
     backward = extension.rmsnorm_bwd
