@@ -64,7 +64,7 @@ def test_widths_divide_and_shared_kv_heads_stay_shared(tp, cp, ep, etp, kv_heads
 
 def test_periodic_layers_keep_both_kinds(tmp_path):
     text = tiny("qwen3_next", tmp_path, Layout(pp=2, vpp=2)).hf_config
-    assert text.layer_types == ["linear_attention", "full_attention"] * 2
+    assert text.layer_types == ["linear_attention", "full_attention"] * 4  # whole periods
     assert text.full_attention_interval == 2
 
 

@@ -11,7 +11,7 @@ NAME = "mtp_loss_tokens"
 
 
 class OwnValue(nn.Module):
-    """An attention kernel that needs no other rank: the CPU stack has none for CP."""
+    """An attention kernel that ignores positions, whose faults have their own tests."""
 
     def forward(self, query, key, value, *args, **kwargs):
         return (value * (query * key).sum(-1, keepdim=True).sigmoid()).flatten(2)

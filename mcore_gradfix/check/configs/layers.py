@@ -1,5 +1,6 @@
 """Keep few layers, but one of every kind."""
 
+import math
 from collections.abc import Callable
 
 from ..errors import CheckError
@@ -46,7 +47,11 @@ def shrink_layers(text: f.Fields, stages: int) -> f.Fields:
         ends = (((layer + 1) % periods[k] == 0, (place + 1) % shorter[k] == 0) for k in periods)
         return all(real == tiny for real, tiny in ends)
 
-    kept = _choose([kind(layer) for layer in range(total)], fits, stages)
+    # If each real stage holds whole periods, so does each tiny one: some code counts on that.
+    aligned = (
+        shorter[key] for key in periods if stages > 1 and total % (stages * periods[key]) == 0
+    )
+    kept = _choose([kind(n) for n in range(total)], fits, stages * math.lcm(*aligned))
     changes: f.Fields = {f.LAYERS: len(kept), **shorter}
     for key, values in listed.items():
         chosen = [values[layer] for layer in kept]
@@ -81,11 +86,11 @@ def _marked_layers(text: f.Fields, total: int) -> dict[str, set[int]]:
     return marked
 
 
-def _choose(kinds: list[str], fits: Callable[[int, int], bool], stages: int) -> list[int]:
+def _choose(kinds: list[str], fits: Callable[[int, int], bool], unit: int) -> list[int]:
     """Real layers for each place: one of a new kind if any fits, or else the next that fits."""
     kept: list[int] = []
     unseen = set(kinds)
-    while unseen or len(kept) < 2 or len(kept) % stages:
+    while unseen or len(kept) < 2 or len(kept) % unit:
         if len(kept) == _MAX_LAYERS:
             raise CheckError(f"{_MAX_LAYERS} layers cannot hold every kind that the model has")
         fitting = [n for n in range(len(kinds)) if fits(n, len(kept))] or list(range(len(kinds)))
