@@ -179,3 +179,16 @@ def test_a_patched_checkpoint_resumes_whole(train):
     assert resumed.logged == pytest.approx(before.logged[4:], rel=1e-5)
     weights = (load_file(t.folder / "checkpoint-3/model.safetensors") for t in (before, resumed))
     torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("tuner", TUNERS)
+def test_check_reads_the_arguments_of_a_run(tuner, train, adapter):
+    job = train(tuner, TP2, *(adapter if tuner == "lora" else ()))
+    command = (sys.executable, "-m", "mcore_gradfix", "check", "--from-args", job.folder)
+    found = json.loads(run(*command, "--unpatched", "--json", exit_code=1).stdout)
+    assert (found["layout"]["tp"], found["layout"]["sp"]) == (2, True)
+    assert not found["settings"]["packed"] and bool(found["settings"]["lora"]) == (tuner == "lora")
+    assert {fix["patch"] for row in found["gradients"] for fix in row["fixes"]} == {
+        "expert_dp_group"
+    }
+    assert all(row["patched"]["diagnosis"] is None for row in found["gradients"])
