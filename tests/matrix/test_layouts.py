@@ -1,6 +1,7 @@
 """Every kind of model on every layout, with all the default patches, against one rank.
 
-Each case takes three steps with the plain optimizer and three with the distributed one.
+Each case takes three steps with the plain optimizer and three with the distributed one, under
+the guard, which must find nothing.
 """
 
 import dataclasses
@@ -60,6 +61,15 @@ def job_and_reference(model, lora):
     return job, run_ranks(work, 1)[0]
 
 
+def assert_judged_sound(report):
+    """Only what gets no gradient may be left: an indexer without its loss, or an idle expert."""
+    assert (report.steps, report.findings) == ((1, 2, 3), ())
+    for each in report.unjudged:
+        assert each.parameters, each
+        assert "was zero" in each.why, each
+        assert all(".indexer." in name or ".experts." in name for name in each.parameters), each
+
+
 @pytest.mark.parametrize(("model", "lora", "layout"), list(cases()))
 def test_gradients_norm_and_replicas(model, lora, layout):
     job, reference = job_and_reference(model, lora)
@@ -76,8 +86,10 @@ def test_gradients_norm_and_replicas(model, lora, layout):
         return first, trainer.present_weights()
 
     def work():
-        mcore_gradfix.apply(strict=True)
-        return three_steps(False), three_steps(True)
+        mcore_gradfix.apply(strict=True, guard="raise")
+        results = three_steps(False), three_steps(True)
+        assert_judged_sound(mcore_gradfix.guard_report())
+        return results
 
     for ranks in zip(*run_ranks(work, layout.world_size), strict=True):
         steps, weights = zip(*ranks, strict=True)
