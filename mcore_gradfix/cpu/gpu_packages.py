@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
-# The frameworks prefer these wherever they can be imported, and most load CUDA or compile.
+# The frameworks prefer these wherever they can be imported, and most load CUDA or compile. CuPy is not
+# among them: einops would take its entry in `sys.modules` for an import.
 _MODULES = (
     *("amp_C", "apex", "fused_layer_norm_cuda", "scaled_masked_softmax_cuda"),
     *("scaled_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
@@ -17,7 +18,7 @@ _MODULES = (
     *("flashattn_hopper", "flash_mla", "flashinfer", "xformers"),
     *("causal_conv1d", "fla", "mamba_ssm"),
     *("deep_ep", "deep_gemm", "grouped_gemm", "hybrid_ep_cpp", "nixl", "nvshmem"),
-    *("cudnn", "cupy", "cutlass", "fast_hadamard_transform", "liger_kernel", "tilelang"),
+    *("cudnn", "cutlass", "fast_hadamard_transform", "liger_kernel", "tilelang"),
     *("bitsandbytes", "modelopt", "nvidia_kitchen", "tensorrt_llm", "torch_memory_saver"),
 )
 # Transformer Engine asks for these by version, and then imports them unguarded.
