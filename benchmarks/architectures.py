@@ -78,8 +78,14 @@ _BEYOND_DEFAULTS: dict[str, Config] = {
     "dots1": {**_MOE, "n_routed_experts": 128, "n_shared_experts": 2},
     "ernie4_5": {},
     "ernie4_5_moe": {},
-    "gemma4": {},
-    "gemma4_unified": {},
+    "gemma4": {"text_config": {"num_kv_shared_layers": 12}},
+    "gemma4_unified": {
+        "text_config": {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": False,
+            "use_bidirectional_attention": None,
+        }
+    },
     "glm4": {},
     "glm4_moe": {"head_dim": 128, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": {"first_k_dense_replace": 1},

@@ -62,10 +62,18 @@ def language_model_job(
             attention_mask=None,
             labels=batch.labels if is_last else None,
             packed_seq_params=batch.packed_seq_params,
+            **dict.fromkeys(_media_inputs(model)),
         )
         return output[batch.loss_mask] if is_last else output
 
     return Job(build, token_losses, data.count, batch_shape=data.shape)
+
+
+def _media_inputs(model: Any) -> list[str]:
+    """Inputs that a multimodal model insists on, and that are `None` for text."""
+    while hasattr(model, "module"):
+        model = model.module
+    return [*getattr(getattr(model, "language_model", None), "extra_forward_keys", ())]
 
 
 def model_config(hf_config: Any, layout: Layout, **overrides: Any) -> Any:

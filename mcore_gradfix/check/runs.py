@@ -16,6 +16,7 @@ from .options import RunOptions
 T = TypeVar("T")
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?:    .*\n)*', re.M)
+_PASSES_ON = re.compile(r"/torch/|mcore_gradfix/cpu/device\.py")  # so the fault is their caller's
 _OURS = f"{CheckError.__module__}.{CheckError.__name__}: "
 _MAX_CAUSE = 400
 
@@ -71,8 +72,9 @@ def _cause(failure: str) -> str:
     cause = " ".join(failure[frames[-1].end() :].split())
     if cause.startswith(_OURS):
         return cause
-    place = "/".join(frames[-1]["file"].split(os.sep)[-3:])
-    return f"{cause[:_MAX_CAUSE]} ({place}:{frames[-1]['line']})"
+    frame = [frames[0], *(each for each in frames if not _PASSES_ON.search(each["file"]))][-1]
+    place = "/".join(frame["file"].split(os.sep)[-3:])
+    return f"{cause[:_MAX_CAUSE]} ({place}:{frame['line']})"
 
 
 @contextlib.contextmanager

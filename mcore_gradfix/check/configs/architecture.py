@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from mcore_bridge.model.register import MODEL_MAPPING
 from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, dynamic_module_utils
 
@@ -53,6 +54,8 @@ def tiny_architecture(
     config.pop("quantization_config", None)
 
     text = f.language_side(config)
+    if isinstance(kinds := text.get("layers_block_type"), list):  # Nemotron-H only lists them
+        text.setdefault(f.LAYERS, len(kinds))
     validate_split(text, layout, options.edge_stages)
     with _reading_the_config():
         new = shrink_layers(text, layout.pp * layout.vpp)
@@ -61,6 +64,9 @@ def tiny_architecture(
         text.update(new)
         hf_config = _instantiate(config_class, config)
     hf_config.name_or_path = str(folder)
+    # Without its towers, mcore-bridge's Gemma 4 looks for these at the top.
+    hf_config.hidden_size = text["hidden_size"]
+    hf_config.dtype = torch.bfloat16 if options.bf16 else torch.float32
     return Architecture(hf_config, shrunk, left_out)
 
 

@@ -1,0 +1,51 @@
+"""Average the gradient of Gemma 4's `per_layer_projection_norm` over TP, instead of summing it.
+
+The norm is tagged for sequence parallelism like any other. But its input is gathered over TP and
+its output scattered, so every rank has the complete gradient.
+"""
+
+import sys
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases, mentions
+from mcore_gradfix.sync import Sync, set_sync, sync_of
+
+_MODULE, _MODEL = "mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel"
+_NORM = "per_layer_projection_norm"
+_GATHER_THEN_SCATTER = (
+    "gather_from_tensor_model_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+)
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    for owner in model.modules():
+        if _NORM not in owner._modules or type(owner).__module__ != _MODULE:
+            continue
+        tp = owner.config.tensor_model_parallel_size
+        summed = [
+            parameter
+            for parameter in owner._modules[_NORM].parameters()
+            if sync_of(parameter, owner.config.sequence_parallel and tp > 1) is Sync.SUM
+        ]
+        forward = getattr(getattr(sys.modules[_MODULE], _MODEL, None), "forward", None)
+        if summed and not mentions(forward, _NORM, *_GATHER_THEN_SCATTER):
+            context.warn(f"{_NORM} is not known to run on gathered input, so it was left alone")
+            continue
+        for parameter in summed:
+            set_sync(parameter, Sync.AVERAGE)
+        what = f"of {_NORM} averaged over TP, not summed (removed x{tp})"
+        context.changed(what, sum(parameter.requires_grad for parameter in summed))
+
+
+PATCH = Patch(
+    name="gemma4_norm_tp_average",
+    fault="Gemma 4's per_layer_projection_norm gets TP times its gradient",
+    trigger="Full fine-tuning of a Gemma 4 with per-layer inputs, with TP > 1 and sequence "
+    "parallelism",
+    upstream=(),
+    package="mcore-bridge",
+    affected=Releases("1.6.3", "1.6.5"),
+    modules=(_MODULE,),
+    fix_model=_fix_model,
+)
