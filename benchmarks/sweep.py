@@ -7,6 +7,7 @@ second run on a newer stack fills in what the first could not build. `--markdown
 import argparse
 import json
 import re
+import statistics
 import sys
 import tempfile
 from collections import defaultdict
@@ -31,11 +32,16 @@ COLUMNS = {
     "CP": (Layout(cp=2), Layout(cp=2)),
 }
 AGAINST = "transformers"
-NEEDED = {"gpt_oss": {"cp_comm_type": "a2a"}}  # the only kind that has attention sinks
+MARKS = {"megatron-core": "†", "transformers": "‡"}  # for a case that ran on another release
+NEEDED = {
+    # The default, p2p, has no sliding windows or sinks, and no sparse attention.
+    **{name: {"cp_comm_type": "a2a"} for name in ("gpt_oss", "gemma4", "gemma4_unified")},
+    **{name: {"cp_comm_type": "all_gather"} for name in ("deepseek_v32", "glm_moe_dsa")},
+}
 
 
 def judge(path: Path, layout: Layout, **options: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {"megatron-core": version("megatron-core")}
+    found: dict[str, Any] = {name: version(name) for name in MARKS}
     try:
         report = check_model(path, layout, edge_stages=None, **options)
     except CheckError as error:
@@ -80,14 +86,14 @@ def markdown(results: Results) -> Iterator[str]:
     found = [case for row in results.values() for case in row.values()]
     patches = sorted({patch for case in found for patch in case.get("patches", ())})
     letters = {patch: chr(ord("a") + number) for number, patch in enumerate(patches)}
-    oldest = min(case["megatron-core"] for case in found)
+    usual = {name: statistics.mode(case[name] for case in found) for name in MARKS}
 
     def cell(case: dict[str, Any]) -> str:
         if "error" in case:
             return "n/a"
         fixed = "".join(letters[patch] for patch in case["patches"])
         text = "**differs**" if case["wrong"] else fixed or ("?" if case["affected"] else "✓")
-        return text + ("†" if case["megatron-core"] != oldest else "")
+        return text + "".join(mark for name, mark in MARKS.items() if case[name] != usual[name])
 
     yield f"| Model type | {' | '.join(COLUMNS)} | {AGAINST} |"
     yield "|---" * (len(COLUMNS) + 2) + "|"

@@ -10,7 +10,8 @@ from tests.support import ROOT, older_than
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
-collect_ignore = ["patches/deepspeed", "patches/megatron_core"]
+collect_ignore = ["guard", "patches/deepspeed", "patches/megatron_core"]
+collect_ignore += ["patches/gemma4"]  # it needs another transformers
 collect_ignore += ["matrix", "ms_swift"]  # these are slow
 
 
