@@ -24,14 +24,18 @@ _SWIFT_DEFAULTS = {
     "recompute_modules": ["core_attn"],
 }
 _NO_DROPOUT = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
+_PRECISION = ("bf16", "fp16", "params_dtype")
 
 
 def check(model: str, file: Fields, layout: Layout, options: Options, progress: Progress) -> Report:
     known = {field.name for field in dataclasses.fields(ModelConfig)}
     if unknown := sorted(options.config.keys() - known):
         raise CheckError(f"the Megatron config has no field {', '.join(map(repr, unknown))}")
-    if taken := sorted(options.config.keys() & layout.config.keys()):
-        raise CheckError(f"{', '.join(taken)} must be given as part of the layout")
+    if taken := sorted(options.config.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
+        raise CheckError(
+            f"{', '.join(taken)} cannot be set in the Megatron config: a check has its own "
+            "arguments for the layout and for bf16, and runs without dropout"
+        )
 
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
         tiny = tiny_architecture(model, file, layout, options, Path(folder))

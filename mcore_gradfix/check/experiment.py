@@ -22,6 +22,10 @@ Progress = Callable[[str], None]
 _PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
 _PACKAGES_BENEATH = ("transformers", "torch")
 _NEVER_COMPARED = ("GPU kernels, fused ones included, and NCCL", "FP8 and FP4")
+_LOSS_BY_RANK = (
+    "without calculate_per_token_loss, each CP rank divides the loss by its own tokens, so uneven "
+    "masks change the gradients; turn it on"
+)
 
 
 class Experiment:
@@ -35,19 +39,21 @@ class Experiment:
         self._statuses: list[PatchStatus] = []
         progress("one rank")
         # Patched, because some faults are there on one rank too.
-        ((reference, allowed),) = run(
+        ((reference, allowed, is_per_token),) = run(
             "the run on one rank", self._on_one_rank, 1, options.patches, options
         )
+        self._warnings = () if is_per_token or layout.cp == 1 else (_LOSS_BY_RANK,)
         self._judge = Judge(reference, allowed, layout, job.micro_batches // layout.dp)
 
-    def _on_one_rank(self) -> tuple[Step, Tolerances]:
-        reference = Trainer(self._job, Layout(), weights=None).step()
+    def _on_one_rank(self) -> tuple[Step, Tolerances, bool]:
+        trainer = Trainer(self._job, Layout(), weights=None)
+        reference, is_per_token = trainer.step(), trainer.model.config.calculate_per_token_loss
         if not math.isfinite(reference.loss + reference.grad_norm):
             raise CheckError("the loss or a gradient is not finite on one rank")
         if not any(grad.any() for grad in reference.grads.values()):
             raise CheckError("no parameter has a gradient on one rank")
         again = Trainer(self._job, Layout(), nudged(reference.weights, self._layout)).step()
-        return reference, tolerances(reference, again)
+        return reference, tolerances(reference, again), is_per_token
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
@@ -61,13 +67,15 @@ class Experiment:
             raise failure
         unpatched, patched = (None if isinstance(r, RunCrashed) else r for r in runs.values())
         without = {} if patched is None else self._without_each_patch(runs["unpatched"])
-        rows = fold(
-            unpatched, patched, {p: r for p, r in without.items() if not isinstance(r, RunCrashed)}
-        )
+        finished = {patch: r for patch, r in without.items() if not isinstance(r, RunCrashed)}
+        if unpatched and patched:
+            finished = self._with_overlaps(unpatched, patched, finished)
+        rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, r in without.items() if isinstance(r, RunCrashed))
         crashes = (Crash(n, str(r), needed) for n, r in runs.items() if isinstance(r, RunCrashed))
         versions = {name: installed_version(name) for name in (*_PACKAGES, *_PACKAGES_BENEATH)}
         left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
+        of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
         return Report(
             model=model,
             layout=self._layout,
@@ -78,7 +86,7 @@ class Experiment:
             gradients=tuple(rows.values()),
             crash=next(crashes, None),
             left_out=left_out,
-            warnings=_unique(f"{s.name}: {w}" for s in self._statuses for w in s.warnings),
+            warnings=(*self._warnings, *_unique(of_patches)),
             **description,
         )
 
@@ -109,6 +117,24 @@ class Experiment:
             patch: self._attempt(f"without {patch}", leaving_out(patch, self._options.patches))
             for patch in patches_that_acted(self._statuses)
         }
+
+    def _with_overlaps(
+        self, unpatched: Measures, patched: Measures, without: dict[str, Measures]
+    ) -> dict[str, Measures]:
+        """Where two patches each mend a fault, leaving one out shows nothing: try each alone."""
+        unexplained = [
+            name
+            for name, found in unpatched.items()
+            if not found.ok
+            and all(name in run and run[name].ok for run in (patched, *without.values()))
+        ]
+        explained = dict(without)
+        for patch in without if unexplained else ():
+            alone = self._attempt(f"only {patch}", {"only": patch})
+            if not isinstance(alone, RunCrashed):
+                mended = {name: unpatched[name] for name in unexplained if alone[name].ok}
+                explained[patch] = {**without[patch], **mended}
+        return explained
 
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""

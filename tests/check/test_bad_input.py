@@ -73,6 +73,7 @@ def test_a_missing_model_is_refused_at_once(tmp_path, capfd, no_stack):
     experts=("qwen3_moe", {}, "--ep 3", "EP = 3 does not divide"),
     dense=("qwen3", {}, "--ep 2", "has no experts"),
     setting=("qwen3", {}, "--tp 2 --set nothing=1", "has no field 'nothing'"),
+    precision=("qwen3", {}, "--tp 2 --set bf16=true", "bf16 cannot be set"),
     target=("qwen3", {}, "--tp 2 --lora nothing", "on one rank failed: "),
     upstream=("qwen3_moe", {}, "--tp 2", "unpatched run at TP=2 failed: ValueError: During train"),
     slow=("qwen3", {}, "--tp 2 --timeout 0.001", "did not finish within"),

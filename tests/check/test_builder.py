@@ -86,6 +86,12 @@ def test_tied_embeddings_that_are_not_reduced_across_stages():
     assert [found.name for found in wrong] == ["gradient norm", "embedding.word_embeddings.weight"]
 
 
+def test_a_mean_loss_under_cp_differs_and_the_report_says_why():
+    report = check(functools.partial(gpt, calculate_per_token_loss=False), Layout(cp=2))
+    assert not report.ok
+    assert "calculate_per_token_loss" in report.warnings[0]
+
+
 def test_a_sync_rule_can_be_tried_before_the_job():
     build = with_norm(tag(sequence_parallel=False))
     report = check(build, SP2, patches={"sync": {"*final_layernorm.weight": "sum"}})
