@@ -58,7 +58,7 @@ def tolerances(reference: Step, after_nudge: Step) -> Tolerances:
     if not typical < min(_MAX_AMPLIFICATION * spacing, BLIND / _SIGMAS):
         raise CheckError(
             f"two steps on one rank differ by {typical:.1e}, so no layout can be judged. "
-            "Turn dropout and any other randomness off"
+            "Turn dropout and any other randomness off, and use fp32"
         )
 
     def allowed(change: float) -> float:

@@ -51,13 +51,15 @@ def run(
 
 
 def patches_that_acted(statuses: Iterable[PatchStatus]) -> list[str]:
-    return [*dict.fromkeys(each.name for each in statuses if each.changes or each.notes)]
+    acted = dict.fromkeys(each.name for each in statuses if each.changes or each.notes)
+    # It acts on every model, but the gradient is the same with either value: not worth a run.
+    acted.pop("average_in_collective", None)
+    return [*acted]
 
 
 def leaving_out(patch: str, patches: Mapping[str, Any]) -> dict[str, Any]:
     """`apply()`'s arguments, with one more patch off."""
-    # A patch's own argument has its name, and is refused without it.
-    others = {name: value for name, value in patches.items() if name != patch}
+    others = dict(patches)
     for argument in NAME_LISTS:
         if (given := patches.get(argument)) is not None:
             others[argument] = set([given] if isinstance(given, str) else given) - {patch}

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
-# The frameworks prefer these wherever they can be imported, and most load CUDA or compile. CuPy is not
-# among them: einops would take its entry in `sys.modules` for an import.
+# The frameworks prefer these wherever they can be imported, and most load CUDA or compile.
+# CuPy is not among them: einops would take its entry in `sys.modules` for an import.
 _MODULES = (
     *("amp_C", "apex", "fused_layer_norm_cuda", "scaled_masked_softmax_cuda"),
     *("scaled_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),

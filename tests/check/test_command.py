@@ -54,6 +54,12 @@ def test_exit_codes(flags, code, verdict, tmp_path, capfd):
     assert output.splitlines()[-1].startswith(verdict)
 
 
+def test_bf16_still_shows_a_doubled_gradient_in_gated_delta_net(tmp_path):
+    report = check_model(config_file(tmp_path, "qwen3_5"), Layout(tp=2, sp=True), bf16=True)
+    assert fixes(row(report, "in_proj.layer_norm_weight")) == {"gdn_tp_average": "counted TP times"}
+    assert report.ok and not any("rounding:" in line for line in report.left_out)
+
+
 def test_experts_are_folded_and_their_missing_reduction_is_named(tmp_path):
     patches = {"skip": ["moe_aux_loss_tokens", "moe_z_loss_tokens", "grad_norm_shards"]}
     no_losses = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}

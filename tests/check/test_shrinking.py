@@ -56,7 +56,7 @@ def test_widths_divide_and_shared_kv_heads_stay_shared(tp, cp, ep, etp, kv_heads
         validate_split(real, layout, ())
     except CheckError:
         assume(False)
-    shrunk = real | shrink_widths(real, layout, choose_all=False)
+    shrunk = real | shrink_widths(real, layout, coarse=False)
     validate_split(shrunk, layout, ())
     assert (shrunk["num_key_value_heads"] < tp) == (kv_heads < tp)
     assert shrunk["num_attention_heads"] % shrunk["num_key_value_heads"] == 0

@@ -59,7 +59,7 @@ def tiny_architecture(
     validate_split(text, layout, options.edge_stages)
     with _reading_the_config():
         new = shrink_layers(text, layout.pp * layout.vpp)
-        new |= shrink_widths(text | new, layout, choose_all=options.bf16)
+        new |= shrink_widths(text | new, layout, coarse=options.bf16)
         shrunk = tuple(Change(k, text.get(k), v) for k, v in new.items() if text.get(k) != v)
         text.update(new)
         hf_config = _instantiate(config_class, config)

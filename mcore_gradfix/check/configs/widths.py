@@ -40,12 +40,12 @@ _INDEXER_HEADS = 32  # with few, ReLU ties scores at zero and top-k is arbitrary
 _SPARSE_ATTENTION = ("index_topk", "indexer_budget")
 
 
-def shrink_widths(text: f.Fields, layout: Layout, choose_all: bool) -> f.Fields:
-    """The fields to change. With `choose_all`, no top-k leaves anything out."""
+def shrink_widths(text: f.Fields, layout: Layout, coarse: bool) -> f.Fields:
+    """The fields to change. For a `coarse` dtype, rounding must not flip a top-k choice."""
     new: f.Fields = {
         key: min(size, _UPPER_BOUNDS[key]) for key, size in f.sizes(text, *_UPPER_BOUNDS).items()
     }
-    new |= _attention(text, layout) | _experts(text, layout, choose_all)
+    new |= _attention(text, layout) | _experts(text, layout, choose_all=coarse)
 
     def set_present(value: int, *keys: str) -> None:
         new.update(dict.fromkeys(f.sizes(text, *keys), value))
@@ -58,8 +58,10 @@ def shrink_widths(text: f.Fields, layout: Layout, choose_all: bool) -> f.Fields:
     if "ple_embed_dim" in text:
         ngram_heads = new.get("heads_per_ngram", 1) * (text.get("ngram_size", 2) - 1)
         set_present(_multiple(16, ngram_heads), "ple_embed_dim")
-    if choose_all:
+    if coarse:
         set_present(1024, *_SPARSE_ATTENTION)
+    if coarse and f.sizes(text, *f.LINEAR_HEADS):
+        new["rms_norm_eps"] = 0.01  # a narrow head's output can be near zero, where a norm is steep
     for key, number in (("pad_token_id", 0), ("bos_token_id", 1), ("eos_token_id", 1)):
         if text.get(key) is not None:
             new[key] = number

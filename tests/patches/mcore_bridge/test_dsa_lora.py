@@ -21,4 +21,4 @@ def test_adapters_on_the_indexer_are_counted_tp_times_unless_patched(tmp_path):
     report = check()
     report.assert_ok()
     found = fixes(row(report, "indexer.linear_wk.lora_A.weight"))
-    assert found == dict.fromkeys(("dsa_indexer", "lora_tp_sync"), "counted TP times")
+    assert found == {"dsa_indexer": "counted TP times"}
