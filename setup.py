@@ -53,7 +53,7 @@ setup(
             *MEGATRON,
             *BRIDGE,
             "torch>=2.8",
-            "transformer-engine==2.17.1",  # the kernels follow this release's signatures
+            "transformer-engine==2.17.1",  # the release that every proof runs on
             # The frameworks import these without declaring them.
             *("datasets", "einops", "onnx", "onnxscript", "pillow", "pydantic", "triton"),
         ],

@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -51,14 +51,33 @@ def run_ranks(
         folder = Path(name)
         ranks: list[BaseProcess] = []
         try:
-            for rank in range(world_size):
-                arguments = (work, rank, world_size, device, folder, os.getpid())
-                ranks.append(context.Process(target=_rank_main, args=arguments))
-                ranks[-1].start()
+            with _interrupts_put_off():
+                for rank in range(world_size):
+                    arguments = (work, rank, world_size, device, folder, os.getpid())
+                    ranks.append(context.Process(target=_rank_main, args=arguments))
+                    ranks[-1].start()
             _wait_for(ranks, folder, timeout)
         finally:
             _end(ranks)
         return [pickle.loads(_file(folder, r, "result").read_bytes()) for r in range(world_size)]
+
+
+@contextlib.contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """Python swallows one that is raised in a fork's callbacks, or loses track of the child."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    in_python = {n: handler for n, handler in handlers.items() if is_main and callable(handler)}
+    received: list[int] = []
+    for number in in_python:
+        signal.signal(number, lambda arrived, _: received.append(arrived))
+    try:
+        yield
+    finally:
+        for number, handler in in_python.items():
+            signal.signal(number, handler)
+        for arrived in received:
+            signal.raise_signal(arrived)
 
 
 def _file(folder: Path, rank: int, kind: str) -> Path:
@@ -125,6 +144,7 @@ def _rank_main(
     exit_code = 1
     try:
         os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # the fork had put it off
         gc.freeze()  # a collection would walk, and so copy, the whole inherited heap
         _die_with(parent)
         _dump_stack_on_death(_file(folder, rank, "stack"))

@@ -1,6 +1,7 @@
 """`mcore-gradfix check`, as a user runs it."""
 
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -145,7 +146,9 @@ def children(pid):
 
 def test_ctrl_c_leaves_no_process(tmp_path):
     command = [*COMMAND, config_file(tmp_path), "--tp", "4"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # As on a terminal: a shell that starts the tests in the background has them ignore the signal.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         try:
             deadline = time.monotonic() + 200
             while len(ranks := children(process.pid)) < 4:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mcore_gradfix.cpu import RankError, run_ranks
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 
 def is_running(pid):
@@ -143,3 +143,18 @@ def test_ranks_do_not_outlive_their_parent(ending, tmp_path):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         run_ranks(lambda: None, **arguments)
+
+
+def test_an_interrupt_during_a_fork_is_not_swallowed():
+    code = """
+import os, signal, time
+from mcore_gradfix.cpu import run_ranks
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+try:
+    run_ranks(lambda: time.sleep(1), 2)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert run_python(code).stdout == "interrupted\n"
