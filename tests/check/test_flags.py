@@ -66,6 +66,10 @@ def test_a_job_is_read_with_fewer_replicas_and_visible_losses(tmp_path):
     assert "secret" not in repr(options)
 
 
+def test_a_coefficient_of_null_is_zero(tmp_path):
+    assert from_args(tmp_path, moe_aux_loss_coeff=None)[2].config["moe_aux_loss_coeff"] == 0
+
+
 def test_flags_hold_over_the_file_and_a_checkpoint_has_the_config(tmp_path):
     config_file(tmp_path)
     model, layout, options = from_args(tmp_path, "--tp", 1, "--dp", 1, "--packed")

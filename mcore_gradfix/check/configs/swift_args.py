@@ -157,7 +157,7 @@ def _config(args: _Args) -> dict[str, Any]:
         if isinstance(real, list):
             config[key] = [large if each else each for each in real]
         elif not real:
-            config[key] = real
+            config[key] = None if key == "moe_z_loss_coeff" else 0.0  # ms-swift writes null too
     return config
 
 
