@@ -6,19 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..patching.optimizers import parameters_and_copies
 from .causes import Cause, Note
 from .inventory import Entry
 from .memory import Kind, Memory
 from .table import Peers
 
 ROW = np.dtype([("id", np.uint64), ("is_held", np.bool_), ("is_counted", np.bool_)])
-# An optimizer's lists of model parameters, and of the copies that it steps.
-_COPIES = (
-    ("float16_groups", "fp32_from_float16_groups"),
-    ("model_float16_groups", "shard_float16_groups"),
-    ("model_float16_groups", "shard_fp32_from_float16_groups"),
-    ("model_fp32_groups", "shard_fp32_groups"),
-)
 
 
 def counted_by(optimizer: Any) -> dict[int, bool]:
@@ -33,19 +27,14 @@ def counted_by(optimizer: Any) -> dict[int, bool]:
         gradients = optimizer._filter_grads_for_norm(stepped)
     else:
         gradients = optimizer.get_main_grads_for_grad_norm()
-    counted, originals = set(map(id, gradients)), dict(_originals(optimizer))
+    counted = set(map(id, gradients))
+    originals = {id(copy): id(original) for original, copy in parameters_and_copies(optimizer)}
     found = {}
     for copy in stepped:
         gradient = vars(copy).get("decoupled_grad")
         if gradient is not None or (gradient := copy.grad) is not None:
             found[originals.get(id(copy), id(copy))] = id(gradient) in counted
     return found
-
-
-def _originals(optimizer: Any) -> Iterator[tuple[int, int]]:
-    for names in _COPIES:
-        for originals, copies in zip(*(getattr(optimizer, n, ()) for n in names), strict=False):
-            yield from zip(map(id, copies), map(id, originals), strict=False)
 
 
 def judge(

@@ -11,19 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_gradfix.patching import Context, Patch, Releases, live_instances
+from mcore_gradfix.patching.optimizers import parameters_and_copies
 
 from ._experts import moe_layers
 from ._fsdp import is_megatron_fsdp
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _TAG = "tensor_model_parallel"
-# Each optimizer's lists of model parameters, and of the copies whose gradients it measures.
-_COPIES = (
-    ("float16_groups", "fp32_from_float16_groups"),
-    ("model_float16_groups", "shard_float16_groups"),
-    ("model_float16_groups", "shard_fp32_from_float16_groups"),
-    ("model_fp32_groups", "shard_fp32_groups"),
-)
 
 Splits = Iterator[tuple[Any, int | None]]
 """Parameters, each with the dimension that ranks split, or `None` for a replica."""
@@ -116,14 +110,9 @@ def _expert_splits(layer: Any) -> Splits:
 def _retag_optimizers_copies(retagged: set[Any]) -> None:
     optimizers = sys.modules.get("megatron.core.optimizer.optimizer")
     for optimizer in live_instances(optimizers.MixedPrecisionOptimizer) if optimizers else ():
-        for of_model, of_copies in _COPIES:
-            groups = zip(
-                getattr(optimizer, of_model, ()), getattr(optimizer, of_copies, ()), strict=False
-            )
-            for parameters, copies in groups:
-                for parameter, copy in zip(parameters, copies, strict=False):
-                    if parameter in retagged and copy is not None:
-                        setattr(copy, _TAG, getattr(parameter, _TAG))
+        for parameter, copy in parameters_and_copies(optimizer):
+            if parameter in retagged and copy is not None:
+                setattr(copy, _TAG, getattr(parameter, _TAG))
 
 
 PATCH = Patch(

@@ -1,0 +1,19 @@
+"""Megatron's mixed-precision optimizers step copies of the parameters, and take the norm there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# Each optimizer's lists of model parameters, and of their copies.
+_COPIES = (
+    ("float16_groups", "fp32_from_float16_groups"),
+    ("model_float16_groups", "shard_float16_groups"),
+    ("model_float16_groups", "shard_fp32_from_float16_groups"),
+    ("model_fp32_groups", "shard_fp32_groups"),
+)
+
+
+def parameters_and_copies(optimizer: Any) -> Iterator[tuple[Any, Any]]:
+    """A copy may be `None`, and a parameter may have several."""
+    for names in _COPIES:
+        for parameters, copies in zip(*(getattr(optimizer, n, ()) for n in names), strict=False):
+            yield from zip(parameters, copies, strict=False)
