@@ -5,9 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ..patching import Context, Hook, Patch
-from ..patching.models import REDUCTION, REDUCTION_MODULE, are_whole_chunks
-from ..patching.releases import EVERY_MEGATRON, OLDEST_MEGATRON
+from ..patching import Context, Hook
+from ..patching.models import REDUCTION, REDUCTION_MODULE, are_whole_chunks, service
 from .ledger import Ledger
 from .report import GuardReport
 
@@ -28,14 +27,8 @@ class Guard:
         self._ledgers: list[Ledger] = []
         self._awaiting_reductions: tuple[Watch, Look] | None = None
         self._awaiting_optimizer: tuple[Watch, Look] | None = None
-        self.patch = Patch(
-            name="guard",
-            fault="",
-            trigger="",
-            upstream=(),
-            package="megatron-core",
-            affected=EVERY_MEGATRON,
-            oldest=OLDEST_MEGATRON,
+        self.patch = service(
+            "guard",
             catch_up=self._start_anew,
             hooks=(
                 Hook(REDUCTION_MODULE, REDUCTION, self._on_tp_reduction),

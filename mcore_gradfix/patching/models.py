@@ -46,6 +46,20 @@ def are_whole_chunks(model: list[Any]) -> bool:
     return bool(model) and hasattr(model[0], "_modules")
 
 
+def service(name: str, **fields: Any) -> Patch:
+    """Hooks on megatron-core that are installed as a patch is, but mend no fault of their own."""
+    return Patch(
+        name=name,
+        fault="",
+        trigger="",
+        upstream=(),
+        package="megatron-core",
+        affected=EVERY_MEGATRON,
+        oldest=OLDEST_MEGATRON,
+        **fields,
+    )
+
+
 def model_watch(
     before_building: Callable[[], None],
     when_wrapped: Callable[[Any], None],
@@ -71,14 +85,8 @@ def model_watch(
             announce()  # only now are all the pipeline chunks counted
         return wrapped(model, *args, **kwargs)
 
-    return Patch(
-        name="all patches",
-        fault="",
-        trigger="",
-        upstream=(),
-        package="megatron-core",
-        affected=EVERY_MEGATRON,
-        oldest=OLDEST_MEGATRON,
+    return service(
+        "all patches",
         probe=_probe,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),

@@ -9,9 +9,8 @@ from .. import sync
 from ..sync import Sync
 from . import agreement
 from .context import Context
-from .declaration import Hook, Patch
-from .models import REDUCTION, REDUCTION_MODULE, are_whole_chunks, unwrapped
-from .releases import EVERY_MEGATRON, OLDEST_MEGATRON
+from .declaration import Hook
+from .models import REDUCTION, REDUCTION_MODULE, are_whole_chunks, service, unwrapped
 from .sharding import placed_parameters
 from .summing import megatron_sums_without_sp, sum_over_tp
 
@@ -23,14 +22,8 @@ class Overrides:
         self._pinned: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._matched: set[str] = set()
         self._checked: object = None
-        self.patch = Patch(
-            name="sync",
-            fault="",
-            trigger="",
-            upstream=(),
-            package="megatron-core",
-            affected=EVERY_MEGATRON,
-            oldest=OLDEST_MEGATRON,
+        self.patch = service(
+            "sync",
             hooks=(Hook(REDUCTION_MODULE, REDUCTION, self._on_reduce),),
             fix_model=self._pin,
         )
