@@ -31,7 +31,7 @@ folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(su
 .SECONDARY:
 
 demo: $(READY)
-	@$(BIN)/python benchmarks/demo.py
+	@$(BIN)/python -m benchmarks.demo
 
 test: $(call folders,$(QUICK))
 	@$(TWO_AT_A_TIME) $(QUICK)

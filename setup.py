@@ -58,7 +58,7 @@ setup(
             *("datasets", "einops", "onnx", "onnxscript", "pillow", "pydantic", "triton"),
         ],
         "dev": [
-            *("build", "hypothesis", "mypy", "pytest", "ruff", "setuptools>=64"),
+            *("build", "hypothesis", "matplotlib", "mypy", "pytest", "ruff", "setuptools>=64"),
             *("hjson", "msgpack", "py-cpuinfo"),  # for the DeepSpeed releases that the tests add
         ],
     },

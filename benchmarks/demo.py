@@ -12,16 +12,11 @@ from mcore_gradfix import check, cpu
 
 cpu.preload(*check.STACK)
 
-from mcore_gradfix.check.compare import (  # noqa: E402
-    TOLERANCE,
-    Comparison,
-    Difference,
-    run_on_layout,
-    run_on_one_rank,
-)
+from mcore_gradfix.check.difference import TOLERANCE, Difference  # noqa: E402
 from mcore_gradfix.check.language_model import language_model_job  # noqa: E402
 from mcore_gradfix.check.layout import Layout  # noqa: E402
-from mcore_gradfix.check.tiny import tiny_config  # noqa: E402
+from rigs.compare import Comparison, run_on_layout, run_on_one_rank  # noqa: E402
+from rigs.tiny import tiny_config  # noqa: E402
 
 LAYOUT = Layout(tp=2, sp=True, ep=2)
 NOISE_IN_NAMES = re.compile(r"^.*decoder\.|\.default|\.weight$")

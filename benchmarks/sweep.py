@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.architectures import MODEL_TYPES, full_size_config
 from mcore_gradfix import check, cpu
 from mcore_gradfix.check import CheckError, Layout, check_model
-from tests import python311
+from rigs import python311
 
 Results = dict[str, dict[str, dict[str, Any]]]
 

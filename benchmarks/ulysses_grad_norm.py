@@ -13,7 +13,7 @@ from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 
 preload_deepspeed()
 
-from mcore_gradfix.check.ulysses import UlyssesJob, step_and_measure  # noqa: E402
+from rigs.ulysses import UlyssesJob, step_and_measure  # noqa: E402
 
 SP, STEPS, LR = 4, 100, 0.05
 SHOWN = (1, 2, 3, 4, 5, 50, STEPS)

@@ -5,7 +5,7 @@ import pytest
 
 from mcore_gradfix import check, cpu
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
-from tests import python311
+from rigs import python311
 from tests.support import ROOT, older_than
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of

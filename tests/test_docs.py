@@ -13,7 +13,7 @@ RATIO = re.compile(r"(?<= )\d+\.\d{3}\b")
 
 
 def test_the_readme_shows_what_the_demo_prints():
-    printed = run(sys.executable, "benchmarks/demo.py").stdout
+    printed = run(sys.executable, "-m", "benchmarks.demo").stdout
     shown = re.search(r"```text\n(Tiny .*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert RATIO.sub("x", printed) == RATIO.sub("x", shown)
     ratios = [[float(ratio) for ratio in RATIO.findall(text)] for text in (printed, shown)]

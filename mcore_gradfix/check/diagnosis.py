@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .compare import TOLERANCE, Difference
+from .difference import TOLERANCE, Difference
 from .layout import Layout, coordinates
 from .report import FORWARD_DIFFERS, Measure
 from .rounding import Tolerances

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .compare import TOLERANCE, Difference
+from .difference import TOLERANCE, Difference
 from .errors import CheckError
 from .layout import Layout
 from .step import Step

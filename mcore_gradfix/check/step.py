@@ -101,11 +101,6 @@ class Trainer:
         rank, sections = torch.distributed.get_rank(), stacked_sections(self.chunks)
         return Step(rank, loss, float(grad_norm), grads, self.weights, sections)
 
-    def present_weights(self) -> dict[str, Tensor]:
-        return {
-            name: p.detach().clone() for name, p in parameters_by_global_name(self.chunks).items()
-        }
-
     def _gather_gradients(self) -> None:
         """After a reduce-scatter, only this rank's part of each bucket holds the result."""
         for ddp in self.ddps:

@@ -11,7 +11,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transfor
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
-from mcore_gradfix.check.tiny import tiny_config
+from rigs.tiny import tiny_config
 
 # If the longest were as long as a rank's share, mcore-bridge would misread "gpt"'s rotary table.
 LENGTHS, VOCABULARY = (8, 24, 12), 128

@@ -12,7 +12,7 @@ MODULES = ("transformer_engine_torch", "flash_attn", "flash_attn_2_cuda", "flash
 MODULES += ("apex", "amp_C", "fused_weight_gradient_mlp_cuda", "fla", "causal_conv1d", "deep_ep")
 STEP = """
 import json, os
-from tests import python311
+from rigs import python311
 python311.backfill()
 from mcore_gradfix import cpu
 cpu.preload("transformer_engine.pytorch", "megatron.core.optimizer", "mcore_bridge.model")

@@ -9,6 +9,7 @@ import mcore_gradfix
 from mcore_gradfix import GuardReport
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.sync import Sync, set_sync
+from rigs.compare import present_weights
 from tests.patches.megatron_core.gpt import MOE
 from tests.support import older_than
 
@@ -121,7 +122,7 @@ def test_a_wrong_tag_on_a_random_replica_is_named_with_its_verdict(seed, layout,
     def work():
         trainer, chance, outcomes = build(), random.Random(seed), []
         replicas = {n: p for n, p in trainer.model.named_parameters() if wrong_tags(n, layout)}
-        weights = trainer.present_weights()
+        weights = present_weights(trainer)
         for _ in range(PLANTINGS):
             name = chance.choice(sorted(replicas))
             policy, verdict = chance.choice(list(wrong_tags(name, layout).items()))

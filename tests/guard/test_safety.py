@@ -21,6 +21,7 @@ from mcore_gradfix import GuardError, GuardReport
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.patching import agreement
+from rigs.compare import present_weights
 
 from .gpt import BF16_WITH_DROPOUT, builder
 from .toy import (
@@ -59,7 +60,7 @@ def test_training_is_bit_identical():
         steps = [trainer.step() for _ in range(3)]
         tensors = [
             *(grad for step in steps for grad in step.grads.values()),
-            *trainer.present_weights().values(),
+            *present_weights(trainer).values(),
             *get_cuda_rng_tracker().get_states().values(),
             torch.get_rng_state(),
         ]

@@ -11,12 +11,12 @@ import itertools
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.compare import compare, drifted
 from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
-from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import run_ranks
+from rigs.compare import compare, drifted, present_weights
+from rigs.tiny import tiny_config
 
 AUXILIARY = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01}
 DENSE = {
@@ -83,7 +83,7 @@ def test_gradients_norm_and_replicas(model, lora, layout):
         trainer.job = dataclasses.replace(trainer.job, micro_batches=layout.dp)
         trainer.step()
         trainer.step()
-        return first, trainer.present_weights()
+        return first, present_weights(trainer)
 
     def work():
         mcore_gradfix.apply(strict=True, guard="raise")

@@ -85,6 +85,7 @@ def test_run_refuses_an_install_that_cannot_reach_the_command(sources, tmp_path)
 @pytest.mark.parametrize("kind", ["wheel", "git URL"])
 def test_an_install_patches_a_real_two_rank_run(kind, sources, tmp_path):
     python, packages = install(sources[kind], tmp_path / "env")
+    shutil.copytree(ROOT / "rigs", tmp_path / "rigs")
     script = shutil.copy(Path(__file__).with_name("two_ranks.py"), tmp_path)
     done = run(python, script, cwd=tmp_path)
     assert json.loads(done.stdout) == {

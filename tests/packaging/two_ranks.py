@@ -8,7 +8,8 @@ from mcore_gradfix import check, cpu
 mcore_gradfix.apply(strict=True)
 cpu.preload(*check.STACK)
 
-from mcore_gradfix.check import compare, language_model, layout, tiny  # noqa: E402
+from mcore_gradfix.check import language_model, layout  # noqa: E402
+from rigs import compare, tiny  # noqa: E402
 
 job = language_model.language_model_job(tiny.tiny_config("qwen4_exp"))
 case = (job, layout.Layout(tp=2, sp=True, ep=2), compare.run_on_one_rank(job))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.compare import Comparison, compare, run_on_one_rank
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
+from rigs.compare import Comparison, compare, run_on_one_rank
 
 one_rank = functools.cache(run_on_one_rank)
 

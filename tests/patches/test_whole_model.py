@@ -4,7 +4,7 @@ import pytest
 
 from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.tiny import tiny_config
+from rigs.tiny import tiny_config
 
 from .runs import patched
 

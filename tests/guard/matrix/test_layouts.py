@@ -10,11 +10,11 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix import Verdict
-from mcore_gradfix.check.compare import compare
 from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.step import Trainer
-from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import run_ranks
+from rigs.compare import compare
+from rigs.tiny import tiny_config
 from tests.matrix.test_layouts import DENSE, MOE, assert_judged_sound, cases, job_and_reference
 
 # The others mend losses, and so what every rank computes alike, which the guard cannot see.

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.ulysses import step_and_measure
 from mcore_gradfix.cpu import run_ranks
+from rigs.ulysses import step_and_measure
 
 STRICT = {"strict": True}
 LR = 8.0  # large, so that the rounding of a weight is small beside its update

@@ -1,4 +1,4 @@
-from mcore_gradfix.check.ulysses import UlyssesJob as Job
+from rigs.ulysses import UlyssesJob as Job
 
 from .runs import STRICT, parametrize, run
 

@@ -5,8 +5,8 @@ import torch
 from deepspeed.pipe import PipelineModule
 
 import mcore_gradfix
-from mcore_gradfix.check.ulysses import UlyssesJob as Job
 from mcore_gradfix.cpu import run_ranks
+from rigs.ulysses import UlyssesJob as Job
 from tests.support import older_than
 
 from .runs import STRICT, parametrize, run

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.ulysses import SequenceMpu, step_and_measure
-from mcore_gradfix.check.ulysses import UlyssesJob as Job
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.ulysses import SequenceMpu, step_and_measure
+from rigs.ulysses import UlyssesJob as Job
 from tests.support import older_than
 
 from .runs import LR, STRICT, parametrize, run

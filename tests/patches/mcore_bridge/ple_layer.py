@@ -12,7 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 
 from mcore_gradfix.check.language_model import model_config
 from mcore_gradfix.check.step import Job
-from mcore_gradfix.check.tiny import tiny_config
+from rigs.tiny import tiny_config
 
 LENGTH = 16
 

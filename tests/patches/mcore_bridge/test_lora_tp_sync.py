@@ -15,8 +15,8 @@ from mcore_gradfix.check.language_model import (
 )
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
-from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.tiny import tiny_config
 from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
 from tests.support import older_than
 

@@ -12,8 +12,8 @@ import mcore_gradfix
 from mcore_gradfix.check import Layout
 from mcore_gradfix.check.batches import Batches
 from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import run_ranks
+from rigs.tiny import tiny_config
 
 from ..runs import endings, patched, unpatched
 

@@ -7,8 +7,8 @@ import mcore_gradfix
 from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Job
-from mcore_gradfix.check.tiny import tiny_config
 from mcore_gradfix.cpu import run_ranks
+from rigs.tiny import tiny_config
 from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
 
 from .ple_layer import LAYER, PleAlone

@@ -10,7 +10,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
 
 import mcore_gradfix
-from mcore_gradfix.check.compare import Difference
+from mcore_gradfix.check.difference import Difference
 from mcore_gradfix.check.step import Job, Trainer
 from mcore_gradfix.cpu import run_ranks
 

@@ -13,7 +13,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import dsa
 
 import mcore_gradfix
-from mcore_gradfix.check.compare import Difference
+from mcore_gradfix.check.difference import Difference
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.shards import load_shards, random_weights
 from mcore_gradfix.check.step import Job, Trainer

@@ -4,11 +4,11 @@ import peft
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.compare import compare
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.sync import Sync, set_sync
+from rigs.compare import compare
 from tests.patches.runs import endings
 
 from .gpt import gpt_job, native_mlp

@@ -1,43 +1,18 @@
-"""Hold every rank's results against one rank's."""
+"""Hold every rank's results against one rank's, at the fixed tolerance of fp32.
+
+The proofs use this and not `check`'s judge, whose tolerances adapt to the model.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..cpu import run_ranks
-from .layout import Layout
-from .shards import shard_of
-from .step import Job, Step, Trainer
-
-TOLERANCE = 1e-4
-"""The relative error allowed in fp32, for each tensor on each rank."""
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One quantity, on the rank where it is furthest from the one-rank run."""
-
-    ratio: float
-    """Its norm over the one-rank norm."""
-    error: float
-    """The norm of the difference over the one-rank norm."""
-
-    @classmethod
-    def between(cls, value: Tensor | float, reference: Tensor | float) -> "Difference":
-        size, scale, gap = (_norm(x) for x in (value, reference, value - reference))
-        if scale == 0:
-            return cls(1.0, 0.0) if size == 0 else cls(float("inf"), float("inf"))
-        return cls(size / scale, gap / scale)
-
-    @property
-    def is_off(self) -> bool:
-        return not self.error <= TOLERANCE  # NaN is off
-
-    @property
-    def is_a_multiple(self) -> bool:
-        """Whether the ratio explains all the error. A partial gradient points elsewhere too."""
-        return abs(abs(self.ratio - 1) - self.error) <= TOLERANCE * max(self.ratio, 1)
+from mcore_gradfix.check.difference import Difference
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.shards import parameters_by_global_name, shard_of
+from mcore_gradfix.check.step import Job, Step, Trainer
+from mcore_gradfix.cpu import run_ranks
 
 
 @dataclass(frozen=True)
@@ -84,6 +59,10 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
     )
 
 
+def present_weights(trainer: Trainer) -> dict[str, Tensor]:
+    return {n: p.detach().clone() for n, p in parameters_by_global_name(trainer.chunks).items()}
+
+
 def drifted(ranks: Sequence[Mapping[str, Tensor]], whole: Mapping[str, Tensor]) -> set[str]:
     """The parameters whose replicas are not bit for bit equal, given each rank's weights."""
     first_seen: dict[tuple[str, int], Tensor] = {}
@@ -98,7 +77,3 @@ def drifted(ranks: Sequence[Mapping[str, Tensor]], whole: Mapping[str, Tensor]) 
 
 def _worst(differences: Sequence[Difference]) -> Difference:
     return max(differences, key=lambda found: (found.is_off, found.error))
-
-
-def _norm(value: Tensor | float) -> float:
-    return float(value.double().norm()) if isinstance(value, Tensor) else abs(value)
