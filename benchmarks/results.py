@@ -1,0 +1,67 @@
+"""A benchmark's figures as JSON, with the command, versions and hardware that gave them."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shlex
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+FOLDER = ROOT / "benchmarks" / "results"
+_FRAMEWORKS = ("torch", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
+_SIGNIFICANT_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class Result:
+    command: str
+    hardware: str
+    versions: dict[str, str]
+    figures: Any
+
+
+def save(name: str, figures: Any, packages: Sequence[str] = _FRAMEWORKS) -> None:
+    """Write `results/NAME.json`. The versions are those of `packages` on this process's path."""
+    versions = {"Python": platform.python_version()}
+    versions.update((package, importlib.metadata.version(package)) for package in packages)
+    text = json.dumps(asdict(Result(_command(), _hardware(), versions, figures)))
+    rounded = json.loads(text, parse_float=lambda x: float(f"{float(x):.{_SIGNIFICANT_DIGITS}g}"))
+    path = FOLDER / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(_flat_lists(json.dumps(rounded, indent=1)) + "\n")
+
+
+def load(name: str) -> Result:
+    return Result(**json.loads((FOLDER / f"{name}.json").read_text()))
+
+
+def spread(samples: Iterable[float]) -> dict[str, float]:
+    ordered = sorted(samples)
+    return {"median": statistics.median(ordered), "low": ordered[0], "high": ordered[-1]}
+
+
+def _flat_lists(text: str) -> str:
+    """A curve takes one line, not one for each step."""
+    return re.sub(r"\[\n[-+.,\deE\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
+
+
+def _command() -> str:
+    path = os.environ.get("PYTHONPATH")
+    prefix = [f"PYTHONPATH={os.path.relpath(path, ROOT)}"] if path else []
+    return shlex.join([*prefix, "python", *sys.orig_argv[1:]])
+
+
+def _hardware() -> str:
+    processor = platform.machine()
+    with contextlib.suppress(OSError):
+        named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        processor = named[1] if named else processor
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}, no accelerator"
