@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from .. import PatchStatus, apply, revert
 from ..cpu import RankError, run_ranks
 from ..launch.variables import NAME_LISTS
+from ..patches import discover
 from .errors import CheckError
 from .options import RunOptions
 
@@ -52,9 +53,8 @@ def run(
 
 def patches_that_acted(statuses: Iterable[PatchStatus]) -> list[str]:
     acted = dict.fromkeys(each.name for each in statuses if each.changes or each.notes)
-    # It acts on every model, but the gradient is the same with either value: not worth a run.
-    acted.pop("average_in_collective", None)
-    return [*acted]
+    harmless = {patch.name for patch in discover() if patch.acts_on_sound_jobs}
+    return [name for name in acted if name not in harmless]
 
 
 def leaving_out(patch: str, patches: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,8 @@ class Patch:
     hooks still run, to tell an affected job: they must heed `context.is_on`."""
     found_by_feature: bool = False
     """Versions say nothing about this package, so a missing module means that it has no fault."""
+    acts_on_sound_jobs: bool = False
+    """Its acting is no sign of a fault, so `check` spends no run on asking what it fixed."""
 
     @property
     def required_modules(self) -> set[str]:

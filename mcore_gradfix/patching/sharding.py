@@ -1,4 +1,8 @@
-"""What the kind of a layer says about its parameters, where Megatron's tag may be wrong."""
+"""What the kind of a layer says about its parameters, where Megatron's tag may be wrong.
+
+The guard judges the norm from this, so `grad_norm_shards` must not share it: a mistake in the
+patch would then pass unseen.
+"""
 
 import functools
 from collections.abc import Iterator

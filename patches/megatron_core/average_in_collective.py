@@ -48,4 +48,5 @@ PATCH = Patch(
         ),
     ),
     fix_model=_fix_model,
+    acts_on_sound_jobs=True,
 )
