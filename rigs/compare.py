@@ -14,6 +14,8 @@ from mcore_gradfix.check.shards import parameters_by_global_name, shard_of
 from mcore_gradfix.check.step import Job, Step, Trainer
 from mcore_gradfix.cpu import run_ranks
 
+from .worst import worst
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -53,9 +55,9 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
     if missing:
         raise ValueError(f"no rank has a gradient for {', '.join(missing)}")
     return Comparison(
-        loss=_worst([Difference.between(rank.loss, reference.loss) for rank in ranks]),
-        grad_norm=_worst([Difference.between(r.grad_norm, reference.grad_norm) for r in ranks]),
-        grads={name: _worst(differences) for name, differences in found.items()},
+        loss=worst([Difference.between(rank.loss, reference.loss) for rank in ranks]),
+        grad_norm=worst([Difference.between(r.grad_norm, reference.grad_norm) for r in ranks]),
+        grads={name: worst(differences) for name, differences in found.items()},
     )
 
 
@@ -73,7 +75,3 @@ def drifted(ranks: Sequence[Mapping[str, Tensor]], whole: Mapping[str, Tensor]) 
             if not first_seen.setdefault((name, shard), weight).equal(weight):
                 found.add(name)
     return found
-
-
-def _worst(differences: Sequence[Difference]) -> Difference:
-    return max(differences, key=lambda found: (found.is_off, found.error))

@@ -1,12 +1,11 @@
-import importlib.metadata
 import os
 
 import pytest
 
 from mcore_gradfix import check, cpu
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
-from rigs import python311
-from tests.support import ROOT, older_than
+from rigs import python311, stacks
+from tests.support import older_than
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
@@ -25,16 +24,13 @@ def pytest_addoption(parser):
     parser.addoption("--stack", help="a name in stacks/: fail unless its releases are on the path")
 
 
-def pinned_in(stack):
-    lines = (ROOT / "stacks" / f"{stack}.txt").read_text().splitlines() if stack else ()
-    return dict(line.split("==") for line in lines if "==" in line)
-
-
 def pytest_configure(config):
-    pins = pinned_in(config.getoption("stack"))
-    for package, wanted in pins.items():
-        if wanted != (found := importlib.metadata.version(package)):
-            raise pytest.UsageError(f"{package} {found} is on the path, not {wanted}")
+    stack = config.getoption("stack")
+    pins = stacks.pinned_in(stack) if stack else {}
+    try:
+        stacks.require(pins)
+    except LookupError as error:
+        raise pytest.UsageError(str(error)) from None
     if not older_than("megatron-core", "0.19"):
         python311.backfill()
     if "deepspeed" in pins:

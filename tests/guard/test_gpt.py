@@ -10,7 +10,7 @@ from mcore_gradfix import GuardReport
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.sync import Sync, set_sync
 from rigs.compare import present_weights
-from tests.patches.megatron_core.gpt import MOE
+from rigs.gpt import MOE
 from tests.support import older_than
 
 from .gpt import BF16_WITH_DROPOUT, builder

@@ -10,7 +10,7 @@ from torch import nn
 import mcore_gradfix
 from mcore_gradfix import GuardReport
 from mcore_gradfix.check.layout import Layout
-from tests.patches.megatron_core.gpt import MOE
+from rigs.gpt import MOE
 
 from .gpt import builder
 from .toy import (

@@ -1,38 +1,18 @@
 import sys
 
 import pytest
-from megatron.core.models.gpt import GPTModel
 
 import mcore_gradfix
 from mcore_gradfix.check import Layout
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.step import Job
 from mcore_gradfix.cpu import run_ranks
+from rigs.gpt import all_to_all_job
 
-from .megatron_core.gpt import gpt_config, te_layer
 from .runs import endings, patched, unpatched
 
 NAME = "sink_cp_grad"
 MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
 
-
-def job(softmax_type):
-    batches = Batches(64, layout=Layout(cp=4))
-
-    def build(layout):
-        config = gpt_config(layout, softmax_type=softmax_type, cp_comm_type="a2a")
-        return GPTModel(config, te_layer(config), 64, 16, position_embedding_type="rope")
-
-    def token_losses(model, number):
-        batch = batches.on_this_rank(number)
-        return model(batch.input_ids, batch.position_ids, None, labels=batch.labels)[
-            batch.loss_mask
-        ]
-
-    return Job(build, token_losses)
-
-
-SINKS, NO_SINKS = job("learnable"), job("vanilla")
+SINKS, NO_SINKS = all_to_all_job("learnable"), all_to_all_job("vanilla")
 
 
 @pytest.mark.parametrize("cp", [2, 4])

@@ -1,6 +1,7 @@
 from rigs.ulysses import UlyssesJob as Job
+from rigs.ulysses_step import run
 
-from .runs import STRICT, parametrize, run
+from .support import STRICT, parametrize
 
 NAME = "sparse_predivide"
 BY_4 = {"gradient_predivide_factor": 4.0}

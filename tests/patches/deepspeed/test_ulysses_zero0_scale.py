@@ -7,9 +7,10 @@ from deepspeed.pipe import PipelineModule
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from rigs.ulysses import UlyssesJob as Job
+from rigs.ulysses_step import run
 from tests.support import older_than
 
-from .runs import STRICT, parametrize, run
+from .support import STRICT, parametrize
 
 NAME = "ulysses_zero0_scale"
 AFFECTED = older_than("deepspeed", "0.14.3")

@@ -8,9 +8,10 @@ import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
 from rigs.ulysses import SequenceMpu, step_and_measure
 from rigs.ulysses import UlyssesJob as Job
+from rigs.ulysses_step import LR, run
 from tests.support import older_than
 
-from .runs import LR, STRICT, parametrize, run
+from .support import STRICT, parametrize
 
 GROUP, SCALE = "ulysses_zero3_group", "ulysses_zero3_scale"
 ALL_REDUCE = {"reduce_scatter": False}

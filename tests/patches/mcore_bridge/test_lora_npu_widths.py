@@ -12,6 +12,7 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.npu_branch import take_npu_branch
 
 TOKENS, RANK, SCALE = 8, 8, 2.0
 FACTOR = {"row": "lora_A", "column": "lora_B"}
@@ -42,14 +43,13 @@ def build(case, device):
     if device == "npu":
         import mindspeed.megatron_adaptor  # noqa: F401  (it has to come before Megatron)
     import peft
-    from mcore_bridge.tuners import lora, patcher
     from megatron.core import tensor_parallel
     from megatron.core.extensions import transformer_engine as te
     from megatron.core.transformer import MegatronModule, TransformerConfig
 
     from mcore_gradfix.check.layout import Layout
 
-    lora.is_torch_npu_available = patcher.is_torch_npu_available = lambda: case.npu_branch
+    take_npu_branch(case.npu_branch)
     if case.patched:
         mcore_gradfix.apply(strict=True)
     layout = Layout(case.tp, case.sp)

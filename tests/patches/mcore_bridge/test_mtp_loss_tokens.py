@@ -6,8 +6,8 @@ import pytest
 
 from mcore_gradfix.check.language_model import build_model
 from mcore_gradfix.check.layout import Layout
+from rigs.mtp import mtp_job
 from rigs.tiny import tiny_config
-from tests.patches.mtp import mtp_job
 from tests.patches.runs import patched, unpatched
 
 

@@ -1,8 +1,6 @@
 """Sparse attention on packed sequences, against attention to exactly the chosen keys."""
 
-import itertools
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,45 +9,30 @@ from mcore_bridge.model.modules.kernels import qsa_block_sparse_attn, qsa_kernel
 import mcore_gradfix
 from mcore_gradfix.check.difference import Difference
 from mcore_gradfix.cpu import run_ranks
+from rigs.qsa import (
+    BLOCK,
+    OFF_THE_GRID,
+    ON_THE_GRID,
+    WIDTH,
+    bridge_layer,
+    exactly_the_chosen,
+    inputs,
+    output_and_grads,
+)
 from tests.support import run_python
 
-NAME, BLOCK, WIDTH = "qsa_packed_blocks", 4, 16
-OFF_THE_GRID, ON_THE_GRID = [0, 7, 31, 44], [0, 8, 32, 45]
-
-
-def inputs(bounds):
-    """Each query chooses its sequence's first block and its own, as the indexer could."""
-    rows = []
-    for start, end in itertools.pairwise(bounds):
-        for query in range(start, end):
-            own = query - (query - start) % BLOCK
-            keys = sorted({k for b in (start, own) for k in range(b, b + BLOCK) if k <= query})
-            rows.append(keys + [-1] * (2 * BLOCK - len(keys)))
-    qkv = torch.randn(3, bounds[-1], 2, WIDTH, generator=torch.Generator().manual_seed(0))
-    return qkv, torch.tensor(rows)
+NAME = "qsa_packed_blocks"
 
 
 def results(attend, bounds):
-    qkv, chosen = inputs(bounds)
-    output = attend(*qkv.requires_grad_(), chosen).flatten(1)
-    output.square().sum().backward()
-    return torch.cat([output.detach().flatten(), qkv.grad.flatten()])
-
-
-def exactly_the_chosen(q, k, v, chosen):
-    seen = (chosen[:, :, None] == torch.arange(len(k))).any(1)
-    heads_first = (x.transpose(0, 1) for x in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(*heads_first, seen).transpose(0, 1)
+    return torch.cat([found.flatten() for found in output_and_grads(attend, bounds)])
 
 
 def through_the_layer(bounds, *applied):
     def work():
         for _ in applied:
             mcore_gradfix.apply(only=NAME, strict=True)
-        config = SimpleNamespace(indexer_compress_ratio=BLOCK, context_parallel_size=1)
-        layer = qsa_kernels.QSASparseCoreAttention(None, config)
-        packing = SimpleNamespace(cu_seqlens_q=torch.tensor(bounds), cu_seqlens_q_padded=None)
-        found = results(lambda *tensors: layer(*tensors, packed_seq_params=packing), bounds)
+        found = results(bridge_layer(bounds), bounds)
         return found, Difference.between(found, results(exactly_the_chosen, bounds))
 
     return run_ranks(work, 1)[0]

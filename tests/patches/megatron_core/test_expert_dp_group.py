@@ -4,10 +4,9 @@ import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.gpt import MOE, gpt_job
 from tests.patches.runs import one_rank, patched, run_with, unpatched
 from tests.support import older_than
-
-from .gpt import MOE, gpt_job
 
 NAME = "expert_dp_group"
 AFFECTED = older_than("megatron-core", "0.19")

@@ -14,9 +14,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.quadratic import FLAG, Outcome, Setup
 from tests.support import older_than
-
-from .quadratic import FLAG, Outcome, Setup
 
 STRICT = {"strict": True}
 SCATTER = {"use_distributed_optimizer": True}

@@ -4,9 +4,8 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.quadratic import FLAG, Outcome, Setup
 from tests.support import older_than
-
-from .quadratic import FLAG, Outcome, Setup
 
 TRUE = {FLAG: True}
 DENSE, EXPERTS = Setup(fsdp=True), Setup(4, ep=2, fsdp=True)

@@ -2,9 +2,8 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.quadratic import Outcome, Setup
 from tests.support import older_than
-
-from .quadratic import Outcome, Setup
 
 NAME = "fsdp_grad_groups"
 STRICT = {"strict": True}

@@ -5,30 +5,15 @@ mcore-bridge compares with one rank.
 """
 
 import torch
-from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
 
 import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
+from rigs.gpt import gated_delta_net_job
 from tests.support import older_than
 
-from .gpt import gpt_job
-
-JOB = gpt_job(
-    specs.get_transformer_block_with_experimental_attention_variant_spec,
-    experimental_attention_variant="gated_delta_net",
-    linear_attention_freq=[1],
-    linear_conv_kernel_dim=2,
-    linear_key_head_dim=8,
-    linear_value_head_dim=8,
-    linear_num_key_heads=2,
-    linear_num_value_heads=4,
-    normalization="RMSNorm",
-    activation_func=torch.nn.functional.silu,
-    deterministic_mode=True,
-    **({} if older_than("megatron-core", "0.20") else {"gdn_kernel_backend": "torch"}),
-)
+JOB = gated_delta_net_job()
 
 
 def out_norm_gradients(weights, sp, patched):

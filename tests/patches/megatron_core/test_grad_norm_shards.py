@@ -5,22 +5,12 @@ from megatron.core.extensions.transformer_engine import TELinear
 
 import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
+from rigs.gpt import MOE, gpt_job, native_mlp, training
 from tests.patches.runs import patched, run_with, unpatched
 from tests.support import older_than
 
-from .gpt import MOE, gpt_job, native_mlp
-
 NAME = "grad_norm_shards"
 SP2 = Layout(2, sp=True)
-
-
-def training(part):
-    def freeze_the_rest(model):
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(part in name)
-        return model
-
-    return freeze_the_rest
 
 
 def with_a_duplicated_linear(model):

@@ -10,10 +10,9 @@ import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.patching import agreement
+from rigs.gpt import gpt_job
+from rigs.quadratic import FLAG, Setup
 from tests.patches.runs import run_with
-
-from .gpt import gpt_job
-from .quadratic import FLAG, Setup
 
 
 def test_a_patch_that_was_displaced_is_restored_before_the_model_is_built():

@@ -7,9 +7,8 @@ import pytest
 
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError
+from rigs.routers import Loss, run
 from tests.support import older_than
-
-from .routers import Loss, run
 
 GLOBAL = "moe_global_aux_loss_dp"
 BEFORE_0_19, BEFORE_0_20 = (older_than("megatron-core", v) for v in ("0.19", "0.20"))

@@ -1,32 +1,16 @@
-import functools
-
 import pytest
 import torch
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
 import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
-from tests.patches.mtp import LENGTH, NAME, VOCABULARY, mtp_job
+from rigs.mtp import gpt_mtp_job
 from tests.patches.runs import patched, unpatched
 from tests.support import older_than
 
-from .gpt import gpt_config, te_layer
-
-
-def build(per_token, layout):
-    config = gpt_config(layout, mtp_num_layers=2, calculate_per_token_loss=per_token)
-    layer = te_layer(config)
-    mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_transformer_engine=True)
-    return GPTModel(config, layer, VOCABULARY, LENGTH, mtp_block_spec=mtp)
-
-
-def forward(model, tokens, positions, labels, counted):
-    return model(tokens, positions, None, labels=labels, loss_mask=counted.float())
-
-
-JOBS = {mode: mtp_job(functools.partial(build, mode), forward) for mode in (True, False)}
+NAME = "mtp_loss_tokens"
+JOBS = {per_token: gpt_mtp_job(per_token) for per_token in (True, False)}
 
 
 @pytest.mark.parametrize("per_token", JOBS)

@@ -1,6 +1,5 @@
 """PEFT's own LoRA on Megatron's native linears. It is here to be clear of mcore-bridge."""
 
-import peft
 import pytest
 
 import mcore_gradfix
@@ -9,23 +8,10 @@ from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.sync import Sync, set_sync
 from rigs.compare import compare
+from rigs.gpt import gpt_job, native_mlp, with_peft_lora
 from tests.patches.runs import endings
 
-from .gpt import gpt_job, native_mlp
-
-
-def adapt(model):
-    def lora(rank):
-        targets = ["linear_fc1", "linear_fc2"]
-        return peft.LoraConfig(r=rank, target_modules=targets, megatron_config=model.config)
-
-    model = peft.get_peft_model(model, lora(4))
-    model.add_adapter("second", lora(2))
-    model.base_model.set_adapter(["default", "second"])
-    return model
-
-
-JOB = gpt_job(native_mlp, adapt)
+JOB = gpt_job(native_mlp, with_peft_lora)
 
 
 def step(layout, weights, untag=False):

@@ -6,8 +6,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-
-from .quadratic import Outcome, Setup
+from rigs.quadratic import Outcome, Setup
 
 NEEDED = ["dp", "dp_cp", "expt_dp", "tp", "pp", "ep"]
 

@@ -1,12 +1,10 @@
 import pytest
 import torch
-from megatron.core.distributed import TorchFullyShardedDataParallel, finalize_model_grads
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
+from rigs.quadratic import Setup, tokens
 from tests.support import older_than
-
-from .quadratic import Setup, Square, coefficient, tokens
 
 WORLD = 3
 
@@ -15,14 +13,9 @@ def ratios_to_the_closed_form(per_token, patched):
     def work():
         if patched:
             mcore_gradfix.apply(strict=True)
-        setup, rank = Setup(WORLD, per_token=per_token), torch.distributed.get_rank()
+        setup = Setup(WORLD, per_token=per_token)
         setup.initialize()
-        module = setup.module()
-        model = TorchFullyShardedDataParallel(module.config, setup.ddp_config(), module, [Square])
-        model(torch.tensor(coefficient(rank))).backward()
-        finalize_model_grads([model], torch.tensor(tokens(rank)) if per_token else None)
-        expected = setup.closed_form("dense", rank)
-        return torch.cat([p.grad.to_local() / p.to_local() / expected for p in model.parameters()])
+        return torch.cat([grad / expected for _, grad, expected in setup.step_on_torch_fsdp2()])
 
     return torch.cat(run_ranks(work, WORLD)).detach().aminmax()
 

@@ -5,56 +5,62 @@ then a known number times the same shard of the parameter.
 """
 
 import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import pytest
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
+    TorchFullyShardedDataParallel,
     finalize_model_grads,
 )
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from torch import nn
+from torch import Tensor, nn
 
 import mcore_gradfix
+from mcore_gradfix.check.difference import TOLERANCE
 from mcore_gradfix.cpu import run_ranks
 
 FLAG = "average_in_collective"
 MICRO_BATCHES = 2
 
+Shard = tuple[str, Tensor, Tensor]
+"""Its kind, "dense" or "expert", and two tensors of one shape."""
 
-def coefficient(rank):
+
+def coefficient(rank: int) -> float:
     return 1.0 + rank**2
 
 
-def tokens(rank):
+def tokens(rank: int) -> int:
     return 3 + rank
 
 
 class Square(nn.Module):
-    def __init__(self, expert):
+    def __init__(self, expert: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(1 + torch.rand(48, 16))
-        self.weight.allreduce = not expert
+        vars(self.weight).update(allreduce=not expert)
 
-    def forward(self, scale):
+    def forward(self, scale: Tensor) -> Tensor:
         return scale * self.weight.square().sum() / 2
 
 
-class Quadratic(MegatronModule):
-    def __init__(self, config):
+class Quadratic(MegatronModule):  # type: ignore[misc]
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.dense = nn.ModuleList(Square(expert=False) for _ in range(3))
-        self.mlp = nn.Module()
+        self.mlp: Any = nn.Module()
         self.mlp.experts = nn.ModuleList(
             Square(expert=True) for _ in range(2 if config.num_moe_experts else 0)
         )
         self.to(config.params_dtype)
 
-    def forward(self, scale):
+    def forward(self, scale: Tensor) -> Any:
         return sum(layer(scale) for layer in (*self.dense, *self.mlp.experts))
 
 
@@ -71,11 +77,11 @@ class Setup:
     per_token: bool = False
     fsdp: bool = False
     sharp: str | None = None
-    ddp: dict = field(default_factory=dict)
-    model: dict = field(default_factory=dict)
+    ddp: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def _sizes(self):
+    def _sizes(self) -> dict[str, int | None]:
         return {
             "tensor_model_parallel_size": self.tp,
             "context_parallel_size": self.cp,
@@ -83,7 +89,7 @@ class Setup:
             "expert_tensor_parallel_size": 1 if self.ep else None,
         }
 
-    def initialize(self):
+    def initialize(self) -> None:
         parallel_state.initialize_model_parallel(
             **self._sizes,
             num_distributed_optimizer_instances=self.instances,
@@ -94,7 +100,7 @@ class Setup:
         )
         tensor_parallel.model_parallel_cuda_manual_seed(1)
 
-    def module(self):
+    def module(self) -> Quadratic:
         torch.manual_seed(0)
         config = TransformerConfig(
             num_layers=1,
@@ -109,8 +115,8 @@ class Setup:
         )
         return Quadratic(config)
 
-    def ddp_config(self, **more):
-        options = {"num_distributed_optimizer_instances": self.instances}
+    def ddp_config(self, **more: Any) -> Any:
+        options: dict[str, Any] = {"num_distributed_optimizer_instances": self.instances}
         if self.instances > 1 or self.fsdp:
             options["use_distributed_optimizer"] = True
         if self.fsdp:
@@ -122,39 +128,49 @@ class Setup:
             )
         return DistributedDataParallelConfig(**{**options, **self.ddp, **more})
 
-    def wrap(self, ddp_config, module=None, **options):
+    def wrap(self, ddp_config: Any, module: Any = None, **options: Any) -> Any:
         module = self.module() if module is None else module
         if self.fsdp:
             return FullyShardedDataParallel(module.config, ddp_config, module, [Square], **options)
         return DistributedDataParallel(module.config, ddp_config, module, **options)
 
-    def ratios(self, model):
-        """Take a step. For dense and expert parameters, each gradient over the closed form."""
+    def step(self, model: Any) -> list[Shard]:
+        """This rank's shards of the reduced gradient, each with its closed form."""
         rank = torch.distributed.get_rank()
         scale = torch.tensor(coefficient(rank) / MICRO_BATCHES)
         model.zero_grad_buffer()
         for remaining in reversed(range(MICRO_BATCHES)):
             with model.no_sync() if remaining else contextlib.nullcontext():
                 model(scale).backward()
-        finalize_model_grads([model], torch.tensor(tokens(rank)) if self.per_token else None)
+        return self._finalized(model, _fsdp_shards if self.fsdp else _ddp_shards)
 
-        found = {}
-        for kind, parameter, grad in _fsdp_shards(model) if self.fsdp else _ddp_shards(model):
-            ratio = grad.double() / (parameter.double() * self.closed_form(kind, rank))
-            found.setdefault(kind, []).extend(ratio.flatten().tolist())
+    def _finalized(self, model: Any, shards: Callable[[Any], Iterator[Shard]]) -> list[Shard]:
+        rank = torch.distributed.get_rank()
+        finalize_model_grads([model], torch.tensor(tokens(rank)) if self.per_token else None)
+        return [
+            (kind, grad.double(), parameter.double() * self.closed_form(kind, rank))
+            for kind, parameter, grad in shards(model)
+        ]
+
+    def ratios(self, model: Any) -> dict[str, tuple[float, ...]]:
+        """Take a step. For dense and expert parameters, each gradient over the closed form."""
+        found: dict[str, list[float]] = {}
+        for kind, grad, expected in self.step(model):
+            found.setdefault(kind, []).extend((grad / expected).flatten().tolist())
         return {kind: _extremes(values) for kind, values in found.items() if values}
 
-    def closed_form(self, kind, rank):
+    def closed_form(self, kind: str, rank: int) -> float:
         """From Megatron's rank order, in which TP and EP vary fastest, and not from its groups."""
         data_ranks = range(rank % self.tp, self.world, self.tp)
-        replicas = data_ranks if kind == "dense" else range(rank % self.ep, self.world, self.ep)
+        ep = self.ep or 1
+        replicas = data_ranks if kind == "dense" else range(rank % ep, self.world, ep)
         divisor = sum(map(tokens, data_ranks)) if self.per_token else len(data_ranks)
         return sum(map(coefficient, replicas)) / divisor
 
-    def run(self, patch=None, **config):
+    def run(self, patch: Mapping[str, Any] | None = None, **config: Any) -> "Outcome":
         """Wrap the model and take a step on each rank. `patch` holds `apply()`'s arguments."""
 
-        def work():
+        def work() -> Outcome:
             if patch is not None:
                 mcore_gradfix.apply(**patch)
             self.initialize()
@@ -162,17 +178,24 @@ class Setup:
 
         return Outcome.of(run_ranks(work, self.world))
 
-    def outcome(self, model):
+    def outcome(self, model: Any) -> "Outcome":
         ratios = self.ratios(model)
         return Outcome(ratios, getattr(model.ddp_config, FLAG), mcore_gradfix.status())
 
+    def step_on_torch_fsdp2(self) -> list[Shard]:
+        """As `step`, of one micro-batch, in Megatron's wrapper of torch's own FSDP2."""
+        rank, module = torch.distributed.get_rank(), self.module()
+        model = TorchFullyShardedDataParallel(module.config, self.ddp_config(), module, [Square])
+        model(torch.tensor(coefficient(rank))).backward()
+        return self._finalized(model, _fsdp_shards)
 
-def _extremes(values):
+
+def _extremes(values: Sequence[float]) -> tuple[float, ...]:
     """Python's `min` and `max` would pass over a NaN."""
     return tuple(map(float, torch.tensor(values, dtype=torch.float64).aminmax()))
 
 
-def _ddp_shards(ddp):
+def _ddp_shards(ddp: Any) -> Iterator[Shard]:
     """After a reduce-scatter only this rank's part of each bucket holds the result."""
     for kind, buffers in (("dense", ddp.buffers), ("expert", ddp.expert_parallel_buffers)):
         for buffer in buffers:
@@ -186,7 +209,7 @@ def _ddp_shards(ddp):
                 yield kind, parameter[parameter != 0], grad[parameter != 0]  # zeros are padding
 
 
-def _fsdp_shards(fsdp):
+def _fsdp_shards(fsdp: Any) -> Iterator[Shard]:
     for name, parameter in fsdp.named_parameters():
         if parameter.to_local().numel():
             kind = "expert" if ".experts." in name else "dense"
@@ -195,17 +218,17 @@ def _fsdp_shards(fsdp):
 
 @dataclass
 class Outcome:
-    ratios: dict
+    ratios: dict[str, tuple[float, ...]]
     """The smallest and the largest, for each kind of parameter."""
     flag: bool
-    statuses: dict
+    statuses: dict[str, mcore_gradfix.PatchStatus]
 
     @property
-    def status(self):
+    def status(self) -> mcore_gradfix.PatchStatus:
         return self.statuses[FLAG]
 
     @classmethod
-    def of(cls, ranks):
+    def of(cls, ranks: Sequence["Outcome"]) -> "Outcome":
         assert len({rank.flag for rank in ranks}) == 1
         ratios = {}
         for kind in {kind for rank in ranks for kind in rank.ratios}:
@@ -213,9 +236,9 @@ class Outcome:
             ratios[kind] = _extremes(values)
         return cls(ratios, ranks[0].flag, ranks[0].statuses)
 
-    def has_ratio(self, kind, ratio):
-        return self.ratios[kind] == pytest.approx((ratio, ratio), rel=1e-4)
+    def has_ratio(self, kind: str, ratio: float) -> bool:
+        return all(abs(found / ratio - 1) <= TOLERANCE for found in self.ratios[kind])
 
     @property
-    def is_right(self):
+    def is_right(self) -> bool:
         return "dense" in self.ratios and all(self.has_ratio(kind, 1) for kind in self.ratios)

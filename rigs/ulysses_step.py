@@ -1,25 +1,28 @@
 """One step on DeepSpeed's engine, against plain autograd in one process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import pytest
 import torch
+from torch import Tensor
 
 import mcore_gradfix
+from mcore_gradfix.check.difference import TOLERANCE
 from mcore_gradfix.cpu import run_ranks
-from rigs.ulysses import step_and_measure
 
-STRICT = {"strict": True}
+from .ulysses import UlyssesJob, step_and_measure
+
 LR = 8.0  # large, so that the rounding of a weight is small beside its update
 
 
 @dataclass
 class Run:
-    ranks: list
-    expected: dict
-    status: dict
+    ranks: tuple[dict[str, Tensor], ...]
+    expected: dict[str, Tensor]
+    status: dict[str, mcore_gradfix.PatchStatus]
 
-    def scaled_by(self, factor, tolerance=1e-4):
+    def scaled_by(self, factor: float, tolerance: float = TOLERANCE) -> set[str]:
         """The parameters whose gradient is `factor` times the right one, on every rank."""
         return {
             name
@@ -30,20 +33,22 @@ class Run:
             )
         }
 
-    def all_scaled_by(self, factor, tolerance=1e-4):
+    def all_scaled_by(self, factor: float, tolerance: float = TOLERANCE) -> bool:
         return self.scaled_by(factor, tolerance) == set(self.expected)
 
-    def is_identical_to(self, other):
+    def is_identical_to(self, other: "Run") -> bool:
         pairs = zip(self.ranks, other.ranks, strict=True)
         return all(torch.equal(ours[name], theirs[name]) for ours, theirs in pairs for name in ours)
 
 
-def run(job, patch=None, late=False):
-    def work():
+def run(job: UlyssesJob, patch: Mapping[str, Any] | None = None, late: bool = False) -> Run:
+    """`patch` holds the arguments of `apply()`, which comes after the engine is built if `late`."""
+
+    def work() -> tuple[dict[str, Tensor], dict[str, mcore_gradfix.PatchStatus]]:
         if patch is not None and not late:
             mcore_gradfix.apply(**patch)
         engine = job.engine(LR)
-        if late:
+        if patch is not None and late:
             mcore_gradfix.apply(**patch)
         job.backward(engine, 0)
         return step_and_measure(engine, LR), mcore_gradfix.status()
@@ -52,7 +57,3 @@ def run(job, patch=None, late=False):
     (expected,) = run_ranks(job.plain_gradients, 1)
     assert all(grad.any() for grad in expected.values())
     return Run(ranks, expected, statuses[0])
-
-
-def parametrize(**jobs):
-    return pytest.mark.parametrize("job", jobs.values(), ids=jobs.keys())

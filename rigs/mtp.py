@@ -1,23 +1,31 @@
 """Jobs whose only gradient is the MTP loss's, under masks that CP ranks share unevenly."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from megatron.core import parallel_state
-from torch import nn
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from torch import Tensor, nn
 
+from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Job
 
+from .gpt import gpt_config, te_layer
+
 VOCABULARY, LENGTH = 128, 16
-NAME = "mtp_loss_tokens"
 
 
 class OwnValue(nn.Module):
     """An attention kernel that ignores positions, whose faults have their own tests."""
 
-    def forward(self, query, key, value, *args, **kwargs):
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         return (value * (query * key).sum(-1, keepdim=True).sigmoid()).flatten(2)
 
 
-def mask(number):
+def mask(number: int) -> Tensor:
     """At CP=2, rank 0 has positions 0-3 and 12-15."""
     counted = torch.zeros(2, LENGTH, dtype=torch.bool)
     if number == 0:
@@ -29,21 +37,21 @@ def mask(number):
     return counted
 
 
-def this_ranks(tensor):
+def this_ranks(tensor: Tensor) -> Tensor:
     group = parallel_state.get_context_parallel_group()
     chunks = tensor.chunk(2 * group.size(), 1)
     return torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], 1)
 
 
-def mtp_job(build, forward):
-    def build_without_cp_attention(layout):
+def mtp_job(build: Callable[[Layout], Any], forward: Callable[..., Tensor]) -> Job:
+    def build_without_cp_attention(layout: Layout) -> Any:
         model = build(layout)
         for module in list(model.modules()):
             if hasattr(module, "core_attention"):
                 module.core_attention = OwnValue()
         return model
 
-    def token_losses(model, number):
+    def token_losses(model: Any, number: int) -> Tensor:
         generator = torch.Generator().manual_seed(number)
         text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=generator)
         whole = (text[:, :-1], torch.arange(LENGTH).expand(2, -1), text[:, 1:], mask(number))
@@ -51,3 +59,20 @@ def mtp_job(build, forward):
         return 0 * forward(model, tokens, positions, labels, counted)[counted]
 
     return Job(build_without_cp_attention, token_losses, micro_batches=4)
+
+
+def gpt_mtp_job(per_token: bool) -> Job:
+    """On megatron-core's own model."""
+
+    def build(layout: Layout) -> Any:
+        config = gpt_config(layout, mtp_num_layers=2, calculate_per_token_loss=per_token)
+        layer = te_layer(config)
+        mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_transformer_engine=True)
+        return GPTModel(config, layer, VOCABULARY, LENGTH, mtp_block_spec=mtp)
+
+    def forward(
+        model: Any, tokens: Tensor, positions: Tensor, labels: Tensor, counted: Tensor
+    ) -> Any:
+        return model(tokens, positions, None, labels=labels, loss_mask=counted.float())
+
+    return mtp_job(build, forward)

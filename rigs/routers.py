@@ -1,6 +1,8 @@
 """Megatron's real router under its real schedule, and the same losses written out in full."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -8,11 +10,15 @@ from megatron.core.enums import ModelType
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
 
 import mcore_gradfix
 from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.step import Job, Trainer
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.step import Job, Step, Trainer
 from mcore_gradfix.cpu import run_ranks
+
+from .worst import worst
 
 WIDTH, EXPERTS, TOPK, LENGTH, COEFFICIENT = 8, 4, 2, 16, 0.3
 # Pairs add up to even numbers: from 0.20, seq_aux_loss rounds the mean length down.
@@ -21,18 +27,18 @@ WEIGHT = torch.randn(EXPERTS, WIDTH, generator=torch.Generator().manual_seed(0))
 HIDDEN = torch.randn(LENGTH, len(LENGTHS), WIDTH, generator=torch.Generator().manual_seed(1))
 
 
-class RouterAlone(MegatronModule):
+class RouterAlone(MegatronModule):  # type: ignore[misc]
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, config):
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.router = TopKRouter(config, ProcessGroupCollection.use_mpu_process_groups())
         self.router.set_layer_number(1)
 
-    def set_input_tensor(self, tensor):
+    def set_input_tensor(self, tensor: Tensor) -> None:
         pass
 
-    def forward(self, hidden, padding):
+    def forward(self, hidden: Tensor, padding: Tensor | None) -> Any:
         return self.router(hidden, padding_mask=padding)[0]
 
 
@@ -46,10 +52,10 @@ class Loss:
     micro_batch_size: int = 2
 
     @property
-    def valid(self):
+    def valid(self) -> Tensor:
         return torch.arange(LENGTH)[:, None] < (LENGTHS if self.padded else LENGTHS * 0 + LENGTH)
 
-    def _build(self, layout):
+    def _build(self, layout: Layout) -> RouterAlone:
         if self.kind == "z_loss":
             loss = {"moe_router_load_balancing_type": "none", "moe_z_loss_coeff": COEFFICIENT}
         else:
@@ -57,7 +63,7 @@ class Loss:
         config = TransformerConfig(
             num_layers=1,
             hidden_size=WIDTH,
-            num_attention_heads=4,
+            num_attention_heads=8,
             num_moe_experts=EXPERTS,
             moe_router_topk=TOPK,
             add_bias_linear=False,
@@ -67,7 +73,7 @@ class Loss:
         )
         return RouterAlone(config)
 
-    def _token_losses(self, model, number):
+    def _token_losses(self, model: Any, number: int) -> Any:
         cp, tp = (
             parallel_state.get_context_parallel_group(),
             parallel_state.get_tensor_model_parallel_group(),
@@ -82,21 +88,20 @@ class Loss:
         probs = model(hidden, padding if self.padded else None)
         return (0 * probs.sum()).expand(int(valid.sum()))
 
-    def closed_form(self, dp):
+    def closed_form(self, dp: int) -> Tensor:
         weight = WEIGHT.double().requires_grad_()
         # The global loss sees one micro-batch from each data-parallel rank at a time.
         size = self.micro_batch_size * (dp if self.kind == "global_aux_loss" else 1)
         batches = list(
             zip((HIDDEN.double() @ weight.T).split(size, 1), self.valid.split(size, 1), strict=True)
         )
-        total, history = 0, []
+        total, history = weight.new_zeros(()), list[Tensor]()
         for logits, valid in batches:
             share = valid.sum() / self.valid.sum() if self.per_token else 1 / len(batches)
             total = total + share * self._of_batch(logits, valid, history)
-        (COEFFICIENT * total).backward()
-        return weight.grad
+        return torch.autograd.grad(COEFFICIENT * total, weight)[0]
 
-    def _of_batch(self, logits, valid, history):
+    def _of_batch(self, logits: Tensor, valid: Tensor, history: list[Tensor]) -> Any:
         if self.kind == "z_loss":
             return logits[valid].logsumexp(-1).square().mean()
         probs = logits.softmax(-1) * valid[..., None]
@@ -111,7 +116,7 @@ class Loss:
         counts = chosen.sum((0, 1))
         if self.kind == "global_aux_loss":
             history.append(counts)
-            counts = sum(history) / len(history)
+            counts = torch.stack(history).mean(0)
         return EXPERTS * probs.sum((0, 1)) @ counts / (TOPK * tokens**2)
 
 
@@ -119,36 +124,43 @@ class Loss:
 class Result:
     difference: Difference
     """From the closed form, on the worst rank."""
-    grads: list
-    status: dict
+    grad_norm: Difference
+    """As the optimizer reports it."""
+    grads: list[Tensor]
+    status: dict[str, mcore_gradfix.PatchStatus]
 
-    def is_times(self, factor):
+    def is_times(self, factor: float) -> bool:
         found = self.difference
         return found.is_a_multiple and abs(found.ratio / factor - 1) <= 1e-4
 
-    def is_identical_to(self, other):
+    def is_identical_to(self, other: "Result") -> bool:
         return all(map(torch.equal, self.grads, other.grads))
 
 
-def run(losses, layout, patch=None):
+def run(
+    losses: Sequence[Loss], layout: Layout, patch: Mapping[str, Any] | None = None
+) -> dict[Loss, Result]:
     """One step for each loss, on the same ranks. The status is as it stands after that step."""
 
-    def work():
+    def work() -> list[tuple[Step, dict[str, mcore_gradfix.PatchStatus]]]:
         if patch is not None:
             mcore_gradfix.apply(**patch)
         found = []
         for loss in losses:
             job = Job(loss._build, loss._token_losses, len(LENGTHS) // loss.micro_batch_size)
             step = Trainer(job, layout, {"router.weight": WEIGHT}).step()
-            found.append((step.grads["router.weight"], mcore_gradfix.status()))
+            found.append((step, mcore_gradfix.status()))
         return found
 
     results = {}
     for loss, ranks in zip(
         losses, zip(*run_ranks(work, layout.world_size), strict=True), strict=True
     ):
-        grads = [grad for grad, _ in ranks]
-        differences = [Difference.between(grad, loss.closed_form(layout.dp)) for grad in grads]
-        worst = max(differences, key=lambda found: (found.is_off, found.error))
-        results[loss] = Result(worst, grads, ranks[0][1])
+        expected, grads = loss.closed_form(layout.dp), [s.grads["router.weight"] for s, _ in ranks]
+        results[loss] = Result(
+            worst(Difference.between(grad, expected) for grad in grads),
+            worst(Difference.between(step.grad_norm, float(expected.norm())) for step, _ in ranks),
+            grads,
+            ranks[0][1],
+        )
     return results

@@ -1,0 +1,27 @@
+"""The pinned stacks of `stacks/`, and the folders that `make` builds from them."""
+
+import importlib.metadata
+from pathlib import Path
+
+BASE = "bridge-1.6.5-mcore-0.16.1"
+_ROOT = Path(__file__).parent.parent
+
+
+def starting_with(prefix: str) -> list[str]:
+    return sorted(path.stem for path in (_ROOT / "stacks").glob(f"{prefix}*.txt"))
+
+
+def folder_of(stack: str) -> Path:
+    return _ROOT / ".venv" / "stacks" / stack
+
+
+def pinned_in(stack: str) -> dict[str, str]:
+    lines = (_ROOT / "stacks" / f"{stack}.txt").read_text().splitlines()
+    return dict(line.split("==") for line in lines if "==" in line)
+
+
+def require(pins: dict[str, str]) -> None:
+    """A stack whose folder is missing from the path would silently be the base stack."""
+    for package, wanted in pins.items():
+        if wanted != (found := importlib.metadata.version(package)):
+            raise LookupError(f"{package} {found} is on the path, not {wanted}")
