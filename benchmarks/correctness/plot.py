@@ -1,0 +1,46 @@
+"""Draw how each fault grows with TP, from the saved figures."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.results import ROOT
+
+from . import saved
+from .catalogue import TP_SIZES
+
+GROWTH = ROOT / "docs" / "benchmarks" / "correctness-growth.svg"
+_COLUMNS = 4
+_LINES: dict[tuple[str, str], dict[str, Any]] = {
+    ("off", "gradient"): {"color": "#d55e00", "marker": "o"},
+    ("off", "norm"): {"color": "#0072b2", "marker": "s", "linestyle": "--", "markersize": 3},
+    ("on", "gradient"): {"color": "#009e73", "linewidth": 4, "alpha": 0.4, "zorder": 1},
+    ("on", "norm"): {"color": "black", "linewidth": 1, "linestyle": ":"},
+}
+
+
+def draw_growth(path: Path = GROWTH) -> None:
+    # Text stays text, and ids stay the same, so the file is small and changes only with the data.
+    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "growth"}):
+        _growth().savefig(path, facecolor="white", metadata={"Date": None})
+
+
+def _growth() -> Figure:
+    cases = saved.growth()
+    rows = math.ceil((len(cases) + 1) / _COLUMNS)  # the legend takes a place too
+    figure = Figure(figsize=(8.8, 2.1 * rows), layout="constrained")
+    for place, (name, pairs) in enumerate(cases.items(), 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place)
+        for (state, quantity), style in _LINES.items():
+            ratios = [getattr(pair, state).ratio(quantity) for pair in pairs]
+            axes.plot(TP_SIZES, ratios, label=f"Patch {state}: {quantity}", clip_on=False, **style)
+        axes.set(title=name, xlabel="TP", xticks=TP_SIZES, ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.add_subplot(rows, _COLUMNS, len(cases) + 1)
+    legend.set_axis_off()
+    legend.legend(*axes.get_legend_handles_labels(), loc="center", frameon=False)
+    figure.supylabel("Ratio to the reference")
+    return figure

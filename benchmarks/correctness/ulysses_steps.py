@@ -1,0 +1,40 @@
+"""The gradient norm over 100 steps of Ulysses: ZeRO-1, ZeRO-0, and ZeRO-0 with the patch."""
+
+import mcore_gradfix
+from benchmarks import results
+from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from rigs import stacks
+
+from .catalogue import ULYSSES_STACK, ULYSSES_STEPS
+from .measured import norm_of
+
+SP, STEPS, LR = 4, 100, 0.05
+
+
+def norms(zero: int, patched: bool) -> list[float]:
+    from rigs.ulysses import UlyssesJob, step_and_measure
+
+    def work() -> list[float]:
+        if patched:
+            mcore_gradfix.apply(strict=True)
+        job = UlyssesJob(SP, zero=zero)
+        engine, found = job.engine(LR), []
+        for step in range(STEPS):
+            job.backward(engine, step)
+            found.append(norm_of(step_and_measure(engine, LR).values()))
+        return found
+
+    return run_ranks(work, SP, timeout=600)[0]
+
+
+def main() -> None:
+    stacks.require(stacks.pinned_in(ULYSSES_STACK))
+    preload_deepspeed()
+    curves = {"reference": norms(1, False), "off": norms(0, False), "on": norms(0, True)}
+    results.save(ULYSSES_STEPS, {"tolerance": TOLERANCE, **curves}, ("torch", "deepspeed"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""What fails the benchmark. It imports no framework."""
+
+from collections.abc import Iterable, Iterator
+
+from benchmarks import results
+from mcore_gradfix.patches import discover
+
+from .catalogue import NOT_MEASURED, SUITES, ULYSSES_STEPS
+from .saved import Pair, every_pair, ulysses_ratios
+
+
+def problems() -> list[str]:
+    saved = every_pair()
+    return [*without_a_case(), *wrong_when_on(saved), *misdeclared(saved), *ulysses_astray()]
+
+
+def without_a_case() -> Iterator[str]:
+    measured = {case.patch for suite in SUITES.values() for case in suite.cases}
+    for patch in discover():
+        if patch.name not in {*measured, *NOT_MEASURED}:
+            yield f"{patch.name} has neither a case nor a reason to go without"
+
+
+def wrong_when_on(pairs: Iterable[Pair]) -> Iterator[str]:
+    for pair in pairs:
+        if not (pair.on.is_right or pair.cannot_run):
+            where = f"{pair.stack} at TP={pair.tp}" if pair.tp else pair.stack
+            yield f"{pair.case.name} is wrong with its patch on, on {where}: {pair.on.figures}"
+
+
+def misdeclared(pairs: Iterable[Pair]) -> Iterator[str]:
+    """Some case must show the fault on each release that its patch lists, and on no other."""
+    patches = {patch.name: patch for patch in discover()}
+    shown: dict[tuple[str, str, str], bool] = {}
+    for pair in pairs:
+        key = pair.case.patch, pair.stack, pair.versions[patches[pair.case.patch].package]
+        shown[key] = shown.get(key, False) or pair.has_fault
+    for (name, stack, version), has_fault in shown.items():
+        patch = patches[name]
+        if has_fault != (version in patch.affected):
+            found = "a case shows its fault" if has_fault else "no case shows its fault"
+            yield f"{name} declares {patch.package}{patch.affected}, but {found} on {stack}"
+
+
+def ulysses_astray() -> Iterator[str]:
+    tolerance = results.load(ULYSSES_STEPS).figures["tolerance"]
+    if not all(abs(ratio - 1) <= tolerance for ratio in ulysses_ratios("on")):
+        yield "patched ZeRO-0 does not follow ZeRO-1's gradient norm"
