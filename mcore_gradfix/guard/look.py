@@ -35,8 +35,11 @@ _ROW = np.dtype(
 
 @contextlib.contextmanager
 def _only_reading() -> Iterator[None]:
-    """A mode, such as `torch.set_default_device`'s, would run Python for each look at a tensor."""
-    with torch.no_grad(), torch._C.DisableTorchFunction():
+    """A mode, such as `torch.set_default_device`'s, would run Python for each look at a tensor.
+
+    Autograd records each view even under `no_grad`, which doubles the time to make one.
+    """
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -141,9 +144,9 @@ class Look:
         misplaced: list[int] = []
         experts: list[int] = []
         for row, (entry, reduction) in enumerate(zip(self._entries, reductions, strict=True)):
-            if reduction is Sync.NONE and entry.in_expert_group:
+            if entry.in_expert_group and reduction is Sync.NONE:
                 experts.append(row)
-            elif reduction is Sync.NONE and self._may_be_misplaced(entry):
+            elif stride and self._may_be_misplaced(entry) and reduction is Sync.NONE:
                 misplaced.append(row)
             else:
                 dense.append(row)

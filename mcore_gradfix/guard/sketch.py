@@ -6,7 +6,7 @@ random number is drawn.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from .inventory import Entry
 
 WIDTH = 32
 _MOST_TABLE_ROWS = 2**18
+_strided = Tensor.as_strided
 _PLAIN = (Tensor, nn.Parameter)
 _MULTIPLIERS = np.cumprod(np.full(WIDTH, 0x9E3779B97F4A7C15, np.uint64))
 
@@ -27,31 +28,36 @@ Samples = NDArray[np.float32]
 class Probe:
     """Views into some entries' tensors. They copy nothing, and can be read again."""
 
-    def __init__(self, views: dict[int, tuple[Tensor, int]]) -> None:
-        self.rows = list(views)
-        self.counts = np.array([count for _, count in views.values()], np.int64)
-        self._views = [view for view, _ in views.values()]
-        self._folded = [place for place, view in enumerate(self._views) if view.dim() == 2]
+    def __init__(
+        self, rows: list[int], views: list[Tensor], lengths: list[int], tables: Sequence[int] = ()
+    ) -> None:
+        """`lengths` are the numbers of elements that the views were chosen from."""
+        self.rows, self._views = np.array(rows, np.intp), views
+        self.counts = np.minimum(np.array(lengths, np.int64), WIDTH)
+        self._folded = [place for place in tables if views[place].dim() == 2]
 
     @classmethod
-    def of_weights(cls, entries: Sequence[Entry], rows: Iterable[int], step: int) -> "Probe":
-        chosen = ((row, entries[row]) for row in rows)
-        return cls({row: _view(e.parameter, e.size, range(e.size), step) for row, e in chosen})
+    def of_weights(cls, entries: Sequence[Entry], rows: list[int], step: int) -> "Probe":
+        chosen = [entries[row] for row in rows]
+        views = [_strided(e.parameter, *_pattern(e.size, e.size, step)) for e in chosen]
+        return cls(rows, views, [entry.size for entry in chosen])
 
     @classmethod
-    def of_gradients(cls, entries: Sequence[Entry], rows: Iterable[int], step: int) -> "Probe":
-        views = {}
-        for row in rows:
-            entry = entries[row]
-            if entry.kept and entry.is_table:
-                views[row] = _table_view(entry.gradient, entry.kept, step)
-            elif entry.kept:
-                views[row] = _view(entry.gradient, entry.size, entry.kept, step)
-        return cls(views)
+    def of_gradients(cls, entries: Sequence[Entry], rows: list[int], step: int) -> "Probe":
+        rows = [row for row in rows if entries[row].kept]
+        chosen = [entries[row] for row in rows]
+        views = [
+            _table_view(e.gradient, e.kept, step)
+            if e.is_table
+            else _view(e.gradient, e.size, e.kept, step)
+            for e in chosen
+        ]
+        tables = [place for place, entry in enumerate(chosen) if entry.is_table]
+        return cls(rows, views, [len(entry.kept) for entry in chosen], tables)
 
     def read_into(self, table: Samples) -> None:
         """`table` has a row for each entry. A tensor with few elements is padded with zeros."""
-        if not self.rows:
+        if not self._views:
             return
         parts = list(self._views)
         for place in self._folded:
@@ -66,32 +72,33 @@ def is_readable(tensor: Any, device: torch.device) -> bool:
     return type(tensor) in _PLAIN and tensor.device == device and tensor.is_contiguous()
 
 
-def _view(tensor: Tensor, size: int, span: range, step: int) -> tuple[Tensor, int]:
+def _view(tensor: Tensor, size: int, span: range, step: int) -> Tensor:
     if span.start:
         tensor = tensor.view(-1)[span.start :]
-    count = min(len(span), WIDTH)
-    return tensor.as_strided((count,), (_stride(len(span), size, step),)), count
+    return _strided(tensor, *_pattern(len(span), size, step))
 
 
-def _table_view(table: Tensor, span: range, step: int) -> tuple[Tensor, int]:
+def _table_view(table: Tensor, span: range, step: int) -> Tensor:
     """One column, whose rows `read` adds up in `WIDTH` bins: only a few may have a gradient."""
     width = table.shape[-1] if table.dim() > 1 else 1
-    kept = table.view(-1)[span.start : span.stop]
     if len(span) < 2 * WIDTH * width:
-        count = min(len(span), WIDTH)
-        return kept.as_strided((count,), (_stride(len(span), width, step),)), count
+        return _view(table, width, span, step)
+    kept = table.view(-1)[span.start : span.stop]
     column = kept[step % width :: width * math.ceil(len(span) / width / _MOST_TABLE_ROWS)]
-    return column[: len(column) // WIDTH * WIDTH].view(-1, WIDTH), WIDTH
+    return column[: len(column) // WIDTH * WIDTH].view(-1, WIDTH)
 
 
 @functools.lru_cache(maxsize=256)
-def _stride(length: int, size: int, step: int) -> int:
-    """Across nearly all of `length`, and coprime to `size`, so as not to stay in one column."""
+def _pattern(length: int, size: int, step: int) -> tuple[tuple[int], tuple[int]]:
+    """A shape and a stride.
+
+    Across nearly all of `length`, and coprime to `size`, so as not to stay in one column.
+    """
     widest = (length - 1) // (WIDTH - 1)
     stride = widest - step % (widest // 8 + 1)
     while stride > 1 and math.gcd(stride, size) > 1:
         stride -= 1
-    return max(1, stride)
+    return (min(length, WIDTH),), (max(1, stride),)
 
 
 def digests(samples: Samples) -> NDArray[np.int32]:

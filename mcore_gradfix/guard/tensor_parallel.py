@@ -73,9 +73,10 @@ def judge(
 
 
 def judge_shards(shards: Iterable[tuple[Entry, Sync]], memory: Memory) -> Iterator[Note]:
+    shard, unreduced = Kind.SHARD, Sync.NONE  # an enum's member is slow to look up
     for entry, reduction in shards:
-        memory.kinds[entry.key] = Kind.SHARD
-        if reduction is not Sync.NONE:
+        memory.kinds[entry.key] = shard
+        if reduction is not unreduced:
             yield entry.note(Cause.SHARDS_REDUCED)
 
 
