@@ -5,9 +5,7 @@ Our time includes the work that our import hooks do later, while the frameworks 
 the standard modules that we import first, though the frameworks need them anyway.
 """
 
-import argparse
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -57,26 +55,24 @@ def share_in_this_process(order: str) -> float:
 
 
 def share_in_a_fresh_process(order: str) -> float:
-    command = [sys.executable, __file__, "--once", order]
+    code = f"from benchmarks.cost.startup import share_in_this_process as f; print(f({order!r}))"
     as_installed = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # pip compiles what it installs
-    return float(subprocess.check_output(command, env=as_installed, timeout=300).split()[-1])
+    printed = subprocess.check_output([sys.executable, "-c", code], env=as_installed, timeout=300)
+    return float(printed.split()[-1])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--once", choices=ORDERS, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.once:
-        print(share_in_this_process(arguments.once))
-        return
+    # Not at the top: the measured process must not have their standard modules for free.
+    from benchmarks.results import save, spread
+
+    from .options import repeats
+
+    count = repeats(__doc__, usual=5, quick=2)
     share_in_a_fresh_process(ORDERS[0])  # fills the bytecode and file caches
-    for order in ORDERS:
-        shares = [share_in_a_fresh_process(order) for _ in range(arguments.repeats)]
-        print(
-            f"apply() {order} the frameworks are imported: {statistics.median(shares):.2%} "
-            f"of their import time (from {min(shares):.2%} to {max(shares):.2%})"
-        )
+    shares = {
+        order: spread(share_in_a_fresh_process(order) for _ in range(count)) for order in ORDERS
+    }
+    save("cost/startup", {"repeats": count, "shares": shares})
 
 
 if __name__ == "__main__":

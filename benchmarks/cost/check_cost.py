@@ -4,11 +4,9 @@ Each check is timed between two imports, all in fresh processes. Memory is the p
 proportional set sizes of the command and its ranks, added up, in a run of its own.
 """
 
-import argparse
 import contextlib
 import json
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,9 @@ import time
 from pathlib import Path
 
 from benchmarks.architectures import Config, full_size_config
+from benchmarks.results import save, spread
+
+from .options import repeats
 
 IMPORT = [sys.executable, "-c", "from mcore_gradfix import check, cpu; cpu.preload(*check.STACK)"]
 TEN_TIMES = {"num_hidden_layers": 610, "hidden_size": 71680, "n_routed_experts": 2560}
@@ -56,27 +57,22 @@ def peak_bytes(command: list[str]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
-    print(f"Importing the stack takes {peak_bytes(IMPORT) / 1e9:.2f} GB")  # and fills the caches
+    count = repeats(__doc__, usual=3, quick=1)
+    import_bytes, rows = peak_bytes(IMPORT), []  # which also fills the caches
     before = seconds(IMPORT)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "mcore_gradfix", "check", folder, "--tp", "2", "--sp"]
         for name, config in CASES.items():
             Path(folder, "config.json").write_text(json.dumps(config))
             times, ratios = [], []
-            for _ in range(repeats):
+            for _ in range(count):
                 times.append(seconds(command))
                 after = seconds(IMPORT)
                 ratios.append(2 * times[-1] / (before + after))
                 before = after
-            print(
-                f"{name}: {statistics.median(ratios):.2f} times the import "
-                f"(from {min(ratios):.2f} to {max(ratios):.2f}), {statistics.median(times):.1f} s, "
-                f"{peak_bytes(command) / 1e9:.2f} GB",
-                flush=True,
-            )
+            found = {"over_import": spread(ratios), "seconds": spread(times)}
+            rows.append({"config": name, **found, "peak_bytes": peak_bytes(command)})
+    save("cost/check_cost", {"repeats": count, "import_bytes": import_bytes, "rows": rows})
 
 
 if __name__ == "__main__":

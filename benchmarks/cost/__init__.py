@@ -1,0 +1,1 @@
+"""What the patches, `check` and the guard cost. `python -m benchmarks.cost` runs them all."""

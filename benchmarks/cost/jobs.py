@@ -1,0 +1,86 @@
+"""The Megatron jobs whose steps are measured. Import it after `cpu.preload(*check.STACK)`."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core.transformer.transformer_block import TransformerBlock
+
+from mcore_gradfix.check import Layout
+from mcore_gradfix.check.batches import Batches
+from mcore_gradfix.check.language_model import language_model_job
+from mcore_gradfix.check.step import Job, Trainer
+from rigs.tiny import tiny_config
+
+from .turns import Step
+
+_TP2 = Layout(tp=2, sp=True)
+_LOSSES: dict[str, Any] = {"moe_aux_loss_coeff": 0.01, "moe_z_loss_coeff": 0.001}
+
+
+class Stepper(Trainer):
+    def train(self) -> None:
+        """`step`, without the copies of the gradients that a check needs."""
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        self._forward_backward()
+        self.optimizer.step()
+
+
+@dataclass(frozen=True)
+class Case:
+    model_type: str
+    layout: Layout = _TP2
+    packed: bool = False
+    lora: bool = False
+    masks_padding: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def job(self, layers: int) -> Job:
+        hf_config = tiny_config(self.model_type)
+        text = hf_config.get_text_config()
+        if kinds := getattr(text, "layer_types", None):
+            text.layer_types = kinds * (layers // len(kinds))
+        text.num_hidden_layers = layers
+        batches = Batches(text.vocab_size, self.packed, self.layout)
+        job = language_model_job(hf_config, self.lora, batches=batches, **self.config)
+        # One micro-batch gives what a patch does once in a step its largest share.
+        return dataclasses.replace(job, distributed_optimizer=True, micro_batches=self.layout.dp)
+
+    def trainer(self, layers: int) -> Stepper:
+        warnings.filterwarnings("ignore", "The .grad attribute")  # from the frameworks' set-up
+        trainer = Stepper(self.job(layers), self.layout, weights=None)
+        for module in trainer.model.modules() if self.masks_padding else ():
+            if isinstance(module, TransformerBlock):
+                module.register_forward_pre_hook(_mask_the_last_token, with_kwargs=True)
+        return trainer
+
+    def build(self, layers: int) -> Step:
+        return self.trainer(layers).train
+
+
+def _mask_the_last_token(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What mcore-bridge derives from an attention mask, which these batches do not have."""
+    length, sequences, _ = kwargs["hidden_states"].shape
+    mask = (torch.arange(length) == length - 1).repeat(sequences, 1)
+    return args, kwargs | {"padding_mask": mask}
+
+
+CASES = {
+    "Dense, DP=2": Case("qwen3", Layout(dp=2), config={"calculate_per_token_loss": False}),
+    "Dense, TP=2": Case("qwen3"),
+    "PLE, padded, TP=2": Case("qwen4_exp"),
+    "PLE, packed, TP=2": Case("qwen4_exp", packed=True),
+    "Gated delta net, TP=2": Case("qwen3_5"),
+    "Gated delta net with LoRA, TP=2": Case("qwen3_5", lora=True),
+    "MoE with auxiliary losses, TP=2, EP=1": Case("qwen3_moe", config=_LOSSES),
+    "MoE with seq_aux_loss and a padding mask, TP=2, EP=1": Case(
+        "qwen3_moe",
+        masks_padding=True,
+        config=_LOSSES | {"moe_router_load_balancing_type": "seq_aux_loss"},
+    ),
+    "MTP, CP=2": Case("qwen3_vl", Layout(cp=2), packed=True, config={"mtp_num_layers": 1}),
+}

@@ -1,0 +1,48 @@
+"""Ratios of paired samples, and whether they differ from a control by more than noise."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Interval = Mapping[str, float]
+
+_CONFIDENCE = 0.95
+
+
+def in_turns(arms: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Each arm once in a round. The rounds go through every order, so no arm is always first."""
+    samples: dict[str, list[T]] = {name: [] for name in arms}
+    for order in itertools.islice(itertools.cycle(itertools.permutations(arms)), rounds):
+        for name in order:
+            samples[name].append(arms[name]())
+    return samples
+
+
+def ratio(over: Sequence[float], under: Sequence[float]) -> dict[str, float]:
+    """The median ratio with its 95% interval, by the sign test, and the extremes.
+
+    With fewer than six pairs there is no such interval, and it is the whole range.
+    """
+    ratios = sorted(a / b for a, b in zip(over, under, strict=True))
+    count = len(ratios)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    cut = max(0, sum(2 * tail <= 1 - _CONFIDENCE for tail in tails) - 1)
+    return {
+        "median": statistics.median(ratios),
+        "low": ratios[cut],
+        "high": ratios[-1 - cut],
+        "least": ratios[0],
+        "most": ratios[-1],
+    }
+
+
+def against_control(samples: Mapping[str, Sequence[float]], base: str) -> dict[str, Interval]:
+    return {name: ratio(each, samples[base]) for name, each in samples.items() if name != base}
+
+
+def is_within_noise(found: Interval, control: Interval) -> bool:
+    """False if all of its interval lies above both 1 and the control's."""
+    return found["low"] <= max(1, control["high"])

@@ -1,0 +1,266 @@
+"""The blocks of `docs/benchmarks/cost.md`, from the saved results."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from benchmarks.markdown import source, table, with_range
+from benchmarks.results import load
+
+from .pairs import is_within_noise
+
+_STEPS = ("step", "ulysses")
+_MEMORY_TARGET = 1.00  # to two decimals
+_CHECK_TIME_TARGET, _CHECK_BYTES_TARGET = 2, 3e9
+_GUARD_TIME_TARGET, _GUARD_MEMORY_TARGET = 0.2, 0.01
+
+# By kind and calling function: whether it is itself a missing reduction, and what it is for.
+_SHIFT = (True, "`mtp_cp_embedding_grad` sends back the gradient that was lost")
+REASONS = {
+    ("allreduce AVG", "finalize_model_grads._allreduce_non_tensor_model_parallel_grads"): (
+        False,
+        "Complete gradients move from the TP sum to the TP average",
+    ),
+    ("reduce_scatter_tensor_coalesced SUM", "param_and_grad_buffer.start_grad_sync"): (
+        True,
+        "`expert_dp_group` reduces the experts over their replicas",
+    ),
+    ("allgather_into_tensor_coalesced", "param_and_grad_buffer.start_param_sync"): (
+        False,
+        "One completes the experts' reduce-scatter, and Megatron repeats it",
+    ),
+    ("allreduce SUM", "_router.summed_over"): (
+        True,
+        "`moe_aux_loss_tokens` sums the unpadded tokens, in each router",
+    ),
+    ("allreduce SUM", "mtp_loss_tokens._summed_over"): (
+        True,
+        "`mtp_loss_tokens` sums the token counts over CP",
+    ),
+    ("allgather", "megatron_utils.reconstruct_tensor_cp"): (
+        False,
+        "`mtp_cp_positions` fetches the rotary positions that the other CP rank holds",
+    ),
+    ("send", "multi_token_prediction._roll_tensor_packed_seq"): _SHIFT,
+    ("recv", "multi_token_prediction._roll_tensor_packed_seq"): _SHIFT,
+}
+
+
+def _figures(name: str) -> Any:
+    return load(f"cost/{name}").figures
+
+
+def _block(header: Sequence[str], rows: Iterable[Sequence[object]], *names: str) -> str:
+    sources = (source(load(f"cost/{name}"), f"cost/{name}") for name in names)
+    return "\n\n".join((table(header, rows), *sources))
+
+
+def _verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def _steps() -> list[Any]:
+    return [row for name in _STEPS for row in _figures(name)]
+
+
+def _time_is_met(row: Any) -> bool:
+    return all(is_within_noise(row[n]["patched"], row[n]["control"]) for n in ("clock", "cpu"))
+
+
+def _memory_ratio(row: Any) -> float:
+    return float(row["peak_bytes"]["patched"] / row["peak_bytes"]["unpatched"])
+
+
+def step_time() -> str:
+    header = ("Job", "Layers", "Step", "Pairs", "Wall time", "Control", "CPU time", "Control")
+    rows = (
+        (
+            row["job"],
+            row["layers"],
+            f"{row['unpatched_seconds'] * 1e3:.0f} ms",
+            row["rounds"],
+            *(with_range(row[n][arm]) for n in ("clock", "cpu") for arm in ("patched", "control")),
+            _verdict(_time_is_met(row)),
+        )
+        for row in _steps()
+    )
+    return _block((*header, "Target"), rows, *_STEPS)
+
+
+def step_memory() -> str:
+    header = ("Job", "Layers", "Unpatched", "Ratio", "Bytes added", "By the control", "Target")
+    rows = (
+        (
+            row["job"],
+            row["layers"],
+            f"{peak['unpatched'] / 1e6:.2f} MB",
+            f"{_memory_ratio(row):.4f}",
+            *(f"{peak[arm] - peak['unpatched']:,}" for arm in ("patched", "control")),
+            _verdict(round(_memory_ratio(row), 2) <= _MEMORY_TARGET),
+        )
+        for row in _steps()
+        for peak in [row["peak_bytes"]]
+    )
+    return _block(header, rows, *_STEPS)
+
+
+def extra_calls(counted: Sequence[Any]) -> list[Any]:
+    """The kinds that a step gains. An average that takes the place of a sum is none."""
+
+    def place(each: Any) -> tuple[str, str]:
+        return each["kind"].split()[0], each["caller"]
+
+    gained: Counter[tuple[str, str]] = Counter()
+    for each in counted:
+        gained[place(each)] += each["calls"][1] - each["calls"][0]
+    return [e for e in counted if e["calls"][1] > e["calls"][0] and gained[place(e)] > 0]
+
+
+def _extra(row: Any) -> Iterator[tuple[Any, bool, str]]:
+    """A collective that nobody has explained counts as a miss."""
+    for each in extra_calls(row["collectives"]):
+        yield each, *REASONS.get((each["kind"], each["caller"]), (False, "Not explained"))
+
+
+def _totals(row: Any, field: str) -> str:
+    sums = (sum(each[field][arm] for each in row["collectives"]) for arm in (0, 1))
+    return " → ".join(f"{total:,}" for total in sums)
+
+
+def collectives() -> str:
+    rows = (
+        (
+            row["job"],
+            row["layers"],
+            _totals(row, "calls"),
+            _totals(row, "bytes"),
+            _verdict(all(was_missing for _, was_missing, _ in _extra(row))),
+        )
+        for row in _steps()
+    )
+    return _block(("Job", "Layers", "Calls", "Bytes", "Target"), rows, *_STEPS)
+
+
+def extra_collectives() -> str:
+    fewest = min(row["layers"] for row in _steps())
+    rows = (
+        (
+            row["job"],
+            each["kind"],
+            *(f"{each[field][1] - each[field][0]:+,}" for field in ("calls", "bytes")),
+            "yes" if was_missing else "**no**",
+            why,
+        )
+        for row in _steps()
+        if row["layers"] == fewest
+        for each, was_missing, why in _extra(row)
+    )
+    header = (f"Job, {fewest} layers", "Kind", "Calls", "Bytes", "A missing reduction?", "Why")
+    return table(header, rows)
+
+
+def startup() -> str:
+    found = _figures("startup")
+    rows = (
+        (f"{order.title()} the frameworks are imported", with_range(share, ".1%"))
+        for order, share in found["shares"].items()
+    )
+    return _block(("`apply()` is called", f"Share, {found['repeats']} runs"), rows, "startup")
+
+
+def inert_pth() -> str:
+    found = _figures("inert_pth")
+    row = (
+        f"{found['seconds']['median'] * 1e3:.1f} ms",
+        found["rounds"],
+        *(with_range(found[arm], ".3f") for arm in ("with", "control")),
+        _verdict(is_within_noise(found["with"], found["control"])),
+    )
+    return _block(("Start without it", "Pairs", "With it", "Control", "Target"), [row], "inert_pth")
+
+
+def model_setup() -> str:
+    found = _figures("model_setup")
+    rows = (
+        (
+            found["job"],
+            row["layers"],
+            row["tensors"],
+            f"{row['seconds']['median'] * 1e3:.0f} ms",
+            with_range(row["share"], ".1%"),
+        )
+        for row in found["rows"]
+    )
+    header = ("Job", "Layers", "Tensors", "Our time", f"Share, {found['repeats']} runs")
+    return _block(header, rows, "model_setup")
+
+
+def check() -> str:
+    found = _figures("check_cost")
+    rows = (
+        (
+            row["config"],
+            with_range(row["over_import"]),
+            f"{row['seconds']['median']:.0f} s",
+            f"{row['peak_bytes'] / 1e9:.2f} GB",
+            _verdict(
+                row["over_import"]["median"] <= _CHECK_TIME_TARGET
+                and row["peak_bytes"] <= _CHECK_BYTES_TARGET
+            ),
+        )
+        for row in found["rows"]
+    )
+    memory = f"Memory (the import: {found['import_bytes'] / 1e9:.2f} GB)"
+    header = ("Config", f"Over the import, {found['repeats']} runs", "Time", memory, "Target")
+    return _block(header, rows, "check_cost")
+
+
+def _guarded_step(row: Any) -> float:
+    return float(max(row[step]["median"] for step in ("first", "later")))
+
+
+def guard() -> str:
+    found = _figures("guard")
+    rows = (
+        (
+            row["layout"] + (", distributed optimizer" if row["distributed_optimizer"] else ""),
+            row["tensors"],
+            f"{row['hash_seconds']:.2f} s",
+            with_range(row["first"]),
+            with_range(row["later"]),
+            f"{row['idle']['median']:.4f}",
+            f"{row['memory']:.2%}",
+            _verdict(
+                _guarded_step(row) <= _GUARD_TIME_TARGET and row["memory"] <= _GUARD_MEMORY_TARGET
+            ),
+        )
+        for row in found["rows"]
+    )
+    steps = (f"First step, {found['repeats']} runs", "Later guarded step", "Any other step")
+    return _block(("Layout", "Tensors", "Hash check", *steps, "Memory", "Target"), rows, "guard")
+
+
+def _from_to(values: Iterable[float], style: str = ".2f") -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(f"{each:{style}}" for each in (ordered[0], ordered[-1])))
+
+
+def headline() -> list[tuple[str, str]]:
+    steps = _steps()
+    met = Counter(map(_time_is_met, steps))
+    times = _from_to(row["clock"]["patched"]["median"] for row in steps)
+    shares = (share["median"] for share in _figures("startup")["shares"].values())
+    checks = (row["over_import"]["median"] for row in _figures("check_cost")["rows"])
+    return [
+        (
+            "Step time, patched over unpatched",
+            f"{times}, within noise in {met[True]} of {len(steps)} cases",
+        ),
+        ("Peak memory, patched over unpatched", _from_to(map(_memory_ratio, steps))),
+        ("`apply()`, over importing the frameworks", _from_to(shares, ".1%")),
+        ("A two-rank `check`, over that import", _from_to(checks, ".1f")),
+        (
+            "A guarded step, over Megatron's own hash check",
+            _from_to(map(_guarded_step, _figures("guard")["rows"])),
+        ),
+    ]

@@ -1,0 +1,65 @@
+"""The collectives that the patches add, and the benchmarks' own instruments. Nothing is timed."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.cost import collectives, pairs
+from benchmarks.cost.jobs import CASES
+from benchmarks.cost.memory import peak_tensor_bytes
+from benchmarks.cost.show import REASONS, extra_calls
+from benchmarks.cost.turns import live_job
+from mcore_gradfix.cpu import run_ranks
+
+AVERAGE = {"allreduce AVG": 1}
+EXPERTS = {"reduce_scatter_tensor_coalesced SUM": 1, "allgather_into_tensor_coalesced": 2}
+EXTRA_CALLS = {
+    "Dense, DP=2": {},
+    "Dense, TP=2": {},
+    "PLE, packed, TP=2": AVERAGE | EXPERTS,
+    "Gated delta net with LoRA, TP=2": AVERAGE,
+    "MoE with auxiliary losses, TP=2, EP=1": EXPERTS,
+    "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 3, "recv": 3},
+}
+
+
+def tally(job, patched):
+    with live_job(functools.partial(CASES[job].build, 2), patched) as ask:
+        return ask(collectives.count)[0]
+
+
+@pytest.mark.parametrize("job", EXTRA_CALLS)
+def test_a_step_gains_only_these_collectives(job):
+    before, after = tally(job, patched=False), tally(job, patched=True)
+    assert before
+    extra = {
+        (each["kind"], each["caller"]): each["calls"][1] - each["calls"][0]
+        for each in extra_calls([*collectives.side_by_side(before, after)])
+    }
+    assert sorted((kind, calls) for (kind, _), calls in extra.items()) == sorted(
+        EXTRA_CALLS[job].items()
+    )
+    assert extra.keys() <= REASONS.keys()
+
+
+def test_the_peak_sees_one_more_kilobyte():
+    def work():
+        return [peak_tensor_bytes(functools.partial(torch.ones, n)) for n in (1000, 1250)]
+
+    ((smaller, larger),) = run_ranks(work, 1)
+    assert larger - smaller == 1000
+
+
+def test_a_slowdown_is_told_from_noise():
+    unpatched = [1.0] * 12
+    noise = [1 + step / 1000 for step in range(-6, 6)]
+    control = pairs.ratio(noise, unpatched)
+    assert (control["low"], control["high"]) == (noise[2], noise[9])  # the sign test's, for 12
+    assert pairs.is_within_noise(pairs.ratio(noise[::-1], unpatched), control)
+    assert not pairs.is_within_noise(pairs.ratio([n + 0.02 for n in noise], unpatched), control)
+
+
+def test_a_rank_that_fails_does_not_leave_the_benchmark_waiting():
+    with pytest.raises(RuntimeError, match="ended early"), live_job(lambda: 1 / 0, False) as ask:
+        ask(collectives.count)
