@@ -4,6 +4,7 @@ Ulysses ranks each hold a part of one sample's gradient, so they are to be summe
 own all-reduce averages over them as well.
 """
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -49,9 +50,14 @@ def _allreduce_bucket(
     dense = (p for p in engine.module.parameters() if getattr(p, "allreduce", True))
     context.changed_in(engine, f"summed over Ulysses ranks, not averaged (removed /{sp})", dense)
     context.announce()
-    if "dp_world_size" in inspect.signature(wrapped).parameters:
+    if _takes_a_divisor(wrapped):
         return wrapped(engine, bucket, dp_group, engine.dp_world_size)
     return wrapped(engine, bucket, dp_group).mul_(sp)
+
+
+@functools.cache
+def _takes_a_divisor(all_reduce: Any) -> bool:
+    return "dp_world_size" in inspect.signature(all_reduce).parameters
 
 
 def _averages_over_the_sequence(engine: Any, group: Any) -> bool:
