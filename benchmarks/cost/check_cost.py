@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.architectures import Config, full_size_config
 from benchmarks.results import save, spread
+from rigs.architectures import Config, full_size_config
 
 from .options import repeats
 

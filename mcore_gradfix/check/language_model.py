@@ -46,8 +46,8 @@ def language_model_job(
     def adapt(chunk: Any) -> Any:
         if not targets:
             return chunk
-        names = targets if isinstance(targets, str) else _module_names(chunk, targets)
-        return add_lora(chunk, names, modules_to_save=_module_names(chunk, modules_to_save) or None)
+        names = targets if isinstance(targets, str) else module_names(chunk, targets)
+        return add_lora(chunk, names, modules_to_save=module_names(chunk, modules_to_save) or None)
 
     def build(layout: Layout) -> list[Any]:
         return [adapt(c) for c in get_mcore_model(model_config(hf_config, layout, **overrides))]
@@ -92,16 +92,7 @@ def model_config(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
     )
 
 
-def build_model(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
-    (model,) = get_mcore_model(model_config(hf_config, layout, **overrides))
-    return model
-
-
-def linear_layers(model: nn.Module) -> list[str]:
-    return _module_names(model, ["all-linear"])
-
-
-def _module_names(model: nn.Module, targets: Sequence[str]) -> list[str]:
+def module_names(model: nn.Module, targets: Sequence[str]) -> list[str]:
     """`targets`, with ms-swift's words for whole classes of layers spelled out."""
     classes = tuple(cls for target in targets for cls in _TARGET_CLASSES.get(target, ()))
     by_class = [name for name, module in model.named_modules() if isinstance(module, classes)]

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from mcore_gradfix.check.language_model import build_model
 from mcore_gradfix.check.layout import Layout
+from rigs.bridge import build_model
 from rigs.mtp import mtp_job
 from rigs.tiny import tiny_config
 from tests.patches.runs import patched, unpatched
