@@ -14,11 +14,11 @@ def with_range(spread: Mapping[str, float], style: str = ".2f") -> str:
     return f"{spread['median']:{style}} ({spread['low']:{style}} to {spread['high']:{style}})"
 
 
-def source(result: Result, name: str) -> str:
-    """The line under a table, on a page of `docs/benchmarks/`."""
+def source(result: Result, name: str | None = None) -> str:
+    """The line under a table, on a page of `docs/benchmarks/`. It links to the result `name`."""
     versions = ", ".join(f"{package} {version}" for package, version in result.versions.items())
-    link = f"[JSON](../../benchmarks/results/{name}.json)"
-    return f"<sub>`{result.command}` on {result.hardware}. {versions}. {link}</sub>"
+    link = f" [JSON](../../benchmarks/results/{name}.json)" if name else ""
+    return f"<sub>`{result.command}` on {result.hardware}. {versions}.{link}</sub>"
 
 
 def _cell(value: object) -> str:

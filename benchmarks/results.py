@@ -16,7 +16,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "benchmarks" / "results"
-_FRAMEWORKS = ("torch", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
+FRAMEWORKS = ("torch", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
 _SIGNIFICANT_DIGITS = 6
 
 
@@ -28,7 +28,7 @@ class Result:
     figures: Any
 
 
-def save(name: str, figures: Any, packages: Sequence[str] = _FRAMEWORKS) -> None:
+def save(name: str, figures: Any, packages: Sequence[str] = FRAMEWORKS) -> None:
     """Write `results/NAME.json`. The versions are those of `packages` on this process's path."""
     versions = {"Python": platform.python_version()}
     versions.update((package, importlib.metadata.version(package)) for package in packages)
@@ -49,8 +49,8 @@ def spread(samples: Iterable[float]) -> dict[str, float]:
 
 
 def _flat_lists(text: str) -> str:
-    """A curve takes one line, not one for each step."""
-    return re.sub(r"\[\n[-+.,\deE\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
+    """A curve or a list of names takes one line. A string has no line breaks of its own."""
+    return re.sub(r"\[\n[^][{}]+\n *\]", lambda flat: re.sub(r"\n *", "", flat[0]), text)
 
 
 def _command() -> str:

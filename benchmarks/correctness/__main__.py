@@ -5,19 +5,12 @@ releases that a patch declares as affected are not those where its fault shows.
 """
 
 import argparse
-import os
-import subprocess
 import sys
-import time
 
-from benchmarks.results import ROOT
-from rigs.stacks import folder_of
-
+from ..processes import require_built, run_module
 from .catalogue import SUITES, ULYSSES_STACK
 from .plot import draw_growth
 from .verdict import problems
-
-_SECONDS_FOR_A_STACK = 1200
 
 
 def _commands() -> dict[str, list[str]]:
@@ -32,22 +25,12 @@ def _commands() -> dict[str, list[str]]:
     }
 
 
-def _folders(name: str) -> list[str]:
-    stacks = reversed(name.partition("@")[2].split("+"))
-    return [str(folder_of(stack).relative_to(ROOT)) for stack in stacks]
+def _stacks(name: str) -> list[str]:
+    return name.partition("@")[2].split("+")
 
 
 def _run(name: str, module: str, *arguments: str) -> bool:
-    start = time.monotonic()
-    done = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.{module}", *arguments],
-        cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(_folders(name))},
-        timeout=_SECONDS_FOR_A_STACK,
-        check=False,
-    )
-    print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
-    return done.returncode == 0
+    return run_module(f"{__package__}.{module}", *arguments, stacks=_stacks(name))
 
 
 def main() -> int:
@@ -58,8 +41,7 @@ def main() -> int:
     if unknown := set(only) - known:
         parser.error(f"unknown {', '.join(sorted(unknown))}; there are {', '.join(commands)}")
     chosen = [name for name in commands if not only or {name, name.partition("@")[0]} & {*only}]
-    if missing := {f for name in chosen for f in _folders(name) if not (ROOT / f).is_dir()}:
-        parser.error(f"first run: make {' '.join(sorted(missing))}")
+    require_built(stack for name in chosen for stack in _stacks(name))
 
     found = [f"{name} did not finish" for name in chosen if not _run(name, *commands[name])]
     if found := found or problems():

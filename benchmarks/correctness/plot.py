@@ -1,18 +1,15 @@
 """Draw how each fault grows with TP, from the saved figures."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.results import ROOT
-
+from ..plots import save_plot
 from . import saved
 from .catalogue import TP_SIZES
 
-GROWTH = ROOT / "docs" / "benchmarks" / "correctness-growth.svg"
 _COLUMNS = 4
 _LINES: dict[tuple[str, str], dict[str, Any]] = {
     ("off", "gradient"): {"color": "#d55e00", "marker": "o"},
@@ -22,10 +19,9 @@ _LINES: dict[tuple[str, str], dict[str, Any]] = {
 }
 
 
-def draw_growth(path: Path = GROWTH) -> None:
-    # Text stays text, and ids stay the same, so the file is small and changes only with the data.
-    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "growth"}):
-        _growth().savefig(path, facecolor="white", metadata={"Date": None})
+def draw_growth() -> None:
+    with matplotlib.rc_context({"font.size": 9}):
+        save_plot("correctness-growth", _growth())
 
 
 def _growth() -> Figure:

@@ -15,16 +15,31 @@ _HALF_A_DIGIT = 0.0005
 _STEPS_SHOWN = (1, 2, 50, 100)
 
 
-def summary() -> str:
-    pairs = [pair for pair in saved.every_pair() if not pair.tp]
-    ran = [pair for pair in pairs if not pair.cannot_run]
+def _tally() -> tuple[list[Pair], int, int, float]:
+    """The results, how many are wrong with the patch off and on, and the largest error with it."""
+    ran = [pair for pair in saved.every_pair() if not pair.tp and not pair.cannot_run]
     largest = max(pair.on.error(name) for pair in ran for name in pair.on.quantities)
+    return ran, sum(pair.has_fault for pair in ran), len([*wrong_when_on(ran)]), largest
+
+
+def summary() -> str:
+    ran, wrong_off, wrong_on, largest = _tally()
     return (
-        f"{len({pair.case.patch for pair in pairs})} patches have {len(ran)} results, each of one "
-        f"case on one stack. With the patch off, {sum(pair.has_fault for pair in ran)} are wrong "
-        f"or crash. With it on, {len([*wrong_when_on(ran)])} are wrong, and the largest relative "
-        f"error of any gradient, norm or loss is {largest:.1e}."
+        f"{len({pair.case.patch for pair in ran})} patches have {len(ran)} results, each of one "
+        f"case on one stack. With the patch off, {wrong_off} are wrong or crash. With it on, "
+        f"{wrong_on} are wrong, and the largest relative error of any gradient, norm or loss is "
+        f"{largest:.1e}."
     )
+
+
+def headline() -> list[tuple[str, str]]:
+    ran, wrong_off, wrong_on, largest = _tally()
+    return [
+        (
+            f"Wrong or crashing, of {len(ran)} runs of a fault's case on a pinned stack",
+            f"{wrong_off} unpatched; {wrong_on} patched, with errors up to {largest:.1e}",
+        )
+    ]
 
 
 def bridge() -> str:
@@ -44,7 +59,8 @@ def deepspeed() -> str:
 
 
 def not_measured() -> str:
-    return markdown.table(("Patch", "Why"), ((f"`{n}`", why) for n, why in NOT_MEASURED.items()))
+    rows = ((f"`{name}`", why) for name, why in sorted(NOT_MEASURED.items()))
+    return markdown.table(("Patch", "Why"), rows)
 
 
 def growth() -> str:

@@ -5,7 +5,6 @@ The environments are otherwise empty, which gives the file its largest share.
 
 import functools
 import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -18,6 +17,7 @@ from .options import repeats
 from .pairs import against_control, in_turns
 
 PTH = ROOT / "mcore_gradfix" / "launch" / "mcore_gradfix.pth"
+_LEAST = "import os\n"  # what any file that runs code costs
 
 
 def start_seconds(environment: Path) -> float:
@@ -29,14 +29,15 @@ def start_seconds(environment: Path) -> float:
 
 
 def main() -> None:
-    rounds = repeats(__doc__, usual=300, quick=120)
+    rounds = repeats(__doc__, usual=480, quick=120)
     with tempfile.TemporaryDirectory() as folder:
-        arms = ("without", "with", "control")
+        arms = ("without", "with", "control", "least")
         environments = {arm: Path(folder, str(number)) for number, arm in enumerate(arms)}
         for each in environments.values():
             venv.create(each, symlinks=True)
-        (site_packages,) = environments["with"].glob("lib/python*/site-packages")
-        shutil.copy(PTH, site_packages)
+        for arm, line in (("with", PTH.read_text()), ("least", _LEAST)):
+            (site_packages,) = environments[arm].glob("lib/python*/site-packages")
+            (site_packages / PTH.name).write_text(line)
         starts = {arm: functools.partial(start_seconds, at) for arm, at in environments.items()}
         seconds = in_turns(starts, rounds)
     figures = {"rounds": rounds, "seconds": spread(seconds["without"])}

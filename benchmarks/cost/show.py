@@ -173,10 +173,11 @@ def inert_pth() -> str:
     row = (
         f"{found['seconds']['median'] * 1e3:.1f} ms",
         found["rounds"],
-        *(with_range(found[arm], ".3f") for arm in ("with", "control")),
+        *(with_range(found[arm], ".3f") for arm in ("with", "least", "control")),
         _verdict(is_within_noise(found["with"], found["control"])),
     )
-    return _block(("Start without it", "Pairs", "With it", "Control", "Target"), [row], "inert_pth")
+    header = ("Start without it", "Pairs", "With it", "With `import os` alone", "Control", "Target")
+    return _block(header, [row], "inert_pth")
 
 
 def model_setup() -> str:
@@ -260,7 +261,7 @@ def headline() -> list[tuple[str, str]]:
         ("`apply()`, over importing the frameworks", _from_to(shares, ".1%")),
         ("A two-rank `check`, over that import", _from_to(checks, ".1f")),
         (
-            "A guarded step, over Megatron's own hash check",
+            "A guarded step, over Megatron's own hash check, at 100M parameters a rank",
             _from_to(map(_guarded_step, _figures("guard")["rows"])),
         ),
     ]

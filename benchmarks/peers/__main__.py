@@ -13,7 +13,7 @@ from .cases import Case, cases
 
 # Imported before the ranks are forked, so that no tool's time holds an import.
 _TOOLS = ("mcore_gradfix.guard.watch", "traincheck.infer_engine", "traincheck.checker")
-_PACKAGES = ("torch", "megatron-core", "mcore-bridge", "transformer-engine", "peft", "traincheck")
+_PACKAGES = (*results.FRAMEWORKS, "traincheck")
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.parse_args()
     if importlib.util.find_spec("traincheck") is None:
-        parser.error("TrainCheck is missing: put .venv/stacks/traincheck-0.2.0 on PYTHONPATH")
+        parser.error("TrainCheck is missing: run `make bench-peers`")
     cpu.preload(*check.STACK, *_TOOLS)
     rows = []
     for case in cases():

@@ -1,0 +1,36 @@
+"""Run a benchmark in a process of its own, since a process can import only one stack."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+from rigs.stacks import folder_of
+
+from .results import ROOT
+
+_TIMEOUT = 7200
+
+
+def _folders(stacks: Iterable[str]) -> list[str]:
+    return [str(folder_of(stack).relative_to(ROOT)) for stack in stacks]
+
+
+def require_built(stacks: Iterable[str]) -> None:
+    if missing := {folder for folder in _folders(stacks) if not (ROOT / folder).is_dir()}:
+        sys.exit(f"first run: make {' '.join(sorted(missing))}")
+
+
+def run_module(module: str, *arguments: str, stacks: Sequence[str] = ()) -> bool:
+    """Whether it succeeded. The last of `stacks` comes first on the path."""
+    start = time.monotonic()
+    done = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(_folders(reversed(stacks)))},
+        timeout=_TIMEOUT,
+        check=False,
+    )
+    print(f"{' '.join((module, *arguments))}: {time.monotonic() - start:.0f} s", flush=True)
+    return done.returncode == 0
