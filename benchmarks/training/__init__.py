@@ -1,0 +1,1 @@
+"""What the faults do to a few hundred steps of fine-tuning on real text."""
