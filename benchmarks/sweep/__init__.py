@@ -1,0 +1,1 @@
+"""`check` on every architecture of mcore-bridge, full and LoRA, on each axis."""
