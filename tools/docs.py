@@ -21,6 +21,11 @@ def pages() -> Iterator[Path]:
     yield from sorted((ROOT / "docs").rglob("*.md"))
 
 
+def anchor(heading: str) -> str:
+    """As GitHub names a section."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def filled(text: str) -> str:
     def fill(block: re.Match[str]) -> str:
         content = getattr(importlib.import_module(block["module"]), block["name"])()
