@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The variable lets pyenv find it, and means nothing elsewhere.
+PYTHON_3_12 ?= PYENV_VERSION=3.12 python3.12
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -23,11 +25,14 @@ MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
 	$(addprefix cpu@,$(call stacks,te-)) \
 	$(addprefix gemma4@,$(call stacks,transformers-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
+# megatron-core is meant for Python 3.12 from 0.17 on, so the newest stacks run on it too.
+ON_3_12 := all@$(BASE) bridge@bridge-1.6.5-mcore-0.19.2 core@mcore-0.21.0 deepspeed@deepspeed-0.20.3
+BENCHMARKS := correctness training cost peers sweep
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 # Made first, or make would put off each suite that waits for its stack and lose the order.
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
-.PHONY: demo test matrix matrix-rest lint bench sweep clean
+.PHONY: demo test test-3.12 matrix matrix-rest lint bench sweep docs clean
 .SECONDARY:
 
 demo: $(READY)
@@ -35,6 +40,9 @@ demo: $(READY)
 
 test: $(call folders,$(QUICK))
 	@$(TWO_AT_A_TIME) $(QUICK)
+
+test-3.12:
+	@$(MAKE) --no-print-directory test QUICK='$(ON_3_12)' VENV=$(VENV)/3.12 PYTHON='$(PYTHON_3_12)'
 
 matrix: test matrix-rest
 
@@ -77,17 +85,24 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/stacks/deepspeed-0.14.2
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python -m benchmarks.check_cost
-	$(BIN)/python benchmarks/guard.py
-	PYTHONPATH=$< $(BIN)/python benchmarks/ulysses_grad_norm.py
+# One at a time, since some are timed. Each saves its figures in benchmarks/results.
+bench:
+	@$(MAKE) --no-print-directory --jobs=1 $(addprefix bench-,$(BENCHMARKS)) docs
 
-# Each later stack runs only the cases that the earlier ones could not.
-sweep: $(addprefix $(VENV)/stacks/,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)
-	rm -f build/sweep.json
-	for stack in $^; do PYTHONPATH=$$stack $(BIN)/python -m benchmarks.sweep build/sweep.json || exit; done
-	$(BIN)/python -m benchmarks.sweep build/sweep.json --markdown
+bench-%: $(READY)
+	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$*
+
+bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers deepspeed,$(call stacks,$(s)-)))
+bench-cost: $(VENV)/stacks/deepspeed-0.14.2
+bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
+bench-peers: $(VENV)/stacks/traincheck-0.2.0
+bench-sweep: $(call folders,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)
+
+sweep: bench-sweep
+	@$(MAKE) --no-print-directory docs
+
+docs: $(READY)
+	$(BIN)/python -m tools.docs
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
@@ -105,6 +120,7 @@ $(READY): setup.py stacks/common.txt stacks/$(BASE).txt
 $(VENV)/stacks/%: HOW := --ignore-requires-python --python-version 3.12 --only-binary=:all:
 $(VENV)/stacks/deepspeed-%: HOW := --no-build-isolation
 $(VENV)/stacks/swift-%: HOW :=
+$(VENV)/stacks/traincheck-%: HOW :=
 $(VENV)/stacks/%: stacks/%.txt | $(READY)
 	rm -rf $@ $@.partial
 	DS_ACCELERATOR=cpu $(PIP) --no-deps $(HOW) --target $@.partial $(call pins_beyond_base,$*)

@@ -3,9 +3,7 @@
 import json
 import os
 import shutil
-import site
 import sys
-import venv
 from pathlib import Path
 
 import pytest
@@ -13,17 +11,9 @@ import pytest
 import mcore_gradfix
 from tests.support import ROOT, run
 
-NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+from .environment import new_environment
+
 LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
-
-
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    copy = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "checkout", ignore=NOT_SOURCE)
-    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for command in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "test")):
-        run(*git, *command, cwd=copy)
-    return copy
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +31,7 @@ def sources(checkout):
 
 
 def install(source, folder):
-    """Into a new environment that borrows the frameworks from this one, but not our package."""
-    venv.create(folder, symlinks=True)
-    (packages,) = folder.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    python = folder / "bin" / "python"
+    python, packages = new_environment(folder)
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     run(python, "-m", "pip", "install", *options, *source, cwd=folder)
     return python, packages
@@ -82,7 +68,7 @@ def test_run_refuses_an_install_that_cannot_reach_the_command(sources, tmp_path)
     assert "would run unpatched" in done.stderr
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git URL"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git URL"])
 def test_an_install_patches_a_real_two_rank_run(kind, sources, tmp_path):
     python, packages = install(sources[kind], tmp_path / "env")
     shutil.copytree(ROOT / "rigs", tmp_path / "rigs")

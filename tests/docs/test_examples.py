@@ -1,0 +1,52 @@
+"""The demo and the docs' examples run. The README's are in `tests/packaging`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run, run_python
+from tools.docs import pages
+
+from .blocks import code_blocks, shows
+
+DOCS = ROOT / "docs"
+
+
+def examples(page, language):
+    return [code for kind, code in code_blocks(page) if kind == language]
+
+
+def test_the_demo_shows_the_faults_and_their_end():
+    printed = run(sys.executable, "-m", "benchmarks.demo").stdout
+    counts = re.findall(r"gradients that are off, of \d+ +(\d+) +(\d+)", printed)
+    assert counts == [("6", "0"), ("19", "0")]
+    assert re.search(r"ple\.key_proj +2\.000 ! +1\.000\n", printed)
+
+
+def test_the_example_of_a_builder_passes(tmp_path):
+    (example,) = examples(DOCS / "check.md", "python")
+    (tmp_path / "test_ours.py").write_text(example)
+    assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=tmp_path).stdout
+
+
+def test_the_example_of_the_cpu_stack_prints_what_its_comment_says():
+    (example,) = examples(DOCS / "cpu-stack.md", "python")
+    assert run_python(example).stdout.endswith(example.rpartition("# ")[2])
+
+
+def test_every_call_of_apply_is_accepted():
+    found = (code for page in pages() for code in examples(page, "python"))
+    calls = [code for code in found if code.startswith("mcore_gradfix.apply(")]
+    assert len(calls) >= 4
+    run_python("\n".join(("import mcore_gradfix", *calls)))
+
+
+@pytest.mark.parametrize(("number", "exit_code"), [(0, 1), (1, 0)], ids=["fault", "remedy"])
+def test_the_worked_example_prints_what_it_shows(number, exit_code):
+    page = DOCS / "adding-a-patch.md"
+    command, excerpt = (examples(page, language)[number] for language in ("sh", "text"))
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    assert shows(run("sh", "-c", command, env=environment, exit_code=exit_code).stdout, excerpt)
