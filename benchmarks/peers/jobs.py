@@ -15,6 +15,7 @@ from mcore_gradfix.check.step import Job, Step, Trainer
 from mcore_gradfix.cpu import run_ranks
 from rigs.compare import compare
 from rigs.tiny import tiny_config
+from rigs.worst import worst
 
 from .cases import Case, Setup
 
@@ -67,7 +68,7 @@ def error_against_one_rank(case: Case, first_steps: Sequence[Step]) -> float | N
     if case.setup.bf16_with_dropout:  # each layout drops other units
         return None
     found = compare(first_steps, reference(case.setup))
-    worst = max((found.grad_norm, *found.grads.values()), key=lambda each: each.error)
-    if worst.is_off != bool(case.fault):
-        raise RuntimeError(f"{case} has an error of {worst.error:g} against one rank")
-    return worst.error
+    furthest = worst((found.grad_norm, *found.grads.values()))
+    if furthest.is_off != bool(case.fault):
+        raise RuntimeError(f"{case} has an error of {furthest.error:g} against one rank")
+    return furthest.error

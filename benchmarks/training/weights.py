@@ -8,6 +8,8 @@ from torch import Tensor
 
 from mcore_gradfix.check.shards import shard_of
 
+from ..correctness.measured import norm_of
+
 Weights = Mapping[str, Tensor]
 
 
@@ -37,4 +39,4 @@ def rounded_otherwise(weights: Weights, seed: int) -> Weights:
 
 
 def distance(one: Weights, other: Weights) -> float:
-    return math.hypot(*(float((one[name] - other[name]).double().norm()) for name in one))
+    return norm_of(one[name] - other[name] for name in one)

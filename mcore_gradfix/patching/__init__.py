@@ -2,7 +2,7 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Unsupported
-from .introspection import arguments, live_instances, mentions
+from .introspection import arguments, live_instances, mentions, parameter_names
 from .releases import Releases
 from .status import PatchStatus, State
 from .wrapping import overridden
@@ -20,4 +20,5 @@ __all__ = [
     "live_instances",
     "mentions",
     "overridden",
+    "parameter_names",
 ]

@@ -103,6 +103,10 @@ def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
     return _signature(function).bind(*args, **kwargs).arguments
 
 
+def parameter_names(function: Any) -> list[str]:
+    return [*_signature(function).parameters]
+
+
 _signature = functools.cache(inspect.signature)
 
 

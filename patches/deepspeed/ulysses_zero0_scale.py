@@ -4,12 +4,18 @@ Ulysses ranks each hold a part of one sample's gradient, so they are to be summe
 own all-reduce averages over them as well.
 """
 
-import functools
-import inspect
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    mentions,
+    parameter_names,
+)
 
 _MODULE = "deepspeed.runtime.engine"
 
@@ -27,7 +33,7 @@ def _not_needed() -> str | None:
 def _probe() -> None:
     all_reduce = getattr(_engine_class(), "allreduce_bucket", None)
     known = ["self", "bucket", "dp_group", "dp_world_size"]
-    found = list(inspect.signature(all_reduce).parameters) if all_reduce else []
+    found = parameter_names(all_reduce) if all_reduce else []
     if found not in (known, known[:-1]) or not mentions(all_reduce, "get_world_size"):
         raise Unsupported("DeepSpeedEngine.allreduce_bucket is not known to divide by a group size")
 
@@ -50,14 +56,9 @@ def _allreduce_bucket(
     dense = (p for p in engine.module.parameters() if getattr(p, "allreduce", True))
     context.changed_in(engine, f"summed over Ulysses ranks, not averaged (removed /{sp})", dense)
     context.announce()
-    if _takes_a_divisor(wrapped):
+    if "dp_world_size" in parameter_names(wrapped):
         return wrapped(engine, bucket, dp_group, engine.dp_world_size)
     return wrapped(engine, bucket, dp_group).mul_(sp)
-
-
-@functools.cache
-def _takes_a_divisor(all_reduce: Any) -> bool:
-    return "dp_world_size" in inspect.signature(all_reduce).parameters
 
 
 def _averages_over_the_sequence(engine: Any, group: Any) -> bool:

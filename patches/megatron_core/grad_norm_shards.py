@@ -5,12 +5,11 @@ from TP rank 0. That tag is missing on some shards and set on some replicas. A w
 clipping for every parameter.
 """
 
-import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, live_instances
+from mcore_gradfix.patching import Context, Patch, Releases, live_instances, parameter_names
 from mcore_gradfix.patching.optimizers import parameters_and_copies
 
 from ._experts import moe_layers
@@ -93,10 +92,8 @@ def _is_duplicated_linear(module: Any) -> bool:
 
 def _expert_splits(layer: Any) -> Splits:
     """Ranks that differ in TP rank hold other experts, other shards, or other optimizer shards."""
-    counts_by_expert_rank = inspect.signature(
-        sys.modules[_LAYERS].param_is_not_tensor_parallel_duplicate
-    ).parameters.get("expert_tp_group")
-    if counts_by_expert_rank:
+    is_counted = sys.modules[_LAYERS].param_is_not_tensor_parallel_duplicate
+    if "expert_tp_group" in parameter_names(is_counted):  # it counts by expert rank
         return
     config = layer.config
     like_dense = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
