@@ -37,7 +37,7 @@ def headline() -> list[tuple[str, str]]:
     return [
         (
             f"Wrong or crashing, of {len(ran)} runs of a fault's case on a pinned stack",
-            f"{wrong_off} unpatched; {wrong_on} patched, with errors up to {largest:.1e}",
+            f"{wrong_off} with its patch off; {wrong_on} with it on, errors up to {largest:.1e}",
         )
     ]
 
