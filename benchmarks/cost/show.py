@@ -41,8 +41,8 @@ REASONS = {
         False,
         "`mtp_cp_positions` fetches the rotary positions that the other CP rank holds",
     ),
-    ("send", "multi_token_prediction._roll_tensor_packed_seq"): _SHIFT,
-    ("recv", "multi_token_prediction._roll_tensor_packed_seq"): _SHIFT,
+    ("send", "multi_token_prediction.roll_tensor"): _SHIFT,
+    ("recv", "multi_token_prediction.roll_tensor"): _SHIFT,
 }
 
 

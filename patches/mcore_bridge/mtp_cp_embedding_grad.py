@@ -5,7 +5,8 @@ The token at the start of each chunk goes to another rank by a plain send, which
 see, so its gradient is lost.
 
 Reversing a sequence leaves each CP rank with its own tokens, reversed. So the backward pass, a
-shift the other way, is upstream's own shift between two local reversals.
+shift the other way, is upstream's own shift between two local reversals. Upstream makes one
+exchange for each packed sequence, so here the ends of all of them travel as one unpacked batch.
 """
 
 import functools
@@ -22,34 +23,41 @@ def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any
     group, packing = given.get("cp_group"), given.get("packed_seq_params")
     if group is None or group.size() == 1:
         return wrapped(tensor, *args, **kwargs)
-    if given.get("dims", -1) != -1 or getattr(packing, "cp_partition_mode", None) == "contiguous":
+    is_by_one_token = given.get("shifts", -1) == given.get("dims", -1) == -1
+    if not is_by_one_token or getattr(packing, "cp_partition_mode", None) == "contiguous":
         context.warn("MTP shifts embeddings in an unknown way, which may lose part of a gradient")
         return wrapped(tensor, *args, **kwargs)
 
     def shift(values: Any) -> Any:
         return wrapped(values, *args, **kwargs)[0]
 
+    def shift_rows_back(grad: Any) -> Any:
+        return wrapped(grad.flip(-1), cp_group=group)[0].flip(-1)
+
     def shift_back(grad: Any) -> Any:
-        order = _reversed_order(grad, packing, group.size())
-        return shift(grad[..., order])[..., order]
+        if packing is None:
+            return shift_rows_back(grad)
+        return _shift_packed_back(grad, packing.cu_seqlens_q // group.size(), shift_rows_back)
 
     context.note("sent the gradient of MTP's shifted embeddings across CP (was lost)", log=True)
     shifted = _with_backward().apply(tensor, shift, shift_back)
     return shifted, shifted.sum()
 
 
-def _reversed_order(tensor: Any, packing: Any, ranks: int) -> Any:
-    """The positions that reverse each sequence's local tokens, without a copy to the host."""
+def _shift_packed_back(grad: Any, bounds: Any, shift_rows_back: Callable[[Any], Any]) -> Any:
+    """`bounds` are those of this rank's sequences, and are never copied to the host."""
     import torch
 
-    positions = torch.arange(tensor.shape[-1], device=tensor.device)
-    if packing is None:
-        return positions.flip(0)
-    bounds = packing.cu_seqlens_q.long() // ranks
-    end = torch.bucketize(positions, bounds, right=True).clamp(max=len(bounds) - 1)
-    return torch.where(
-        positions < bounds[-1], bounds[end - 1] + bounds[end] - 1 - positions, positions
-    )
+    starts, ends = bounds[:-1].long(), bounds[1:].long()
+    chunk_ends = torch.stack([(starts + ends) // 2, ends], -1)
+    arrived = shift_rows_back(grad[..., chunk_ends - 1]).flatten(-2)
+
+    chunk_bounds = torch.cat([starts[:1], chunk_ends.flatten()])
+    positions = torch.arange(grad.shape[-1], device=grad.device)
+    chunk = torch.bucketize(positions, chunk_bounds, right=True) - 1
+    source = torch.where(positions == chunk_bounds[chunk], len(positions) + chunk, positions - 1)
+    source = torch.where(positions < ends[-1], source, positions)  # padding is not shifted
+    return torch.cat([grad, arrived], -1)[..., source]
 
 
 @functools.cache

@@ -20,7 +20,7 @@ EXTRA_CALLS = {
     "PLE, packed, TP=2": AVERAGE | EXPERTS,
     "Gated delta net with LoRA, TP=2": AVERAGE,
     "MoE with auxiliary losses, TP=2, EP=1": EXPERTS,
-    "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 3, "recv": 3},
+    "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 1, "recv": 1},
 }
 
 

@@ -1,12 +1,14 @@
 """Two faults of mcore-bridge's MTP layer, each shown with only its own patch left out."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from mcore_bridge.model.modules import mtp_layer
 from mcore_bridge.utils import split_cp_inputs
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 
 import mcore_gradfix
 from mcore_gradfix.check import Layout
@@ -14,6 +16,7 @@ from mcore_gradfix.check.batches import Batches
 from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.cpu import run_ranks
 from rigs.tiny import tiny_config
+from tests.support import older_than
 
 from ..runs import endings, patched, unpatched
 
@@ -48,6 +51,44 @@ def test_nothing_changes_without_cp():
     multimodal, layout = job("qwen3_vl", True), Layout(tp=2, sp=True)
     after = patched(multimodal, layout, only=[GRADIENT, POSITIONS])
     assert after.is_identical_to(unpatched(multimodal, layout))
+
+
+def gradient_of_the_shift(weights, bounds, padding):
+    """This rank's, and the closed form: each token gets the weight of the one before it."""
+    expected = weights.roll(1, -1).index_fill(-1, bounds[:-1].long().unique(), 0)
+    own, expected = (
+        torch.cat([split_cp_inputs(whole, bounds.unique(), -1), padding], -1)
+        for whole in (weights, expected)
+    )
+    tokens = torch.zeros_like(own, requires_grad=True)
+    shifted, _ = mtp_layer.roll_tensor(
+        tokens,
+        cp_group=parallel_state.get_context_parallel_group(),
+        packed_seq_params=PackedSeqParams(cu_seqlens_q=bounds),
+    )
+    shifted.backward(own)
+    return tokens.grad, expected
+
+
+@pytest.mark.parametrize("cp", [2, 3])
+def test_any_packing_gets_the_gradient_of_a_plain_shift(cp):
+    shortest = 1 if older_than("megatron-core", "0.17") else 0  # 0.16 crashes on an empty sequence
+
+    def is_right(seed):
+        generator = torch.Generator().manual_seed(seed)
+        chunks = [*torch.randint(shortest, 4, (seed % 6,), generator=generator).tolist(), 1]
+        bounds = torch.tensor([0, *itertools.accumulate(chunks)], dtype=torch.int32) * 2 * cp
+        weights = torch.randn(3, 2, int(bounds[-1]), generator=generator)
+        padding = torch.randn(3, 2, seed % 4, generator=generator)
+        return torch.equal(*gradient_of_the_shift(weights, bounds, padding))
+
+    def work():
+        Layout(cp=cp).initialize()
+        without = is_right(1)
+        mcore_gradfix.apply(only=GRADIENT, strict=True)
+        return without, [seed for seed in range(24) if not is_right(seed)]
+
+    assert run_ranks(work, cp) == [(False, [])] * cp
 
 
 def test_a_shift_that_has_a_backward_pass_is_not_corrected_twice():
