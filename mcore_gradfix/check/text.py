@@ -68,13 +68,15 @@ def _label(row: Row) -> str:
 
 
 def _explanations(row: Row) -> tuple[str, ...]:
+    if row.patched and not row.patched.ok:
+        helping = ", ".join(fix.patch for fix in row.fixes)
+        though = f", though closer with {helping}" if helping else ""
+        return (f"{row.patched.diagnosis}: NOT FIXED{though}",)
     patches = defaultdict(list)
     for fix in row.fixes:
         patches[fix.diagnosis].append(fix.patch)
     lines = [f"{what}: fixed by {', '.join(names)}" for what, names in patches.items()]
-    if row.patched and not row.patched.ok:
-        lines.append(f"{row.patched.diagnosis}: NOT FIXED")
-    elif not lines and row.unpatched and not row.unpatched.ok:
+    if not lines and row.unpatched and not row.unpatched.ok:
         fixed = ": fixed by the patches together" if row.patched else ""
         lines.append(f"{row.unpatched.diagnosis}{fixed}")
     return tuple(lines)

@@ -39,6 +39,13 @@ def test_each_fault_has_its_factor_its_diagnosis_and_its_patch(tmp_path):
     assert report.ok and "NO PATCH" not in text
 
 
+def test_a_row_that_is_still_wrong_is_not_called_fixed(tmp_path):
+    path, patches = config_file(tmp_path, "qwen3_5"), {"skip": "gdn_tp_average"}
+    text = str(check_model(path, Layout(tp=2, sp=True), patches=patches))
+    assert "follows from the gradients: NOT FIXED, though closer with grad_norm_shards" in text
+    assert "counted TP times: NOT FIXED\n" in text and "fixed by" not in text
+
+
 @parametrize(
     ("flags", "code", "verdict"),
     fixed=("--tp 2", 0, "AFFECTED, AND FIXED BY THE PATCHES"),
