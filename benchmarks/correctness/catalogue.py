@@ -66,6 +66,7 @@ BRIDGE = Suite(
         Case("bailing_cp_attention", "Bailing hybrid with LoRA, CP=2"),
         Case("mtp_cp_embedding_grad", "Qwen3-VL with MTP, CP=2"),
         Case("mtp_cp_positions", "Qwen3 with MTP, CP=2"),
+        Case("mtp_loss_tokens", "Qwen3, MTP's per-token loss alone, CP=2"),
     ),
 )
 GEMMA4 = Suite(

@@ -12,6 +12,7 @@ from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Job
 from mcore_gradfix.cpu import run_ranks
 from rigs import qsa
+from rigs.bridge_mtp import bridge_mtp_job
 from rigs.npu_branch import take_npu_branch
 from rigs.tiny import tiny_config
 
@@ -36,6 +37,7 @@ _ROW_LORA = language_model_job(tiny_config("qwen3"), lora=["linear_proj", "linea
 _COLUMN_LORA = language_model_job(tiny_config("deepseek_v3"), lora=["shared_experts.linear_fc1"])
 _QWEN3_MTP = language_model_job(tiny_config("qwen3"), mtp_num_layers=2)
 _QWEN3_VL_MTP = language_model_job(tiny_config("qwen3_vl"), mtp_num_layers=2)
+_MTP_LOSS_ALONE = bridge_mtp_job(per_token=True)
 
 
 def ple_tp_average(patches: Patches, tp: int = 2) -> Measured:
@@ -87,3 +89,7 @@ def mtp_cp_embedding_grad(patches: Patches) -> Measured:
 
 def mtp_cp_positions(patches: Patches) -> Measured:
     return on_layout(_QWEN3_MTP, Layout(cp=2), patches)
+
+
+def mtp_loss_tokens(patches: Patches) -> Measured:
+    return on_layout(_MTP_LOSS_ALONE, Layout(cp=2), patches)
