@@ -4,7 +4,7 @@ Every branch here depends only on what all ranks share: the options, the config,
 ledger. That is what keeps their collectives in line.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Watch:
         self._ledger = ledger
         self._memory = Memory()
         self._grid: Grid | None = None
+        self._ranks: Sequence[int] | None = None
         self._step = 0
         self._stood_down = False
         self._summarised_steps = 0
@@ -49,7 +50,7 @@ class Watch:
             self._stand_down(reason)
         else:
             self._grid = self._grid or Grid.of(model, config, tp_group)
-            if difference := agreement.roll_call():
+            if difference := self._roll_call(self._grid):
                 self._stand_down_for(difference, self._grid)
             else:
                 return Look(model, config, self._grid, self._memory, self._step)
@@ -64,6 +65,15 @@ class Watch:
     def judge_norm(self, look: Look, optimizer: Any) -> None:
         if self._ledger.is_open("norm") or self._is_periodic():
             self._share("norm", look.judge_norm(optimizer), look.grid)
+
+    def _roll_call(self, grid: Grid) -> str | None:
+        if grid.spans_the_job:
+            return agreement.roll_call(range(torch.distributed.get_world_size()))
+        difference = agreement.roll_call(self._ranks)
+        if not difference and self._ranks is None:  # a rank knows only its own groups
+            found = union(grid.axes, [(torch.distributed.get_rank(),)])
+            self._ranks = sorted(rank for (rank,) in found)
+        return difference
 
     def _is_periodic(self) -> bool:
         every = self._context.options.guard_every

@@ -12,7 +12,7 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,9 +45,13 @@ def _key(rank: int) -> str:
     return f"mcore_gradfix/patches/{rank}"
 
 
+def _digest(values: Sequence[Any]) -> int:
+    return zlib.crc32(json.dumps(list(values)).encode())
+
+
 def _tally_key(patches: list[str]) -> str:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # the store may outlive a restart
-    return f"mcore_gradfix/tally/{attempt}/{zlib.crc32(json.dumps(patches).encode())}"
+    return f"mcore_gradfix/tally/{attempt}/{_digest(patches)}"
 
 
 def publish(patches: list[str]) -> None:
@@ -66,30 +70,49 @@ def publish(patches: list[str]) -> None:
 
 
 def withdraw() -> None:
-    """Have no later roll call count on this rank."""
+    """Have no roll call go on waiting for this rank."""
     if _entry.patches is not None and (store := _entry.store()) is not None:
         with contextlib.suppress(RuntimeError):  # at the end of a job, its server may be gone
             store.add(_tally_key(_entry.patches), -1)
     _entry.patches = None
 
 
-def roll_call() -> str | None:
-    """How the job's ranks differ, or `None` if all are set up alike and may use collectives.
+def roll_call(ranks: Sequence[int] | None) -> str | None:
+    """Why these ranks must not use collectives, or `None` once all are here and set up alike.
 
+    Each has to come in person: one that is still behind may yet call `revert()`. Where the ranks
+    are not known, it can only ask whether the whole job is set up alike at this moment.
     The first rank to decide does so for all, so a timeout cannot split them.
     """
     store, patches = _entry.store(), _entry.patches
     if store is None or patches is None:
         return "this rank has not applied the patches to its model"
-    tally = _tally_key(patches)
-    _entry.roll_calls[tally] += 1
-    decision = f"{tally}/decision/{_entry.roll_calls[tally]}"
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while (present := store.add(tally, 0)) < _world_size() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    proposal = None if present >= _world_size() else _difference(patches, present)
-    decided: str | None = json.loads(store.compare_set(decision, "", json.dumps(proposal)))
+    company = f"{_tally_key(patches)}/{_digest(ranks or ())}"
+    _entry.roll_calls[company] += 1
+    call = f"{company}/{_entry.roll_calls[company]}"
+    if ranks is None:
+        proposal = _await(store, patches, call, _tally_key(patches), _world_size())
+    else:
+        store.add(f"{call}/arrived", 1)
+        proposal = _await(store, patches, call, f"{call}/arrived", len(ranks))
+    decided: str | None = json.loads(store.compare_set(call, "", json.dumps(proposal)))
     return decided
+
+
+def _await(store: Any, patches: list[str], decision: str, counter: str, size: int) -> str | None:
+    """A slow rank gets as long as torch would give it, provided that all are still set up alike."""
+    start = last_alike = time.monotonic()
+    patience = store.timeout.total_seconds()
+    while (count := store.add(counter, 0)) < size and not store.check([decision]):
+        now = time.monotonic()
+        if (alike := store.add(_tally_key(patches), 0)) >= _world_size():
+            last_alike = now
+        elif now - last_alike > _WAIT_SECONDS:
+            return _difference(patches, alike)
+        if now - start > patience:
+            return f"only {count} of {size} ranks reached this step within {patience:g} s"
+        time.sleep(min(0.05, (now - start) / 2))  # ranks in step are not held up
+    return None
 
 
 def _world_size() -> int:

@@ -100,6 +100,7 @@ class Overrides:
     def _require_matches(self, context: Context, chunk: Any, config: Any) -> None:
         """Only now are all the chunks built. A pattern may match on another stage alone."""
         from megatron.core import parallel_state
+        from torch.distributed import get_process_group_ranks
 
         from .exchange import union
 
@@ -107,7 +108,7 @@ class Overrides:
         if config.pipeline_model_parallel_size > 1:
             if not hasattr(stages, "size"):  # FSDP's wrappers do not keep it
                 stages = parallel_state.get_pipeline_model_parallel_group()
-            if difference := agreement.roll_call():
+            if difference := agreement.roll_call(get_process_group_ranks(stages)):
                 context.warn(f"patterns cannot be checked against other stages: {difference}")
                 return
             matched = {pattern for (pattern,) in union([stages], zip(matched))}

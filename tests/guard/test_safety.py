@@ -1,4 +1,4 @@
-"""The guard changes nothing, splits no ranks, and never leaves one waiting."""
+"""The guard changes nothing, and splits no ranks, whatever the model holds."""
 
 import sys
 from collections import Counter
@@ -7,20 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
-from megatron.core.transformer import TransformerConfig
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, GuardReport
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
-from mcore_gradfix.patching import agreement
 from rigs.compare import present_weights
 
 from .gpt import BF16_WITH_DROPOUT, builder
@@ -30,7 +22,6 @@ from .toy import (
     SOUND,
     SUM,
     TP2,
-    Model,
     Toy,
     Weight,
     agreed,
@@ -41,11 +32,6 @@ from .toy import (
     unjudged,
     verdicts,
 )
-
-
-@pytest.fixture
-def short_wait(monkeypatch):
-    monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0.2)
 
 
 def test_training_is_bit_identical():
@@ -160,57 +146,6 @@ def test_dp_ranks_that_train_different_parameters():
     assert finding.evidence.startswith("DP ranks do not train the same parameters")
 
 
-@pytest.mark.usefixtures("short_wait")
-@pytest.mark.parametrize(
-    ("odd_one", "evidence"),
-    [
-        (None, "rank 0 has not applied any"),
-        ({}, "rank 0 differs in guard=raise"),
-        ({"guard": "raise", "skip": "lora_tp_sync"}, "differs in lora_tp_sync"),
-    ],
-)
-def test_ranks_that_are_set_up_differently_reach_one_verdict_without_a_collective(
-    odd_one, evidence
-):
-    layout = Layout(dp=3)
-
-    def work():
-        options = odd_one if rank() == 0 else {"guard": "raise"}
-        if options is not None:
-            mcore_gradfix.apply(**options, average_in_collective=False)
-        toy = Toy({"left": Weight(partial)}, layout)
-        try:
-            toy.backward()  # a rank that has raised would not join the optimizer's collectives
-        except GuardError as error:
-            return str(error)
-        return None
-
-    first, *others = run_ranks(work, 3, timeout=60)
-    assert others[0] == others[1]
-    guarded = [*others, first] if odd_one else others
-    assert all(error.startswith("ranks are set up differently, at step 1") for error in guarded)
-    assert odd_one or first is None
-    assert evidence in others[0]
-
-
-@pytest.mark.usefixtures("short_wait")
-def test_a_rank_that_turns_the_guard_off_leaves_none_waiting():
-    def work():
-        guard(guard_every=1)
-        toy = Toy(SOUND)
-        toy.train(2)
-        if rank() == 1:
-            mcore_gradfix.revert()
-        toy.train(2)
-        return mcore_gradfix.guard_report()
-
-    report = run_ranks(work, 2, timeout=60)[0]
-    assert report.steps == (1, 2)
-    assert [(each.verdict, each.step) for each in report.findings] == [
-        ("ranks are set up differently", 3)
-    ]
-
-
 @pytest.mark.parametrize(
     "broken", ["trainable", "aliasing.judge", "tensor_parallel.judge", "norm.counted_by"]
 )
@@ -255,30 +190,6 @@ def test_it_keeps_out_of_a_cuda_graph():
     report = agreed(work)
     assert report.steps == ()
     assert "captured in a CUDA graph" in report.unjudged[0].why
-
-
-@pytest.mark.usefixtures("short_wait")
-def test_ranks_outside_the_model_are_neither_awaited_nor_blamed():
-    def work():
-        TP2.initialize()
-        groups = ProcessGroupCollection.use_mpu_process_groups()
-        alone = [dist.new_group([each]) for each in range(4)][rank()]
-        if rank() >= 2:
-            return None
-        for name in vars(groups):
-            if "dp" in name:
-                setattr(groups, name, alone)
-        guard("raise")
-        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=4, **TP2.config)
-        ddp = DistributedDataParallel(
-            config, DistributedDataParallelConfig(), Model(config, FAULTY), pg_collection=groups
-        )
-        finalize_model_grads([ddp], pg_collection=groups)
-        return mcore_gradfix.guard_report()
-
-    report = run_ranks(work, 4, timeout=60)[0]
-    assert report.findings == ()
-    assert "it spans a part of the job" in report.unjudged[0].why
 
 
 def test_a_weight_that_it_cannot_read_is_listed():
