@@ -6,7 +6,13 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ..patching import Context, Hook
-from ..patching.models import REDUCTION, REDUCTION_MODULE, are_whole_chunks, service
+from ..patching.models import (
+    AFTER_REDUCTIONS,
+    REDUCTION,
+    REDUCTION_MODULE,
+    are_whole_chunks,
+    service,
+)
 from .ledger import Ledger
 from .report import GuardReport
 
@@ -14,8 +20,6 @@ if TYPE_CHECKING:
     from .look import Look
     from .watch import Watch
 
-# The last helper that `finalize_model_grads` calls, before it divides by the number of tokens.
-_AFTER_REDUCTIONS = "reset_model_temporary_tensors"
 _OPTIMIZER_MODULE = "megatron.core.optimizer.optimizer"
 _OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 
@@ -32,7 +36,7 @@ class Guard:
             catch_up=self._start_anew,
             hooks=(
                 Hook(REDUCTION_MODULE, REDUCTION, self._on_tp_reduction),
-                Hook(REDUCTION_MODULE, _AFTER_REDUCTIONS, self._after_reductions),
+                Hook(REDUCTION_MODULE, AFTER_REDUCTIONS, self._after_reductions),
                 *(
                     Hook(_OPTIMIZER_MODULE, f"{name}.prepare_grads", self._on_step, optional=True)
                     for name in _OPTIMIZERS

@@ -128,7 +128,7 @@ class Look:
             [e for e in self._entries if e.gradient is not None and e.size]
         )
         # Only now, since patches set tags inside the reduction.
-        heeds = megatron_sums_without_sp()
+        heeds = bool(megatron_sums_without_sp())  # if it is unknown, its effect will show
         reduces = self.grid.tp.size() > 1
         return [
             reduction_of(entry.key[1], entry.parameter, self._config, heeds)

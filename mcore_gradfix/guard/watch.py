@@ -4,7 +4,7 @@ Every branch here depends only on what all ranks share: the options, the config,
 ledger. That is what keeps their collectives in line.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .report import GuardError
 
 _FIRST_STEPS = 3  # warm-up may start at a rate of zero, so `lora_A` has a gradient on the third
 _LAST_RETRY = 128
+_MOST_MISSED = 2  # roll calls in a row. Each holds the job up
 _ABOUT_MISSING_PARAMETERS = (Cause.OTHER_PARAMETERS.name, Cause.NOT_ON_ALL_RANKS.name)
 
 
@@ -30,7 +31,7 @@ class Watch:
         self._ledger = ledger
         self._memory = Memory()
         self._grid: Grid | None = None
-        self._ranks: Sequence[int] | None = None
+        self._missed = 0
         self._step = 0
         self._stood_down = False
         self._summarised_steps = 0
@@ -50,9 +51,7 @@ class Watch:
             self._stand_down(reason)
         else:
             self._grid = self._grid or Grid.of(model, config, tp_group)
-            if difference := self._roll_call(self._grid):
-                self._stand_down_for(difference, self._grid)
-            else:
+            if self._are_all_here(self._grid):
                 return Look(model, config, self._grid, self._memory, self._step)
         return None
 
@@ -66,14 +65,21 @@ class Watch:
         if self._ledger.is_open("norm") or self._is_periodic():
             self._share("norm", look.judge_norm(optimizer), look.grid)
 
-    def _roll_call(self, grid: Grid) -> str | None:
-        if grid.spans_the_job:
-            return agreement.roll_call(range(torch.distributed.get_world_size()))
-        difference = agreement.roll_call(self._ranks)
-        if not difference and self._ranks is None:  # a rank knows only its own groups
-            found = union(grid.axes, [(torch.distributed.get_rank(),)])
-            self._ranks = sorted(rank for (rank,) in found)
-        return difference
+    def _are_all_here(self, grid: Grid) -> bool:
+        refusal = agreement.roll_call(agreement.ranks_on(grid.axes), f"guard, step {self._step}")
+        if refusal is None:
+            self._missed = 0
+            self._ledger.record("setup", [], self._step)
+        elif refusal.ranks_differ:
+            self._stand_down_for(refusal.why, grid)
+        else:
+            self._missed += 1
+            gives_up = refusal.store_failed or self._missed == _MOST_MISSED
+            self._not_judging(
+                refusal.why, "this model" if gives_up else f"step {self._step}", may_raise=False
+            )
+            self._stood_down = gives_up
+        return refusal is None
 
     def _is_periodic(self) -> bool:
         every = self._context.options.guard_every
@@ -103,12 +109,15 @@ class Watch:
 
     def _stand_down(self, reason: str) -> None:
         self._stood_down = True
+        self._not_judging(reason, "this model", may_raise=True)
+
+    def _not_judging(self, reason: str, what: str, may_raise: bool) -> None:
         self._ledger.record("setup", [Note(Cause.WHOLE_MODEL.name, detail=reason)], self._step)
-        is_first = torch.distributed.get_rank() == 0
-        self._context.warn(f"not judging this model, since {reason}", log=is_first)
+        is_first = self._grid.is_first if self._grid else torch.distributed.get_rank() == 0
+        self._context.warn(f"not judging {what}, since {reason}", log=is_first, may_raise=may_raise)
 
     def _stand_down_for(self, difference: str, grid: Grid) -> None:
-        if not grid.spans_the_job:  # the other ranks may rightly run something else
+        if not grid.spans_the_job:  # a rank that was asked may rightly run something else
             self._stand_down(f"it spans a part of the job, and {difference}")
             return
         self._stood_down = True

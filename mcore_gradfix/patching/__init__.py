@@ -2,9 +2,18 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Unsupported
-from .introspection import arguments, live_instances, mentions, parameter_names
+from .introspection import (
+    arguments,
+    call_with,
+    defined,
+    live_instances,
+    mentions,
+    parameter_names,
+    target,
+)
 from .releases import Releases
 from .status import PatchStatus, State
+from .trial import Trial
 from .wrapping import overridden
 
 __all__ = [
@@ -15,10 +24,14 @@ __all__ = [
     "PatchStatus",
     "Releases",
     "State",
+    "Trial",
     "Unsupported",
     "arguments",
+    "call_with",
+    "defined",
     "live_instances",
     "mentions",
     "overridden",
     "parameter_names",
+    "target",
 ]

@@ -1,24 +1,28 @@
 """Notice ranks that have different patches, which would train wrongly or hang.
 
-A collective would itself hang on a rank that never called `apply()`. So each rank writes its
-patches to torch's key-value store, and reads its next neighbour's for a bounded time. Code of
-ours that needs collectives first holds a roll call in the same store.
+A collective would itself hang on a rank that never called `apply()`. So each rank keeps one key in
+torch's store, with its choices, and code of ours that needs collectives first holds a roll call.
 """
 
 import contextlib
+import itertools
 import json
-import os
+import math
 import time
 import weakref
 import zlib
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .context import Context
+from .roll_call import Refusal, RollCall
+from .store import Store, StoreError, default_store
 
 _WAIT_SECONDS = 5.0
+"""For a rank that is set up otherwise. It may be about to change."""
+_PATIENCE_SECONDS = 20.0
+"""For one that is only slow. Far below the time after which its peers' collectives give up."""
 _GROUPS = ("tp_group", "dp_cp_group", "pp_group")  # whose ranks all wrap this model
 
 
@@ -28,137 +32,165 @@ class _Entry:
 
     store: Callable[[], Any] = lambda: None
     """Weakly, or its server would outlive the process group."""
-    patches: list[str] | None = None
-    roll_calls: Counter[str] = field(default_factory=Counter)
+    choices: list[str] | None = None
+    failure: str = "this rank has not applied the patches to its model"
 
 
 _entry = _Entry()
 
 
-def _store() -> Any:
-    from torch.distributed import distributed_c10d
+def _rank() -> int:
+    import torch.distributed as dist
 
-    return distributed_c10d._get_default_store()
+    return dist.get_rank()
 
 
 def _key(rank: int) -> str:
-    return f"mcore_gradfix/patches/{rank}"
+    """A rank writes its own before any step, over whatever an earlier attempt of the job left."""
+    return f"rank/{rank}"
 
 
-def _digest(values: Sequence[Any]) -> int:
-    return zlib.crc32(json.dumps(list(values)).encode())
+def _read(rank: int) -> dict[str, Any]:
+    return Store().read(_key(rank)) or {}
 
 
-def _tally_key(patches: list[str]) -> str:
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # the store may outlive a restart
-    return f"mcore_gradfix/tally/{attempt}/{_digest(patches)}"
-
-
-def publish(patches: list[str]) -> None:
+def publish(choices: list[str]) -> None:
     global _entry
     import torch.distributed as dist
 
     if not dist.is_initialized():
         return
-    if _entry.store() is not (store := _store()):
-        _entry = _Entry(weakref.ref(store))
-    if _entry.patches != patches:
-        withdraw()
-        store.set(_key(dist.get_rank()), json.dumps(patches))
-        store.add(_tally_key(patches), 1)
-        _entry.patches = patches
+    try:
+        if _entry.store() is not (store := default_store()):
+            _entry = _Entry(weakref.ref(store))
+        if _entry.choices != choices:
+            _entry.choices = None
+            Store().write(_key(_rank()), {"choices": choices})
+            _entry.choices = choices
+    except Exception as error:
+        _entry.failure = str(error)
 
 
 def withdraw() -> None:
     """Have no roll call go on waiting for this rank."""
-    if _entry.patches is not None and (store := _entry.store()) is not None:
-        with contextlib.suppress(RuntimeError):  # at the end of a job, its server may be gone
-            store.add(_tally_key(_entry.patches), -1)
-    _entry.patches = None
+    if _entry.choices is not None and _entry.store() is not None:
+        with contextlib.suppress(Exception):  # at the end of a job, the group may be gone
+            Store().write(_key(_rank()), None)
+    _entry.choices = None
 
 
-def roll_call(ranks: Sequence[int] | None) -> str | None:
-    """Why these ranks must not use collectives, or `None` once all are here and set up alike.
+def _name(*parts: Any) -> str:
+    return f"{zlib.crc32(json.dumps(parts).encode()):08x}"
 
-    Each has to come in person: one that is still behind may yet call `revert()`. Where the ranks
-    are not known, it can only ask whether the whole job is set up alike at this moment.
-    The first rank to decide does so for all, so a timeout cannot split them.
+
+def roll_call(ranks: Sequence[int], occasion: str) -> Refusal | None:
+    """Why these ranks must not use collectives, or `None` once all are here and set up alike."""
+    if (choices := _entry.choices) is None:
+        return Refusal(_entry.failure)
+    name = _name([*ranks], occasion, choices)
+
+    def difference(rank: int) -> str | None:
+        entry = _read(rank)
+        if (theirs := entry.get("choices")) is None:
+            return f"rank {rank} has not applied any patches to a Megatron model"
+        if theirs != choices:
+            return f"rank {rank} differs in {_apart(theirs, choices)}"
+        return entry.get(name)
+
+    call = RollCall(Store(), name, ranks, _rank(), difference, _WAIT_SECONDS, _PATIENCE_SECONDS)
+    for pause in call.pauses():
+        time.sleep(pause)
+    if call.refusal and call.refusal.ranks_differ and _rank() == ranks[0]:
+        with contextlib.suppress(StoreError):  # for those who come after the call is over
+            Store().write(_key(ranks[0]), {"choices": choices, name: call.refusal.why})
+    return call.refusal
+
+
+def all_ask_for(ranks: Sequence[int], wanted: Any, has_it: Callable[[list[str]], bool]) -> bool:
+    """Whether the other ranks make this change now too, or have made it: `has_it(their choices)`.
+
+    Without a store to ask, they are taken to.
     """
-    store, patches = _entry.store(), _entry.patches
-    if store is None or patches is None:
-        return "this rank has not applied the patches to its model"
-    company = f"{_tally_key(patches)}/{_digest(ranks or ())}"
-    _entry.roll_calls[company] += 1
-    call = f"{company}/{_entry.roll_calls[company]}"
-    if ranks is None:
-        proposal = _await(store, patches, call, _tally_key(patches), _world_size())
-    else:
-        store.add(f"{call}/arrived", 1)
-        proposal = _await(store, patches, call, f"{call}/arrived", len(ranks))
-    decided: str | None = json.loads(store.compare_set(call, "", json.dumps(proposal)))
-    return decided
+    name, start = _name([*ranks], "change", wanted), time.monotonic()
+    call = RollCall(Store(), name, ranks, _rank(), lambda _: None, 0, _PATIENCE_SECONDS / 2)
+    neighbour = ranks[(ranks.index(_rank()) + 1) % len(ranks)]
+    try:
+        _read(neighbour)
+        with contextlib.closing(call.pauses()) as pauses:
+            for pause in pauses:
+                time.sleep(pause)
+                # Not at once: what it shows may be from before a change that we have just made.
+                is_settled = time.monotonic() - start > _WAIT_SECONDS / 5
+                if is_settled and has_it(_read(neighbour).get("choices", [])):
+                    return True
+    except StoreError:
+        return True
+    return call.refusal is None or call.refusal.store_failed
 
 
-def _await(store: Any, patches: list[str], decision: str, counter: str, size: int) -> str | None:
-    """A slow rank gets as long as torch would give it, provided that all are still set up alike."""
-    start = last_alike = time.monotonic()
-    patience = store.timeout.total_seconds()
-    while (count := store.add(counter, 0)) < size and not store.check([decision]):
-        now = time.monotonic()
-        if (alike := store.add(_tally_key(patches), 0)) >= _world_size():
-            last_alike = now
-        elif now - last_alike > _WAIT_SECONDS:
-            return _difference(patches, alike)
-        if now - start > patience:
-            return f"only {count} of {size} ranks reached this step within {patience:g} s"
-        time.sleep(min(0.05, (now - start) / 2))  # ranks in step are not held up
-    return None
+def compare_with_neighbours(context: Context, model: Any) -> None:
+    """Going round each ring, some rank that has our patches is followed by one that does not."""
+    if not (neighbours := _neighbours(model)):
+        return
+    try:
+        if (choices := _entry.choices) is None:
+            raise StoreError(_entry.failure)
+        deadline = time.monotonic() + _WAIT_SECONDS
+        for rank in sorted(neighbours):
+            pause = 0.01
+            while (theirs := _read(rank).get("choices")) != choices and time.monotonic() < deadline:
+                time.sleep(pause := min(2 * pause, _WAIT_SECONDS / 5))
+            if theirs is None:
+                context.warn(
+                    f"rank {rank} has not applied the patches, or is more than "
+                    f"{_WAIT_SECONDS:g} s behind; ranks that differ train wrongly or hang"
+                )
+            elif theirs != choices:
+                context.warn(
+                    f"this rank and rank {rank} differ in {_apart(theirs, choices)}; "
+                    "they will train wrongly or hang"
+                )
+    except StoreError as error:
+        why = f"cannot tell whether all ranks have the same patches, since {error}"
+        context.warn(why, may_raise=False)
 
 
-def _world_size() -> int:
+def _apart(theirs: list[str], ours: list[str]) -> str:
+    return ", ".join(sorted({*theirs} ^ {*ours}))
+
+
+def _groups(model: Any) -> list[Any]:
     import torch.distributed as dist
 
-    return dist.get_world_size()
-
-
-def _difference(patches: list[str], present: int) -> str:
-    alike = f"only {present} of {_world_size()} ranks have these patches and options"
-    for rank in range(_world_size()):
-        if (theirs := _read(rank)) is None:
-            return f"{alike}; rank {rank} has not applied any to a Megatron model"
-        if theirs != patches:
-            return f"{alike}; rank {rank} differs in {', '.join(sorted({*theirs} ^ {*patches}))}"
-    return alike
-
-
-def compare_with_neighbours(context: Context, model: Any, patches: list[str]) -> None:
-    """Going round each ring, some rank that has our patches is followed by one that does not."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    for rank in sorted(_neighbours(model)):
-        while (theirs := _read(rank)) != patches and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if theirs is None:
-            context.warn(
-                f"rank {rank} has not applied the patches, or is more than {_WAIT_SECONDS:g} s "
-                "behind; ranks that differ train wrongly or hang"
-            )
-        elif theirs != patches:
-            context.warn(
-                f"this rank and rank {rank} differ in {', '.join(sorted({*theirs} ^ {*patches}))}; "
-                "they will train wrongly or hang"
-            )
+    groups = (vars(model).get(name) for name in _GROUPS)
+    return [group for group in groups if isinstance(group, dist.ProcessGroup)]
 
 
 def _neighbours(model: Any) -> set[int]:
     import torch.distributed as dist
 
-    found = set()
-    for group in (vars(model).get(name) for name in _GROUPS):
-        if isinstance(group, dist.ProcessGroup) and group.size() > 1:
-            found.add(dist.get_global_rank(group, (group.rank() + 1) % group.size()))
-    return found
+    groups = (group for group in _groups(model) if group.size() > 1)
+    return {dist.get_global_rank(group, (group.rank() + 1) % group.size()) for group in groups}
 
 
-def _read(rank: int) -> list[str] | None:
-    store = _store()
-    return json.loads(store.get(_key(rank))) if store.check([_key(rank)]) else None
+def ranks_of(model: Any) -> Sequence[int]:
+    """FSDP's wrappers do not keep their groups, and span the job."""
+    import torch.distributed as dist
+
+    groups = _groups(model)
+    return ranks_on(groups) if len(groups) == len(_GROUPS) else range(dist.get_world_size())
+
+
+def ranks_on(axes: Iterable[Any]) -> Sequence[int]:
+    """The ranks of the grid that these groups of this rank span.
+
+    A rank knows only its own groups, but Megatron lays the others out in parallel to them. Where
+    that is not so, ranks get different answers, and a roll call among them fails.
+    """
+    import torch.distributed as dist
+
+    own, world = _rank(), dist.get_world_size()
+    members = [dist.get_process_group_ranks(axis) for axis in axes]
+    if math.prod(map(len, members)) == world:
+        return range(world)
+    return sorted({own + sum(at) - own * len(at) for at in itertools.product(*members)})

@@ -40,6 +40,8 @@ class Context:
         self.options = Options(off={})
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.unsupported: str | None = None
+        """Why a part of this job is beyond the patch, although it is in place."""
         self._changed: Counter[str] = Counter()
         self._unannounced: Counter[str] = Counter()
         self._recorded: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
@@ -79,15 +81,21 @@ class Context:
             if log and _rank() == 0:
                 logger.info("%s: %s", self.name, message)
 
-    def warn(self, message: str, *, log: bool = True) -> None:
+    def give_up(self, why: str) -> None:
+        """The job has run into code that the patch does not know. Its state says so from now on."""
+        self.unsupported = why
+        self.warn(why)
+
+    def warn(self, message: str, *, log: bool = True, may_raise: bool = True) -> None:
         """Log on any rank, since the trouble may be on one pipeline stage only.
 
-        Ranks that know a peer to be giving the same warning pass `log=False`.
+        Ranks that know a peer to be giving the same warning pass `log=False`. Trouble with our
+        own bookkeeping passes `may_raise=False`: it must not end a job, even a strict one.
         """
         is_new = message not in self.warnings
         if is_new:
             self.warnings.append(message)
-        if self.options.strict:
+        if self.options.strict and may_raise:
             raise GradfixError(f"{self.name}: {message}")
         if is_new and log:
             logger.warning("WARNING on rank %d: %s: %s", _rank(), self.name, message)

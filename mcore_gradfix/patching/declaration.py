@@ -23,6 +23,8 @@ class Hook:
     """Called as `wrapper(context, wrapped, *args, **kwargs)`."""
     optional: bool = False
     """The patch does not wait for this hook's module, which some jobs never import."""
+    takes: tuple[str, ...] = ()
+    """Parameters by which the target is recognised, among them all that the wrapper reads."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class Patch:
     probe: Callable[[], None] | None = None
     """Runs at that moment, and raises `Unsupported` if the code is not what the patch expects."""
     not_needed: Callable[[], str | None] | None = None
-    """Gives the reason, if there is one, why no model in this process can have the fault."""
+    """Gives the evidence, if there is some, that no model in this process can have the fault. The
+    hooks and `fix_model` then do not run. It is asked before each, so it remembers what is slow
+    to find. It raises `Unsupported` if the code has neither the fault nor a fix that it knows."""
     hooks: tuple[Hook, ...] = ()
     fix_model: Callable[[Context, Any], None] | None = None
     """Gets each model in its data-parallel wrapper, before gradients are reduced. It may get one

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import agreement
+from .changes import Changes
 from .context import GradfixError
 from .declaration import Patch
 from .installation import Installation
@@ -28,6 +29,8 @@ class Engine:
         self._watch = Installation(
             model_watch(self._restore, self._visit, self._before_first_reduction, self.announce)
         )
+        self._options: Options | None = None
+        self._changes = Changes(self._choices, self._adopt)
         atexit.register(self.announce)  # for a job that never takes a training step
 
     @functools.cached_property
@@ -47,6 +50,19 @@ class Engine:
         return [*self._installations, *self._services, self._watch]
 
     def apply(self, options: Options) -> None:
+        self._changes.request(self._options, options)
+
+    def revert(self) -> None:
+        self._changes.request(self._options, None)
+
+    def _adopt(self, options: Options | None) -> None:
+        self._options = options
+        if options is None:
+            agreement.withdraw()
+            for each in reversed(self._all):
+                each.turn_off()
+                each.context.options = Options(off={})
+            return
         # What one patch has to raise must not keep the others from being applied.
         errors = []
         for step in self._steps_to_apply(options):
@@ -60,7 +76,7 @@ class Engine:
     def _steps_to_apply(self, options: Options) -> Iterable[Callable[[], None]]:
         wanted = [each for each in self._installations if options.runs_hooks(each.patch.name)]
         services = [each for each in self._services if getattr(options, each.patch.name)]
-        if services or any(each.patch.fix_model for each in wanted):
+        if services or any(e.patch.fix_model or e.patch.package in _PACKAGES for e in wanted):
             wanted += [*services, self._watch]
         working_before = [each for each in wanted if each.working]
         changed = options != self._watch.context.options
@@ -75,19 +91,12 @@ class Engine:
 
         newcomers = [each for each in wanted if each.installed and each not in working_before]
         for each in newcomers:
-            if each.patch.catch_up:
-                yield functools.partial(each.patch.catch_up, each.context)
+            yield each.catch_up
         if self._watch.installed and (newcomers or changed):
             revisit_models()
             for model in existing_models():
-                agreement.publish(self._choices())
+                agreement.publish(self._choices(self._options))
                 yield from self._fixes_for(model)
-
-    def revert(self) -> None:
-        agreement.withdraw()
-        for each in reversed(self._all):
-            each.turn_off()
-            each.context.options = Options(off={})
 
     def status(self) -> dict[str, PatchStatus]:
         found = {}
@@ -119,16 +128,16 @@ class Engine:
     def _fixes_for(self, model: Any) -> Iterable[Callable[[], None]]:
         yield functools.partial(self._overrides.release, model)
         for each in self._all:
-            if each.installed and each.patch.fix_model:
-                yield functools.partial(each.patch.fix_model, each.context, model)
+            yield functools.partial(each.fix, model)
 
     def _restore(self) -> None:
         for each in self._all:
             each.restore_if_displaced()
 
-    def _choices(self) -> list[str]:
+    def _choices(self, options: Options | None) -> list[str]:
         """What has to be the same on every rank. Imports need not be: stages differ."""
-        options = self._watch.context.options
+        if options is None:
+            return []
         choices = [name for name in self.patches if name not in options.off]
         for name in ("average_in_collective", "guard", "guard_every"):
             if (value := getattr(options, name)) is not None:
@@ -145,10 +154,10 @@ class Engine:
 
     def _before_first_reduction(self, model: Any) -> None:
         self._visit(model)
-        agreement.compare_with_neighbours(self._watch.context, model, self._choices())
+        agreement.compare_with_neighbours(self._watch.context, model)
 
     def _visit(self, model: Any) -> None:
-        agreement.publish(self._choices())
+        agreement.publish(self._choices(self._options))
         self._restore()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
         for each in self._all:

@@ -2,6 +2,7 @@
 
 import functools
 from types import ModuleType
+from typing import Any
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
@@ -20,6 +21,7 @@ class Installation:
         self._listening = False
         self._imported: set[str] = set()
         self._unsupported: str | None = None
+        self._undecided: str | None = None
         self._wrappings: dict[Hook, Wrapping] = {}
 
     def turn_on(self) -> None:
@@ -33,7 +35,7 @@ class Installation:
                 register_post_import_hook(functools.partial(self._on_import, name), name)
         if self._displaced():
             self._uninstall()
-        self.on, self._unsupported = True, None
+        self.on, self._unsupported, self._undecided = True, None, None
         self._install_if_ready()
 
     def restore_if_displaced(self) -> None:
@@ -44,7 +46,7 @@ class Installation:
                 self.context.note(f"restored: another library replaced {displaced[0]}", log=True)
 
     def turn_off(self) -> None:
-        self.on = False
+        self.on, self.context.unsupported = False, None
         self._uninstall()
 
     def _uninstall(self) -> None:
@@ -64,10 +66,10 @@ class Installation:
                 self._probe()
             for hook in self.patch.hooks:
                 if hook.module in self._imported and hook not in self._wrappings:
-                    self._wrappings[hook] = Wrapping(hook, self.context)
-        except Unsupported as reason:
+                    self._wrappings[hook] = Wrapping(hook, self.context, self._acts)
+        except Exception as error:  # it would otherwise come out of the user's import
             self._uninstall()  # half a patch is worse than none
-            self._unsupported = str(reason)
+            self._unsupported = _describe(error)
         else:
             self.installed = True
         if self._unsupported:
@@ -79,6 +81,37 @@ class Installation:
             raise Unsupported(f"{package} {version} is older than {oldest}")
         if self.patch.probe:
             self.patch.probe()
+
+    def _not_needed(self) -> str | None:
+        """Not asked during an import, since it may call code that imports more."""
+        if self.patch.not_needed is None or self._undecided:
+            return None
+        try:
+            return self.patch.not_needed()
+        except Exception as error:
+            self._undecided = _describe(error)
+            return None
+
+    def _acts(self) -> bool:
+        """A patch changes nothing while its state says that it is not needed."""
+        if self._not_needed():
+            return False
+        if self._undecided:
+            self.warn_if_unsupported()
+        return not self._undecided
+
+    def fix(self, model: Any) -> None:
+        if self.installed and self.patch.fix_model and self._acts():
+            try:
+                self.patch.fix_model(self.context, model)
+            except (Unsupported, AttributeError, LookupError, TypeError) as error:
+                self.context.give_up(
+                    f"not applied to a model, which may have the fault: {_describe(error)}"
+                )
+
+    def catch_up(self) -> None:
+        if self.patch.catch_up and self._acts():
+            self.patch.catch_up(self.context)
 
     def _awaited(self) -> list[str]:
         return sorted(self.patch.required_modules - self._imported)
@@ -95,10 +128,10 @@ class Installation:
             return State.OFF, self.context.options.off.get(self.patch.name, "not applied")
         if awaited := self._awaited():
             return self._state_before_import(awaited)
-        if self.patch.not_needed and (reason := self.patch.not_needed()):
+        if reason := self._not_needed():
             return State.NOT_NEEDED, reason
-        if self._unsupported:
-            return State.UNSUPPORTED, self._unsupported
+        if why := self._unsupported or self._undecided or self.context.unsupported:
+            return State.UNSUPPORTED, why
         if displaced := self._displaced():
             return State.DISPLACED, f"another library replaced {', '.join(displaced)}"
         return State.ACTIVE, "in place"
@@ -119,5 +152,9 @@ class Installation:
 
     def warn_if_unsupported(self) -> None:
         state, why = self.state()
-        if state is State.UNSUPPORTED:
+        if state is State.UNSUPPORTED and why != self.context.unsupported:
             self.context.warn(f"not applied, so the fault may be there: {why}")
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"the code is unknown ({error!r})"

@@ -6,10 +6,15 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+from .declaration import Unsupported
+from .layers import definition, nested_code, wrapped_callables
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -45,69 +50,80 @@ def _find_in(folder: str, name: str) -> Any:
     return spec
 
 
-def wrapped_callables(outermost: object) -> Iterator[Any]:
-    """`outermost` and whatever it may pass a call on to: not everyone uses `functools.wraps`."""
-    pending, seen = [outermost], set()
-    while pending:
-        function = pending.pop()
-        if id(function) in seen or not callable(function) or isinstance(function, type):
-            continue
-        seen.add(id(function))
-        yield function
-        pending += [getattr(function, link, None) for link in ("__wrapped__", "func", "__func__")]
-        if isinstance(function, FunctionType):
-            pending += _closed_over(function)
-        elif isinstance(function, functools.partial):
-            pending += [*function.args, *function.keywords.values()]
-
-
-def _closed_over(function: FunctionType) -> list[object]:
-    values = [function.__globals__.get(name) for name in function.__code__.co_names]
-    # Only a global that is one of our wrappers: any other is a helper, not the wrapped function.
-    values = [value for value in values if _is_our_wrapper(value)]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # an empty cell
-            continue
-    return [*values, *(function.__defaults__ or ())]
-
-
-def _is_our_wrapper(value: object) -> bool:
-    return isinstance(value, FunctionType) and value.__globals__.get("__package__") == __package__
-
-
-def mentions(function: object, *words: str) -> bool:
-    """Whether the code of `function`, under any wrappers, has all these names or strings."""
-    # Hooks ask at every step. Other callables may be unhashable, or keep an object alive.
-    words_of = _remembered_words if isinstance(function, FunctionType) else _words
-    return words_of(function).issuperset(words)
-
-
-def _words(function: object) -> set[object]:
-    found: set[object] = set()
-    pending = [getattr(layer, "__code__", None) for layer in wrapped_callables(function)]
-    while pending:
-        code = pending.pop()
-        if isinstance(code, CodeType):
-            found.update(code.co_names, code.co_varnames, code.co_consts)
-            pending += code.co_consts
+def target(module: str, attribute: str) -> Any:
+    """What `module.attribute` is at this moment, wrappers and all, or `None`."""
+    found: Any = sys.modules.get(module)
+    for name in attribute.split("."):
+        found = getattr(found, name, None)
     return found
 
 
-_remembered_words = functools.cache(_words)
+def defined(module: str, attribute: str) -> FunctionType:
+    """The function under all the wrappers of `module.attribute`."""
+    outermost, name = target(module, attribute), attribute.rpartition(".")[2]
+    if (function := _remembering(definition, outermost, name)) is None:
+        why = "is not a Python function" if callable(outermost) else "does not exist"
+        raise Unsupported(f"{module}.{attribute} {why}")
+    return function
+
+
+def mentions(function: object, *words: str) -> bool:
+    """Whether the code of `function`, under any wrappers, has all these names or strings.
+
+    That can show code to be of a kind that a patch knows. A missing word shows nothing, since it
+    may have moved to a helper, and nor does a word show a fix: for that, hold a `Trial`.
+    """
+    return _remembering(_words, function).issuperset(words)
+
+
+def _words(function: object) -> set[object]:
+    codes = (getattr(layer, "__code__", None) for layer in wrapped_callables(function))
+    return {
+        word
+        for outer in codes
+        if isinstance(outer, CodeType)
+        for code in nested_code(outer)
+        for word in (*code.co_names, *code.co_varnames, *code.co_consts)
+    }
 
 
 def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
-    """The arguments of this call, by name."""
-    return _signature(function).bind(*args, **kwargs).arguments
+    """The arguments of this call, by the names that the function under the wrappers gives them."""
+    signature = _remembering(signature_of, function)
+    try:
+        return signature.bind(*args, **kwargs).arguments
+    except TypeError:  # a wrapper may take more, or supply some
+        return dict(zip(signature.parameters, args, strict=False)) | kwargs
+
+
+def call_with(function: Any, changes: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make this call with some arguments changed, whether they came by position or by name."""
+    positional = parameter_names(function)[: len(args)]
+    changed = [changes.get(name, value) for name, value in zip(positional, args, strict=False)]
+    by_name = {name: value for name, value in changes.items() if name not in positional}
+    return function(*changed, *args[len(changed) :], **kwargs | by_name)
 
 
 def parameter_names(function: Any) -> list[str]:
-    return [*_signature(function).parameters]
+    return [*_remembering(signature_of, function).parameters]
 
 
-_signature = functools.cache(inspect.signature)
+def signature_of(function: Any, name: str | None = None) -> inspect.Signature:
+    own = inspect.signature(function)
+    if "__signature__" in getattr(function, "__dict__", ()) or inspect.ismethod(function):
+        return own
+    hides_names = any(each.kind is each.VAR_POSITIONAL for each in own.parameters.values())
+    return inspect.signature(definition(function, name) or function) if hides_names else own
+
+
+def _remembering(ask: Callable[..., T], function: object, *args: Any) -> T:
+    """Hooks ask at every step. Other callables may be unhashable, or keep an object alive."""
+    return (_cached(ask) if isinstance(function, FunctionType) else ask)(function, *args)
+
+
+@functools.cache
+def _cached(ask: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.cache(ask)
 
 
 def live_instances(cls: type) -> list[Any]:

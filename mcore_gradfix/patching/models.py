@@ -12,15 +12,17 @@ from typing import Any
 from .. import sync
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
-from .introspection import live_instances, mentions
+from .introspection import live_instances, mentions, target
 from .releases import EVERY_MEGATRON, OLDEST_MEGATRON
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
-_WRAPPER_MODULE, _WRAPPER = "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"
+WRAPPER_MODULE, WRAPPER = "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"
 # Launchers import `finalize_model_grads` by name before we run, so its helper is wrapped instead.
 REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
 REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
+# The last helper that it calls, before it divides by the number of tokens.
+AFTER_REDUCTIONS = "reset_model_temporary_tensors"
 
 _stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -31,7 +33,8 @@ def revisit_models() -> None:
 
 
 def existing_models() -> list[Any]:
-    return live_instances(getattr(sys.modules[_WRAPPER_MODULE], _WRAPPER))
+    wrapper = target(WRAPPER_MODULE, WRAPPER)
+    return live_instances(wrapper) if isinstance(wrapper, type) else []
 
 
 def unwrapped(model: Any) -> Any:
@@ -90,8 +93,8 @@ def model_watch(
         probe=_probe,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),
-            Hook(_WRAPPER_MODULE, f"{_WRAPPER}.__init__", on_wrap),
-            Hook(REDUCTION_MODULE, REDUCTION, on_reduce),
+            Hook(WRAPPER_MODULE, f"{WRAPPER}.__init__", on_wrap),
+            Hook(REDUCTION_MODULE, REDUCTION, on_reduce, takes=("model", "config")),
         ),
     )
 

@@ -85,9 +85,13 @@ class Overrides:
         if self._checked != context.options.sync:
             self._require_matches(context, model[0], config)
             self._checked = context.options.sync
-        if not config.sequence_parallel and not megatron_sums_without_sp():
-            left_out = {chunk: self._summed_only_under_sp(chunk, config) for chunk in model}
+        if config.sequence_parallel or (has_summed := megatron_sums_without_sp()):
+            return
+        left_out = {chunk: self._summed_only_under_sp(chunk, config) for chunk in model}
+        if has_summed is not None:
             sum_over_tp(wrapped, left_out, config, *args, **kwargs)
+        elif any(left_out.values()):
+            context.warn(f"cannot tell whether {REDUCTION} sums over TP with SP off")
 
     def _summed_only_under_sp(self, chunk: Any, config: Any) -> list[Any]:
         return [
@@ -108,8 +112,9 @@ class Overrides:
         if config.pipeline_model_parallel_size > 1:
             if not hasattr(stages, "size"):  # FSDP's wrappers do not keep it
                 stages = parallel_state.get_pipeline_model_parallel_group()
-            if difference := agreement.roll_call(get_process_group_ranks(stages)):
-                context.warn(f"patterns cannot be checked against other stages: {difference}")
+            if refusal := agreement.roll_call(get_process_group_ranks(stages), "sync"):
+                why = f"patterns cannot be checked against other stages: {refusal.why}"
+                context.warn(why, may_raise=refusal.ranks_differ)
                 return
             matched = {pattern for (pattern,) in union([stages], zip(matched))}
         if unmatched := [pattern for pattern, _ in context.options.sync if pattern not in matched]:

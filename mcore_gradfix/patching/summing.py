@@ -4,19 +4,47 @@ Before 0.21 Megatron can sum a parameter only under SP, so its reduction is call
 on these parameters alone and with SP on.
 """
 
+import contextlib
 import copy
-import sys
+import functools
 from collections.abc import Mapping
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ..sync import ALWAYS_SUM_TAG
-from .introspection import mentions
+from .declaration import Unsupported
+from .introspection import defined
 from .models import REDUCTION, REDUCTION_MODULE
+from .trial import Blank, Trial
 
 
-def megatron_sums_without_sp() -> bool:
-    return mentions(getattr(sys.modules[REDUCTION_MODULE], REDUCTION, None), ALWAYS_SUM_TAG)
+def megatron_sums_without_sp() -> bool | None:
+    """Whether its reduction heeds the tag for that. `None` if it is code that we do not know."""
+    return _heeds_the_tag(defined(REDUCTION_MODULE, REDUCTION))
+
+
+@functools.cache
+def _heeds_the_tag(reduction: FunctionType) -> bool | None:
+    import torch
+
+    def is_summed(tag: str, sequence_parallel: bool) -> bool:
+        parameter = torch.ones(1, requires_grad=True)
+        vars(parameter).update({tag: True, "main_grad": (grad := torch.ones(1))})
+        chunk = _view(Blank(ddp_config=Blank()), [parameter])
+        trial.copy(reduction)([chunk], Blank(sequence_parallel=sequence_parallel), pair)
+        return bool(grad == 2)
+
+    pair = Blank(size=lambda: 2)
+    collectives = {"all_reduce": lambda tensor, **_: tensor.mul_(2)}
+    with (
+        contextlib.suppress(Unsupported),
+        Trial(
+            REDUCTION, collectives, get_tensor_model_parallel_group_if_none=lambda _: pair
+        ) as trial,
+    ):
+        if is_summed("sequence_parallel", sequence_parallel=True):  # or the trial shows nothing
+            return is_summed(ALWAYS_SUM_TAG, sequence_parallel=False)
+    return None
 
 
 def sum_over_tp(

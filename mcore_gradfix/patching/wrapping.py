@@ -4,18 +4,21 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .context import Context
 from .declaration import Hook, Unsupported
-from .introspection import wrapped_callables
+from .introspection import signature_of
+from .layers import wrapped_callables
 
 
 class Wrapping:
     """A plain function, because wrapt's proxies cannot be deep-copied and configs are."""
 
-    def __init__(self, hook: Hook, context: Context) -> None:
+    def __init__(
+        self, hook: Hook, context: Context, acts: Callable[[], bool] = lambda: True
+    ) -> None:
         self.target = f"{hook.module}.{hook.attribute}"
         self._module = hook.module
         *self._path, self._name = hook.attribute.split(".")
@@ -26,17 +29,37 @@ class Wrapping:
         self._original = inspect.getattr_static(self._owner, self._name, original)
         self._inherited = self._name not in vars(self._owner)
         self._enabled = True
+        wrapped = self._recognised(original, hook.takes)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not self._enabled:
+            if not self._enabled or not acts():
                 return original(*args, **kwargs)
-            return hook.wrapper(context, original, *args, **kwargs)
+            return hook.wrapper(context, wrapped, *args, **kwargs)
 
         self._wrapper = wrapper
         is_static = isinstance(self._original, staticmethod | classmethod)
         self._installed = staticmethod(wrapper) if is_static else wrapper
         setattr(self._owner, self._name, self._installed)
+
+    def _recognised(self, original: Any, parameters: tuple[str, ...]) -> Any:
+        """`original`, with the signature that someone's wrapper may have hidden."""
+        try:
+            signature = signature_of(original, self._name)
+            is_hidden = signature != inspect.signature(original)
+        except ValueError:  # compiled code need not have one
+            signature, is_hidden = inspect.Signature(), False
+        if not signature.parameters.keys() >= {*parameters}:
+            raise Unsupported(f"{self.target} does not take {', '.join(parameters)} by name")
+        if not is_hidden:
+            return original
+
+        @functools.wraps(original)
+        def with_signature(*args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs)
+
+        vars(with_signature)["__signature__"] = signature
+        return with_signature
 
     def _find_owner(self) -> Any:
         owner: Any = sys.modules.get(self._module)

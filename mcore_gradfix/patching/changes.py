@@ -1,0 +1,89 @@
+"""`apply()` and `revert()` in a running job, where one rank must not change its patches alone.
+
+Patches add collectives, and move parameters between Megatron's. A rank that gained or lost one by
+itself would hang its peers. So once a model spans several ranks, a change waits for all of them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import agreement
+from .context import Context
+from .declaration import Hook
+from .installation import Installation
+from .models import AFTER_REDUCTIONS, REDUCTION_MODULE, existing_models, service
+from .options import Options
+
+
+class Changes:
+    """Options of `None` stand for `revert()`."""
+
+    def __init__(
+        self,
+        choices: Callable[[Options | None], list[str]],
+        adopt: Callable[[Options | None], None],
+    ) -> None:
+        self._choices, self._adopt = choices, adopt
+        self._put_off: tuple[Options | None, Callable[[], bool]] | None = None
+        hook = Hook(REDUCTION_MODULE, AFTER_REDUCTIONS, self._after_reductions)
+        self._second_try = Installation(service("all patches", hooks=(hook,)))
+
+    def request(self, present: Options | None, wanted: Options | None) -> None:
+        self._forget()
+        all_ask = self._question(self._choices(present), self._choices(wanted))
+        if all_ask is None or all_ask():
+            self._adopt(wanted)
+            return
+        self._put_off = wanted, all_ask
+        self._second_try.turn_on()
+        self._warn(
+            f"{_call(wanted)} is put off to the end of the next step, since other ranks of the "
+            "model have not called it"
+        )
+
+    def _question(self, present: list[str], wanted: list[str]) -> Callable[[], bool] | None:
+        """`None` if the change is nobody else's business."""
+        if _joint(present, has_tp=True) == _joint(wanted, has_tp=True):
+            return None
+        models = existing_models()
+        ranks: Sequence[int] = max(map(agreement.ranks_of, models), key=len, default=())
+        has_tp = any(getattr(model.config, "tensor_model_parallel_size", 1) > 1 for model in models)
+        if len(ranks) < 2 or _joint(present, has_tp) == (joint := _joint(wanted, has_tp)):
+            return None
+        return functools.partial(
+            agreement.all_ask_for, ranks, joint, lambda theirs: _joint(theirs, has_tp) == joint
+        )
+
+    def _after_reductions(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+        """A rank that was only slow has called it by now, and all are at the same point."""
+        result = wrapped(*args, **kwargs)
+        if put_off := self._put_off:
+            self._forget()
+            wanted, all_ask = put_off
+            if all_ask():
+                self._adopt(wanted)
+            else:
+                self._warn(
+                    f"{_call(wanted)} was dropped, since ranks with different patches train "
+                    "wrongly or hang; call it on every rank at the same step"
+                )
+        return result
+
+    def _forget(self) -> None:
+        self._put_off = None
+        self._second_try.turn_off()
+
+    def _warn(self, message: str) -> None:
+        Context("all patches").warn(message)  # a new one, so that a repeat is logged too
+
+
+def _call(wanted: Options | None) -> str:
+    return "revert()" if wanted is None else "apply()"
+
+
+def _joint(choices: list[str], has_tp: bool) -> list[str]:
+    """The patches, and the rules of `sync`. The guard holds a roll call of its own."""
+    return [
+        each for each in choices if each.isidentifier() or (has_tp and each.startswith("sync["))
+    ]
