@@ -19,6 +19,12 @@ def _sync(policy: str) -> str:
     return f"apply(sync={{patterns:{policy}}}), unless a patch that is off covers it"
 
 
+_NO_REMEDY = (
+    "none is known, and no tag may mend it: if a share of the gradient is complete and a share is "
+    "partial, the fault is in the backward pass, and a reduction would count that first share "
+    "again. Compare with one rank before you change anything, as mcore-gradfix check does"
+)
+_ALIKE = "yet have much in common, or too few elements to tell"
 _RETAG = "before the optimizer is built, set tensor_model_parallel"
 _KNOWN_LAYERS = "The patch grad_norm_shards does so for the layers that it knows"
 
@@ -43,6 +49,23 @@ class Cause(enum.Enum):
         "and was averaged",
         _sync("sum"),
     )
+    PARTLY_COMPLETE_BUT_SUMMED = Wording(
+        Verdict.COUNTED_TP_TIMES,
+        "most of the gradient was the same on all {detail} TP ranks, and was summed, while other "
+        "elements differed",
+        _NO_REMEDY,
+    )
+    ALIKE_BUT_UNREDUCED = Wording(
+        Verdict.NEVER_REDUCED,
+        "the TP ranks have the same weights and no reduction, so the replicas drift. Their "
+        f"gradients differ by {{spread}}, {_ALIKE}",
+        _NO_REMEDY,
+    )
+    ALIKE_BUT_AVERAGED = Wording(
+        Verdict.DIVIDED_BY_TP,
+        f"the {{detail}} TP ranks' gradients were averaged. They differed by {{spread}}, {_ALIKE}",
+        _NO_REMEDY,
+    )
     EXPERTS_UNREDUCED = Wording(
         Verdict.NEVER_REDUCED,
         "TP ranks that hold the same experts have gradients that differ by {spread}, and no "
@@ -59,6 +82,12 @@ class Cause(enum.Enum):
         "the gradient differs by {spread} between TP ranks and is not reduced. The weights are "
         "constant, so they may be replicas, which drift, or shards, which the norm leaves out",
         f"for replicas, apply(sync={{patterns:sum}}); for shards, {_RETAG}=True on them",
+    )
+    ALIKE_WITHOUT_A_TAG = Wording(
+        Verdict.UNDECLARED,
+        f"the TP ranks' gradients are not reduced, and differ by {{spread}}, {_ALIKE}. The weights "
+        "are constant, so they may be replicas, which drift, or shards, which the norm leaves out",
+        f"for shards, {_RETAG}=True on them. For replicas {_NO_REMEDY}",
     )
     WEIGHTS_DIFFER = Wording(
         Verdict.REPLICAS_DIFFER,
@@ -110,6 +139,11 @@ class Cause(enum.Enum):
     )
     SHARD_OR_REPLICA = Wording(
         None, "tagged as shards, yet the TP ranks started with the same varied weights"
+    )
+    SUMMED_AS_ASKED = Wording(
+        None,
+        "summed as sync asks, though the TP ranks' gradients have much in common, which a sum "
+        "counts again if it is complete",
     )
     NOT_ON_ALL_RANKS = Wording(None, "only some of the TP ranks train them")
     OTHER_REDUCTION = Wording(None, "other code made them equal, by neither a sum nor a mean")

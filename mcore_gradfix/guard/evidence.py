@@ -15,6 +15,7 @@ from .sketch import WIDTH
 _SAME = 1e-4
 _DIFFERENT = 0.05
 _SHARE_SAME = 7 / 8  # the rest may have been rounded the other way
+_ROUNDING = 2**-6  # two steps of bf16
 _ABOVE_NOISE = 10
 _FEW_SAMPLES = 4
 
@@ -32,6 +33,11 @@ class Gradients:
     """The largest distance between ranks, over the largest magnitude, as root mean squares."""
     is_weak: Flags
     """So few samples can be equal, or differ, by chance."""
+    in_common: NDArray[Any]
+    """The ranks' correlation: 0 for parts that have nothing in common, 1 for a complete gradient.
+    It is 1 too if some elements are equal, or if there are too few to tell."""
+    is_partly_complete: Flags
+    """Many elements are the same on every rank, and others differ by more than rounding."""
 
 
 @np.errstate(all="ignore")
@@ -53,7 +59,15 @@ def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> Gradients:
         [Gradient.NOT_FINITE, Gradient.ZERO, Gradient.COMPLETE, Gradient.CLOSE],
         Gradient.PARTIAL,
     )
-    return Gradients(state, spread, nonzero < _FEW_SAMPLES)
+    rows = samples.astype(np.float64)
+    own = np.einsum("rij,rij->i", rows, rows)
+    in_common = (_length(rows.sum(0)) ** 2 - own) / ((len(rows) - 1) * own)
+    identical = np.count_nonzero((distance == 0) & (magnitude > 0), axis=1)
+    is_partly_complete = (identical >= np.maximum(_FEW_SAMPLES, nonzero / 2)) & (
+        distance.max(1) > _ROUNDING * magnitude.max(1)
+    )
+    in_common = np.where((identical >= _FEW_SAMPLES) | (nonzero < 2 * _FEW_SAMPLES), 1, in_common)
+    return Gradients(state, spread, nonzero < _FEW_SAMPLES, in_common, is_partly_complete)
 
 
 @np.errstate(all="ignore")

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sync import Sync, has_policy
+from ..sync import Sync, has_policy, is_pinned
 from .causes import Cause, Note
-from .evidence import Gradient, compare_gradients, compare_weights, observed_reduction
+from .evidence import Gradient, Gradients, compare_gradients, compare_weights, observed_reduction
 from .inventory import Entry
 from .memory import Kind, Memory
+from .patterns import in_any_layer
 from .table import Peers
 
 _FAULTS = {
@@ -23,6 +24,12 @@ _UNDECIDED = {
     Gradient.ZERO: Cause.ZERO,
     Gradient.NOT_FINITE: Cause.NOT_FINITE,
 }
+# What to say where the evidence does not show the usual remedy to be right.
+_WITHOUT_REMEDY = {
+    Cause.PARTIAL_BUT_UNREDUCED: Cause.ALIKE_BUT_UNREDUCED,
+    Cause.PARTIAL_BUT_AVERAGED: Cause.ALIKE_BUT_AVERAGED,
+}
+_MOST_IN_COMMON = 0.35  # twice what chance gives 32 samples
 _STATES = tuple(Gradient)
 
 
@@ -34,6 +41,8 @@ class _Facts(NamedTuple):
     gradient: Gradient
     spread: float
     is_weak: bool
+    is_partly_complete: bool
+    is_only_parts: bool
     is_everywhere: bool
     sizes_differ: bool
     ranges_differ: bool
@@ -97,6 +106,8 @@ def _facts(
     columns = (
         gradients.spread,
         gradients.is_weak,
+        gradients.is_partly_complete,
+        _are_only_parts(entries, gradients, reductions),
         everywhere,
         _differs(rows["size"]),
         _differs(rows["start"]) | _differs(rows["stop"]),
@@ -107,6 +118,24 @@ def _facts(
     states = [_STATES[state] for state in gradients.state.tolist()]
     found = zip(entries, reductions, states, *(each.tolist() for each in columns), strict=True)
     return map(_Facts._make, found)
+
+
+def _are_only_parts(
+    entries: Sequence[Entry], gradients: Gradients, reductions: Sequence[Sync]
+) -> NDArray[np.bool_]:
+    """Whether the ranks' gradients have nothing in common, which a sum would count again.
+
+    One tensor's samples are few, so the same parameter of every layer is taken together.
+    """
+    alike: dict[str, list[int]] = {}
+    for row in np.flatnonzero(gradients.state == Gradient.PARTIAL).tolist():
+        if reductions[row] is not Sync.SUM or is_pinned(entries[row].parameter):
+            alike.setdefault(in_any_layer(entries[row].key[1]), []).append(row)
+    found = np.zeros(len(entries), bool)
+    for rows in alike.values():
+        in_common = gradients.in_common[rows]
+        found[rows] = (in_common.mean() < _MOST_IN_COMMON) & (in_common < 1)
+    return found
 
 
 def _differs(column: NDArray[Any]) -> NDArray[np.bool_]:
@@ -138,7 +167,8 @@ def _classify(facts: _Facts, peers: Peers) -> tuple[Kind | None, Cause | None]:
     if gradient is not Gradient.PARTIAL:
         return (Kind.REPLICA if gradient is Gradient.COMPLETE and not is_tagged else None), None
     if not is_tagged:
-        return Kind.UNKNOWABLE, Cause.NO_TAG_AT_ALL
+        cause = Cause.NO_TAG_AT_ALL if facts.is_only_parts else Cause.ALIKE_WITHOUT_A_TAG
+        return Kind.UNKNOWABLE, cause
     return (Kind.UNKNOWABLE, Cause.SHARD_OR_REPLICA) if facts.weights_vary else (Kind.SHARD, None)
 
 
@@ -150,9 +180,15 @@ def _judge_reduction(facts: _Facts, peers: Peers, memory: Memory, judged: set[An
         return []  # another DP rank has it
     if facts.reduction is not Sync.NONE and not facts.ends_equal:
         return [entry.note(Cause.GRADIENTS_DIFFER, peers.label)]
+    is_summed = facts.reduction is Sync.SUM
+    if is_summed and facts.is_partly_complete:
+        judged.add(entry.key)
+        return [entry.note(Cause.PARTLY_COMPLETE_BUT_SUMMED, str(peers.size))]
     if undecided := _UNDECIDED.get(facts.gradient):
         return [] if entry.key in judged else [entry.note(undecided)]
     cause = _FAULTS.get((facts.gradient, facts.reduction))
+    if cause is None and is_summed and is_pinned(entry.parameter) and not facts.is_only_parts:
+        return [entry.note(Cause.SUMMED_AS_ASKED)]
     if cause is None:
         judged.add(entry.key)
         memory.suspicions.pop(entry.key, None)
@@ -164,4 +200,6 @@ def _judge_reduction(facts: _Facts, peers: Peers, memory: Memory, judged: set[An
     judged.add(entry.key)
     if cause is Cause.PARTIAL_BUT_UNREDUCED and peers.hold_copies:
         cause = Cause.EXPERTS_UNREDUCED
+    elif facts.gradient is Gradient.PARTIAL and not facts.is_only_parts:
+        cause = _WITHOUT_REMEDY[cause]
     return [entry.note(cause, str(peers.size), facts.spread)]
