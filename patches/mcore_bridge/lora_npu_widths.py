@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances
 
-_MODULE = "mcore_bridge.tuners.lora"
+from ._npu import MODULE, no_npu
 
 
 class _ShardedFactor(NamedTuple):
@@ -25,11 +25,6 @@ class _ShardedFactor(NamedTuple):
 
 _ROW = _ShardedFactor("lora_A", 1, "in_features")
 _COLUMN = _ShardedFactor("lora_B", 0, "out_features")
-
-
-def _not_needed() -> str | None:
-    on_npu = getattr(sys.modules[_MODULE], "is_torch_npu_available", None)
-    return "there is no NPU" if on_npu and not on_npu() else None
 
 
 def _sharded_factor(layer: Any) -> tuple[_ShardedFactor, int] | None:
@@ -48,7 +43,7 @@ def _width(layer: Any, factor: _ShardedFactor, adapter: str) -> int:
 def _update_layer(
     context: Context, wrapped: Any, layer: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
-    if _not_needed() or (found := _sharded_factor(layer)) is None:
+    if (found := _sharded_factor(layer)) is None:
         wrapped(layer, adapter_name, *args, **kwargs)
         return
     factor, needed = found
@@ -78,10 +73,8 @@ def _update_layer(
 
 
 def _catch_up(context: Context) -> None:
-    if _not_needed():
-        return
     misfits = 0
-    for layer in live_instances(sys.modules[_MODULE].LoraParallelLinear):
+    for layer in live_instances(sys.modules[MODULE].LoraParallelLinear):
         if found := _sharded_factor(layer):
             factor, needed = found
             misfits += sum(_width(layer, factor, adapter) != needed for adapter in layer.lora_A)
@@ -102,7 +95,9 @@ PATCH = Patch(
     ),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    not_needed=_not_needed,
-    hooks=(Hook(_MODULE, "LoraParallelLinear.update_layer", _update_layer),),
+    not_needed=no_npu,
+    hooks=(
+        Hook(MODULE, "LoraParallelLinear.update_layer", _update_layer, takes=("adapter_name",)),
+    ),
     catch_up=_catch_up,
 )
