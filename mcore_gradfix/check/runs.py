@@ -20,6 +20,9 @@ _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?:    
 _PASSES_ON = re.compile(r"/torch/|mcore_gradfix/cpu/device\.py")  # so the fault is their caller's
 _OURS = f"{CheckError.__module__}.{CheckError.__name__}: "
 _MAX_CAUSE = 400
+_IDLE_SECONDS = 8.0
+_STUCK = re.compile(r"^rank (\d+) was at:\n(?:.*\n)*?Current thread.*\n((?:  File .*\n?)+)", re.M)
+_STUCK_FRAME = re.compile(r'File "(.+)", line \d+ in (\S+)')
 
 
 class RunCrashed(CheckError):
@@ -43,7 +46,8 @@ def run(
 
     try:
         with silence(not options.verbose):
-            return run_ranks(on_rank, ranks, timeout=options.timeout)
+            idle = _IDLE_SECONDS if ranks > 1 else None  # one rank may be downloading
+            return run_ranks(on_rank, ranks, timeout=options.timeout, idle=idle)
     except RankError as error:
         cause = _cause(str(error))
         if cause.startswith(_OURS):
@@ -70,13 +74,21 @@ def _cause(failure: str) -> str:
     headline = failure.partition("\n")[0]
     frames = list(_FRAME.finditer(failure))
     if not headline.endswith(" failed") or not frames:
-        return headline  # a rank died or hung
+        return f"{headline}{_where_stuck(failure)}"  # a rank died or hung
     cause = " ".join(failure[frames[-1].end() :].split())
     if cause.startswith(_OURS):
         return cause
     frame = [frames[0], *(each for each in frames if not _PASSES_ON.search(each["file"]))][-1]
     place = "/".join(frame["file"].split(os.sep)[-3:])
     return f"{cause[:_MAX_CAUSE]} ({place}:{frame['line']})"
+
+
+def _where_stuck(failure: str) -> str:
+    places = []
+    for rank, stack in _STUCK.findall(failure):
+        calls = [call for file, call in _STUCK_FRAME.findall(stack) if not _PASSES_ON.search(file)]
+        places += [f"rank {rank} in {call}" for call in calls[:1]]
+    return f" ({', '.join(places)})" if places else ""
 
 
 @contextlib.contextmanager

@@ -20,7 +20,9 @@ _LOCAL_EXPERT_NUMBER = re.compile(
     r"(?<=\.local_experts\.)\d+|(?<=\.weight)\d+$|(?<=\.bias)\d+$"  # sequential, then grouped
 )
 _DECODER_LAYER = re.compile(r"^(.*\bdecoder\.layers\.)\d+(?=\.)")
-_EMBEDDING = "embedding.word_embeddings.weight"
+_EMBEDDING = "embedding.word_embeddings"
+_PEFT_COPY = r"\.modules_to_save\.[^.]+|\.original_module"
+_OUTPUT_LAYER = re.compile(rf"(.*)output_layer((?:{_PEFT_COPY})?\.weight)")
 
 
 def chunks_of(model: Chunks) -> list[Any]:
@@ -45,10 +47,11 @@ def _across_stages(chunk: Any) -> Iterator[tuple[str, nn.Parameter]]:
         if layer := _DECODER_LAYER.match(name):
             number = chunk.get_submodule(layer[0]).layer_number - 1
             name = f"{layer[1]}{number}{name[layer.end() :]}"
-        elif is_tied and name.endswith("output_layer.weight"):
-            name = name.removesuffix("output_layer.weight") + _EMBEDDING
-            if name in named:
+        elif is_tied and (output := _OUTPUT_LAYER.fullmatch(name)):
+            embedding = f"{output[1]}{_EMBEDDING}"
+            if any(other.startswith(embedding) for other in named):
                 continue  # MTP gives the last stage an embedding, which leaves this one unused
+            name = f"{embedding}{output[2]}"
         yield name, parameter
 
 
@@ -115,10 +118,19 @@ def random_weight(name: str, like: Tensor) -> Tensor:
     return weight.to(like.dtype)
 
 
+def _tied_weight(name: str, weights: Mapping[str, Tensor]) -> str:
+    """PEFT may have copied a tied weight on one rank and not on this stage, or the reverse."""
+    in_use = (other for other in weights if ".original_module." not in other)
+    plain = re.sub(_PEFT_COPY, "", name)
+    return next((other for other in in_use if re.sub(_PEFT_COPY, "", other) == plain), name)
+
+
 @torch.no_grad()
 def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
     rank, sections = torch.distributed.get_rank(), stacked_sections(model)
     for name, parameter in parameters_by_global_name(model).items():
+        if name not in weights and _EMBEDDING in name:
+            name = _tied_weight(name, weights)
         if name not in weights:
             raise ValueError(f"{name} is on rank {rank} but not in the one-rank model")
         whole, stacked = weights[name], sections.get(name, (1,))

@@ -33,12 +33,19 @@ class RankError(RuntimeError):
 
 
 def run_ranks(
-    work: Callable[[], T], world_size: int, *, timeout: float = 120.0, device: str = "cpu"
+    work: Callable[[], T],
+    world_size: int,
+    *,
+    timeout: float = 120.0,
+    device: str = "cpu",
+    idle: float | None = None,
 ) -> list[T]:
     """Call `work()` on each rank of a new process group, and return the results in rank order.
 
     CPU ranks are forked, so they inherit the caller's imports and `work` may be a closure. An
     accelerator's runtime does not survive a fork: there ranks are spawned and `work` is pickled.
+
+    Ranks that have all done nothing for `idle` seconds wait for each other, and count as hung.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
@@ -56,7 +63,7 @@ def run_ranks(
                     arguments = (work, rank, world_size, device, folder, os.getpid())
                     ranks.append(context.Process(target=_rank_main, args=arguments))
                     ranks[-1].start()
-            _wait_for(ranks, folder, timeout)
+            _wait_for(ranks, folder, timeout, idle)
         finally:
             _end(ranks)
         return [pickle.loads(_file(folder, r, "result").read_bytes()) for r in range(world_size)]
@@ -84,8 +91,11 @@ def _file(folder: Path, rank: int, kind: str) -> Path:
     return folder / f"{rank}.{kind}"
 
 
-def _wait_for(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> None:
+def _wait_for(
+    ranks: Sequence[BaseProcess], folder: Path, timeout: float, idle: float | None
+) -> None:
     deadline = time.monotonic() + timeout
+    work, idle_since = None, time.monotonic()
     while True:
         ended = [rank for rank, process in enumerate(ranks) if not process.is_alive()]
         failed = [r for r in ended if ranks[r].exitcode or not _file(folder, r, "result").exists()]
@@ -94,9 +104,28 @@ def _wait_for(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> Non
         if len(ended) == len(ranks):
             return
         if time.monotonic() > deadline:
-            raise RankError(_describe_hang(ranks, folder, timeout))
+            raise RankError(_describe_hang(ranks, folder, f"did not finish within {timeout:g} s"))
+        if idle is not None:
+            done = [
+                _work_done(p.pid)
+                for r, p in enumerate(ranks)
+                if r not in ended and not _file(folder, r, "result").exists()
+            ]
+            if None in done or done != work:
+                work, idle_since = done, time.monotonic()
+            elif time.monotonic() - idle_since > idle:
+                raise RankError(_describe_hang(ranks, folder, "hang, each waiting for another"))
         # Not open-ended: a process that a rank started would keep the rank's sentinel open.
         wait([p.sentinel for r, p in enumerate(ranks) if r not in ended], timeout=0.2)
+
+
+def _work_done(pid: int | None) -> list[str] | None:
+    """Clock ticks of a sleeping main thread. `None` if it is awake, or if this is not Linux."""
+    try:
+        fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return fields[11:13] if fields[0] == "S" else None
 
 
 def _describe_failure(ranks: Sequence[BaseProcess], failed: list[int], folder: Path) -> str:
@@ -111,7 +140,7 @@ def _describe_failure(ranks: Sequence[BaseProcess], failed: list[int], folder: P
     return f"rank {rank} failed\n{text}"
 
 
-def _describe_hang(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> str:
+def _describe_hang(ranks: Sequence[BaseProcess], folder: Path, how: str) -> str:
     stuck = {rank: process for rank, process in enumerate(ranks) if process.is_alive()}
     for process in stuck.values():
         assert process.pid is not None
@@ -119,7 +148,7 @@ def _describe_hang(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -
     for process in stuck.values():
         process.join(_STACK_DUMP_SECONDS)
     stacks = (f"rank {rank} was at:\n{_stack(folder, rank)}" for rank in stuck)
-    return "\n".join((f"the ranks did not finish within {timeout:g} s", *stacks))
+    return "\n".join((f"the ranks {how}", *stacks))
 
 
 def _stack(folder: Path, rank: int) -> str:
