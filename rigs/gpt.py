@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch import Tensor
 
 from mcore_gradfix.check.batches import Batches
@@ -115,6 +115,34 @@ def gated_delta_net_job() -> Job:
         deterministic_mode=True,
         **fields,
     )
+
+
+def mla_job(**fields: Any) -> Job:
+    """With SP off, the rotary key that all heads share gets only the local heads' gradient."""
+
+    def build(layout: Layout) -> Any:
+        config = MLATransformerConfig(
+            num_layers=2,
+            hidden_size=32,
+            num_attention_heads=4,
+            q_lora_rank=16,
+            kv_lora_rank=16,
+            qk_head_dim=8,
+            qk_pos_emb_head_dim=8,
+            v_head_dim=8,
+            add_bias_linear=False,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            calculate_per_token_loss=True,
+            **layout.config,
+            **fields,
+        )
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            multi_latent_attention=True
+        )
+        return GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope")
+
+    return Job(build, token_losses)
 
 
 def all_to_all_job(softmax_type: str) -> Job:

@@ -4,9 +4,48 @@ Dense gradients are divided by it before the sum and multiplied after. Sparse on
 multiplied. They are gathered and not summed, so they have no use for it at all.
 """
 
+import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions, overridden
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Trial,
+    Unsupported,
+    defined,
+    overridden,
+    target,
+)
+from mcore_gradfix.patching.trial import Blank
+
+_MODULE, _CLASS, _METHOD = "deepspeed.runtime.engine", "DeepSpeedEngine", "sparse_allreduce"
+
+
+def _not_needed() -> str | None:
+    factor = _effect_of_a_factor_of_four(defined(_MODULE, f"{_CLASS}.{_METHOD}"))
+    if factor not in (1, 4):
+        raise Unsupported(f"{_CLASS}.{_METHOD} scales in a way that we do not know")
+    return "this release keeps the factor out of sparse gradients" if factor == 1 else None
+
+
+@functools.cache
+def _effect_of_a_factor_of_four(method: Any) -> float:
+    import torch
+
+    with Trial(f"{_CLASS}.{_METHOD}", {"get_world_size": lambda *_, **__: 1}) as trial:
+        engine = trial.instance(
+            target(_MODULE, _CLASS),
+            communication_data_type=torch.float32,
+            gradient_average=True,
+            sequence_parallel_size=1,
+            postscale_gradients=lambda: True,
+            gradient_predivide_factor=lambda: 4.0,
+            sparse_all_gather=lambda own, _: [own],
+        )
+        sparse = Blank(indices=torch.zeros(1), values=torch.ones(1, dtype=torch.float32))
+        return float(trial.copy(method)(engine, sparse, None).values)
 
 
 def _sparse_allreduce(
@@ -14,7 +53,7 @@ def _sparse_allreduce(
 ) -> Any:
     factor = engine.gradient_predivide_factor()
     applies = factor != 1 and engine.postscale_gradients() and engine.gradient_average
-    if not applies or not mentions(wrapped, "gradient_predivide_factor"):
+    if not applies:
         return wrapped(engine, *args, **kwargs)
 
     sparse = (m.weight for m in engine.module.modules() if _has_sparse_gradient(engine, m))
@@ -39,7 +78,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.3"),
-    hooks=(
-        Hook("deepspeed.runtime.engine", "DeepSpeedEngine.sparse_allreduce", _sparse_allreduce),
-    ),
+    not_needed=_not_needed,
+    hooks=(Hook(_MODULE, f"{_CLASS}.{_METHOD}", _sparse_allreduce),),
 )

@@ -4,6 +4,7 @@ Ulysses ranks each hold a part of one sample's gradient, so they are to be summe
 own all-reduce averages over them as well.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -12,12 +13,16 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
+    Trial,
     Unsupported,
+    defined,
     mentions,
     parameter_names,
 )
+from mcore_gradfix.patching.trial import Inert
 
 _MODULE = "deepspeed.runtime.engine"
+_CALLER = "DeepSpeedEngine._reduce_non_expert_gradients"
 
 
 def _engine_class() -> Any:
@@ -25,15 +30,39 @@ def _engine_class() -> Any:
 
 
 def _not_needed() -> str | None:
-    if mentions(getattr(_engine_class(), "_reduce_non_expert_gradients", None), "dp_world_size"):
-        return "this release chooses the divisor itself"
-    return None
+    divisor = _divisor_for_six_ranks_in_pairs(defined(_MODULE, _CALLER))
+    if divisor not in (None, 3):
+        raise Unsupported(f"{_CALLER} chooses a divisor that we do not know")
+    return None if divisor is None else "this release divides by the data-parallel size alone"
+
+
+@functools.cache
+def _divisor_for_six_ranks_in_pairs(caller: Any) -> Any:
+    import torch
+
+    divisors = []
+
+    def all_reduce(*_: Any, dp_world_size: Any = None, **__: Any) -> None:
+        divisors.append(dp_world_size)
+
+    with Trial(
+        _CALLER,
+        {"get_world_size": lambda *_, **__: 6},
+        groups=Inert(),
+        split_half_float_double_sparse=lambda grads: ([], [(torch.float32, grads)]),
+    ) as trial:
+        engine = trial.instance(
+            _engine_class(), sequence_parallel_size=2, allreduce_no_retain=all_reduce
+        )
+        trial.copy(caller)(engine, [torch.ones(1)], 1)
+        (divisor,) = divisors
+        return divisor
 
 
 def _probe() -> None:
     all_reduce = getattr(_engine_class(), "allreduce_bucket", None)
     known = ["self", "bucket", "dp_group", "dp_world_size"]
-    found = parameter_names(all_reduce) if all_reduce else []
+    found = parameter_names(defined(_MODULE, "DeepSpeedEngine.allreduce_bucket"))
     if found not in (known, known[:-1]) or not mentions(all_reduce, "get_world_size"):
         raise Unsupported("DeepSpeedEngine.allreduce_bucket is not known to divide by a group size")
 
@@ -46,8 +75,7 @@ def _allreduce_bucket(
     dp_group: Any,
     dp_world_size: Any = None,
 ) -> Any:
-    # A divisor is passed for experts, and by releases that have the fix.
-    if dp_world_size is not None:
+    if dp_world_size is not None:  # as for experts
         return wrapped(engine, bucket, dp_group, dp_world_size)
     if not _averages_over_the_sequence(engine, dp_group):
         return wrapped(engine, bucket, dp_group)

@@ -8,7 +8,15 @@ part of a parameter with some other part of the gradient.
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    arguments,
+    call_with,
+    live_instances,
+)
 
 _MODULE, _CLASS = "deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload"
 
@@ -37,14 +45,14 @@ def _size(group: Any) -> int:
     return torch.distributed.get_world_size(group)  # `None` is the world
 
 
-def _convert(
-    context: Context, wrapped: Any, offload: Any, ds_config: Any, module: Any, mpu: Any
-) -> None:
+def _convert(context: Context, wrapped: Any, offload: Any, *args: Any, **kwargs: Any) -> None:
+    given = arguments(wrapped, offload, *args, **kwargs)
+    module, mpu = given["module"], given.get("mpu")
     if not _groups_differ(mpu):
-        wrapped(offload, ds_config, module, mpu)
+        wrapped(offload, *args, **kwargs)
         return
     is_ours_to_partition = not any(hasattr(p, "ds_id") for p in module.parameters())
-    wrapped(offload, ds_config, module, _WithSequenceRanks(mpu))
+    call_with(wrapped, {"mpu": _WithSequenceRanks(mpu)}, offload, *args, **kwargs)
     if count := _count_misfits(module, mpu):
         context.warn(
             f"{count} parameters were partitioned without the Ulysses ranks, so ranks will "
@@ -83,6 +91,8 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.3"),
-    hooks=(Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert),),
+    hooks=(
+        Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert, takes=("module", "mpu")),
+    ),
     catch_up=_catch_up,
 )

@@ -4,36 +4,61 @@ Opt-in: a loss that is built with a differentiable all-gather is SP times too la
 and the two faults cancel.
 """
 
-import sys
+import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Trial,
+    Unsupported,
+    defined,
+    parameter_names,
+    target,
+)
+from mcore_gradfix.patching.trial import Blank
 
 _MODULE, _CLASS = "deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3"
 _METHOD = f"_{_CLASS}__avg_scatter_grads"
 
 
-def _method() -> Any:
-    return getattr(getattr(sys.modules[_MODULE], _CLASS, None), _METHOD, None)
-
-
-def _knows_of_ulysses(method: Any) -> bool:
-    return mentions(method, "sequence_parallel_size")
-
-
 def _not_needed() -> str | None:
-    return "this release sums over Ulysses ranks" if _knows_of_ulysses(_method()) else None
+    factor = _factor_on_the_mean_of_a_pair(defined(_MODULE, f"{_CLASS}.{_METHOD}"))
+    if factor not in (1, 2):
+        raise Unsupported(f"{_CLASS} scales its reduce-scatter in a way that we do not know")
+    return "this release sums over Ulysses ranks" if factor == 2 else None
 
 
-def _probe() -> None:
-    if not mentions(_method(), "reduce_scatter_coalesced"):
-        raise Unsupported(f"{_CLASS} is not known to average in its reduce-scatter")
+@functools.cache
+def _factor_on_the_mean_of_a_pair(method: Any) -> float:
+    import torch
+
+    with Trial(
+        f"{_CLASS}'s reduce-scatter",
+        {"get_world_size": lambda *_, **__: 2},
+        get_accelerator=lambda: Blank(device_count=lambda: 2),
+        reduce_scatter_coalesced=lambda grads, _: grads,
+    ) as trial:
+        dtypes = ("dtype", "communication_data_type", "gradient_accumulation_dtype")
+        optimizer = trial.instance(
+            target(_MODULE, _CLASS),
+            sequence_parallel_size=2,
+            gradient_predivide_factor=1.0,
+            _autoep_expert_parallel_group=lambda _: None,
+            _grad_accumulation_dtype=lambda _: torch.float32,
+            **dict.fromkeys(dtypes, torch.float32),
+        )
+        dtype = [torch.float32] if "communication_data_type" in parameter_names(method) else []
+        (partition,) = trial.copy(method)(optimizer, [Blank(grad=torch.ones(1))], *dtype)
+        return float(partition)
 
 
 def _avg_scatter(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     partitions = wrapped(optimizer, *args, **kwargs)
     sp = getattr(optimizer, "sequence_parallel_size", 1)
-    if sp == 1 or _knows_of_ulysses(wrapped):
+    if sp == 1:
         return partitions
     if not context.is_on:
         context.note(
@@ -55,7 +80,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.19.9"),
-    probe=_probe,
     not_needed=_not_needed,
     hooks=(Hook(_MODULE, f"{_CLASS}.{_METHOD}", _avg_scatter),),
     opt_in=True,

@@ -4,22 +4,22 @@ from typing import Any
 
 from mcore_gradfix.patching import Context, mentions
 
-_SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"
+SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"
 
 
 def linears_on_whole_sequence(context: Context, model: Any) -> set[Any]:
     """Which linears those are is asked of the switch that it uses."""
     linears: set[Any] = set()
     for module in model.modules():
-        if not hasattr(module, _SWITCH_OFF):
+        if not hasattr(module, SWITCH_OFF):
             continue
         forwards = (vars(cls).get("forward") for cls in type(module).__mro__)
-        if hasattr(module, _SWITCH_BACK) and any(mentions(f, _SWITCH_OFF) for f in forwards):
-            switched = getattr(module, _SWITCH_OFF)(False)
+        if hasattr(module, _SWITCH_BACK) and any(mentions(f, SWITCH_OFF) for f in forwards):
+            switched = getattr(module, SWITCH_OFF)(False)
             getattr(module, _SWITCH_BACK)(switched)
             linears.update(linear for linear, _ in switched)
         elif module.config.sequence_parallel and any(p.requires_grad for p in module.parameters()):
-            context.warn(
+            context.give_up(
                 f"cannot tell whether {type(module).__name__} runs on the whole sequence, "
                 "so its replicated parameters may get TP times their gradient"
             )

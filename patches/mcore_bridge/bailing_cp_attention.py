@@ -4,52 +4,102 @@ The layer knows nothing of CP: it runs its recurrence over one rank's two chunks
 the sequence. Here each rank gathers the sequence, runs the recurrence, and keeps its own tokens.
 """
 
-import sys
+import contextvars
+import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Trial,
+    Unsupported,
+    arguments,
+    call_with,
+    defined,
+    target,
+)
+from mcore_gradfix.patching.trial import Blank, Inert
 
-_MODULE = "mcore_bridge.model.gpts.bailing_hybrid"
-_SIGNS_OF_CP = ("cp_size", "context_parallel_size", "cp_group")
+from . import _zigzag
+
+_MODULE, _CLASS = "mcore_bridge.model.gpts.bailing_hybrid", "LinearAttention"
+_CORE = f"{_CLASS}._forward_core_attention"
+_INPUTS = ("query", "key", "value")
+
+_own_tokens: contextvars.ContextVar[int | None] = contextvars.ContextVar("tokens", default=None)
 
 
 def _not_needed() -> str | None:
-    layer = sys.modules[_MODULE].LinearAttention
-    methods = (layer.forward, getattr(layer, "_forward_core_attention", None))
-    if any(mentions(method, word) for method in methods for word in _SIGNS_OF_CP):
-        return "this release's linear attention heeds CP"
-    return None
+    length = _length_that_the_kernel_gets_of_four(defined(_MODULE, _CORE))
+    if length not in (4, 8):
+        raise Unsupported(f"{_CORE} cuts the sequence in a way that we do not know")
+    return "this release gathers the sequence for its linear attention" if length == 8 else None
 
 
-def _attend(
-    context: Context,
-    wrapped: Any,
-    layer: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    attention_mask: Any,
-    cu_seqlens: Any = None,
-) -> Any:
-    if layer.config.context_parallel_size == 1 or _not_needed():
-        return wrapped(layer, query, key, value, attention_mask, cu_seqlens)
-
+@functools.cache
+def _length_that_the_kernel_gets_of_four(core: Any) -> int:
     import torch
-    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather
 
-    from mcore_bridge.utils import split_cp_inputs
+    lengths = []
 
-    if getattr(layer.config, "cp_partition_mode", "zigzag") != "zigzag":
-        context.warn("linear attention sees only this CP rank's tokens; use the zigzag partition")
-        return wrapped(layer, query, key, value, attention_mask, cu_seqlens)
-    group = layer.pg_collection.cp
-    own = split_cp_inputs(
-        torch.arange(len(query) * group.size(), device=query.device), cu_seqlens, 0
+    def kernel(q: Any, **_: Any) -> tuple[Any, None]:
+        lengths.append(q.shape[1])
+        return q.contiguous(), None
+
+    def gather(part: Any, *_: Any, **__: Any) -> Any:
+        return torch.cat([part, part])
+
+    with Trial(
+        _CORE,
+        fused_recurrent_simple_gla=kernel,
+        gather_from_sequence_parallel_region=gather,
+        reconstruct_tensor_cp=gather,
+        split_cp_inputs=lambda whole, *_, **__: whole,
+        nvtx_range_push=Inert(),
+        nvtx_range_pop=Inert(),
+    ) as trial:
+        layer = trial.instance(
+            target(_MODULE, _CLASS),
+            config=Blank(context_parallel_size=2),
+            pg_collection=Blank(cp=Blank(size=lambda: 2, rank=lambda: 0)),
+            slope=torch.ones(1),
+            num_attention_heads_per_partition=1,
+        )
+        trial.copy(core)(layer, *torch.ones(3, 4, 1, 1, 1), None)
+        (length,) = lengths
+        return int(length)
+
+
+def _forward(_: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A release may gather the sequence before it comes to the recurrence."""
+    config, tokens = layer.config, len(arguments(wrapped, layer, *args, **kwargs)["hidden_states"])
+    token = _own_tokens.set(
+        tokens * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
     )
-    in_order = gather(own, group=group).argsort()
-    whole = (gather(part.contiguous(), group=group)[in_order] for part in (query, key, value))
+    try:
+        return wrapped(layer, *args, **kwargs)
+    finally:
+        _own_tokens.reset(token)
+
+
+def _attend(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    given = arguments(wrapped, layer, *args, **kwargs)
+    query = given["query"]
+    if layer.config.context_parallel_size == 1 or len(query) > (_own_tokens.get() or len(query)):
+        return wrapped(layer, *args, **kwargs)
+    if getattr(layer.config, "cp_partition_mode", "zigzag") != "zigzag":
+        context.give_up(
+            "linear attention sees only this CP rank's tokens; use the zigzag partition"
+        )
+        return wrapped(layer, *args, **kwargs)
+
+    group = layer.pg_collection.cp
+    order = _zigzag.places(len(query), group.size(), given.get("cu_seqlens"), query.device)
+    whole = {name: _zigzag.gathered(given[name], order, group) for name in _INPUTS}
     context.note("ran linear attention on whole sequences (was one CP rank's tokens)", log=True)
-    return wrapped(layer, *whole, attention_mask, cu_seqlens)[own]
+    return call_with(wrapped, whole, layer, *args, **kwargs).index_select(0, order[group.rank()])
 
 
 PATCH = Patch(
@@ -60,5 +110,8 @@ PATCH = Patch(
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, "LinearAttention._forward_core_attention", _attend),),
+    hooks=(
+        Hook(_MODULE, f"{_CLASS}.forward", _forward, takes=("hidden_states",)),
+        Hook(_MODULE, _CORE, _attend, takes=(*_INPUTS, "cu_seqlens")),
+    ),
 )

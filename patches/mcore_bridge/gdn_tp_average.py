@@ -6,10 +6,17 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases
+from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
 from mcore_gradfix.sync import Sync, set_sync, sync_of
 
-from ._gated_delta_net import linears_on_whole_sequence
+from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence
+
+_MODULE = "mcore_bridge.model.modules.gated_delta_net"
+
+
+def _probe() -> None:
+    if not mentions(target(_MODULE, "GatedDeltaNet.forward"), SWITCH_OFF):
+        raise Unsupported("GatedDeltaNet.forward is not known to run on the whole sequence")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -37,6 +44,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),
-    modules=("mcore_bridge.model.modules.gated_delta_net",),
+    modules=(_MODULE,),
+    probe=_probe,
     fix_model=_fix_model,
 )

@@ -4,10 +4,9 @@ The norm is tagged for sequence parallelism like any other. But its input is gat
 its output scattered, so every rank has the complete gradient.
 """
 
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, mentions
+from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
 from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 _MODULE, _MODEL = "mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel"
@@ -18,9 +17,14 @@ _GATHER_THEN_SCATTER = (
 )
 
 
+def _probe() -> None:
+    if not mentions(target(_MODULE, f"{_MODEL}.forward"), _NORM, *_GATHER_THEN_SCATTER):
+        raise Unsupported(f"{_NORM} is not known to run on gathered input")
+
+
 def _fix_model(context: Context, model: Any) -> None:
     for owner in model.modules():
-        if _NORM not in owner._modules or type(owner).__module__ != _MODULE:
+        if _NORM not in owner._modules or not isinstance(owner, target(_MODULE, _MODEL)):
             continue
         tp = owner.config.tensor_model_parallel_size
         summed = [
@@ -28,10 +32,6 @@ def _fix_model(context: Context, model: Any) -> None:
             for parameter in owner._modules[_NORM].parameters()
             if sync_of(parameter, owner.config.sequence_parallel and tp > 1) is Sync.SUM
         ]
-        forward = getattr(getattr(sys.modules[_MODULE], _MODEL, None), "forward", None)
-        if summed and not mentions(forward, _NORM, *_GATHER_THEN_SCATTER):
-            context.warn(f"{_NORM} is not known to run on gathered input, so it was left alone")
-            continue
         for parameter in summed:
             set_sync(parameter, Sync.AVERAGE)
         what = f"of {_NORM} averaged over TP, not summed (removed x{tp})"
@@ -47,5 +47,6 @@ PATCH = Patch(
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
     modules=(_MODULE,),
+    probe=_probe,
     fix_model=_fix_model,
 )

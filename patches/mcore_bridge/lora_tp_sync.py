@@ -128,7 +128,9 @@ PATCH = Patch(
     upstream=("https://github.com/modelscope/mcore-bridge/issues/234",),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),
-    hooks=(Hook(_MODULE, "LoraParallelLinear.update_layer", _on_new_adapter),),
+    hooks=(
+        Hook(_MODULE, "LoraParallelLinear.update_layer", _on_new_adapter, takes=("adapter_name",)),
+    ),
     fix_model=_fix_model,
     after=("dsa_indexer", "gdn_tp_average", "ple_tp_average"),
 )

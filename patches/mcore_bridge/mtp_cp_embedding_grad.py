@@ -25,7 +25,9 @@ def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any
         return wrapped(tensor, *args, **kwargs)
     is_by_one_token = given.get("shifts", -1) == given.get("dims", -1) == -1
     if not is_by_one_token or getattr(packing, "cp_partition_mode", None) == "contiguous":
-        context.warn("MTP shifts embeddings in an unknown way, which may lose part of a gradient")
+        context.give_up(
+            "MTP shifts embeddings in an unknown way, which may lose part of a gradient"
+        )
         return wrapped(tensor, *args, **kwargs)
 
     def shift(values: Any) -> Any:
@@ -84,5 +86,12 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    hooks=(Hook("mcore_bridge.model.modules.mtp_layer", "roll_tensor", _roll),),
+    hooks=(
+        Hook(
+            "mcore_bridge.model.modules.mtp_layer",
+            "roll_tensor",
+            _roll,
+            takes=("tensor", "cp_group", "packed_seq_params"),
+        ),
+    ),
 )

@@ -5,42 +5,57 @@ two chunks, so the last `k` tokens of each get the positions of a distant chunk.
 a table that its own roll turns into this rank's part of the whole table, rolled.
 """
 
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    arguments,
+    call_with,
+    mentions,
+    target,
+)
 
-_MODULE = "mcore_bridge.model.modules.mtp_layer"
+from . import _zigzag
+
+_MODULE, _FORWARD = "mcore_bridge.model.modules.mtp_layer", "MultiTokenPredictionLayer.forward"
 _TABLE = "rotary_pos_emb"
 
 
-def _not_needed() -> str | None:
-    if mentions(sys.modules[_MODULE].MultiTokenPredictionLayer.forward, "roll"):
-        return None
-    return "this release does not roll the rotary table by itself"
+def _probe() -> None:
+    if not mentions(target(_MODULE, _FORWARD), "roll", _TABLE):
+        raise Unsupported(f"{_FORWARD} is not known to roll the rotary table by itself")
 
 
 def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    config, packing = layer.config, kwargs.get("packed_seq_params")
+    config = layer.config
+    if config.context_parallel_size == 1:
+        return wrapped(layer, *args, **kwargs)
+    given = arguments(wrapped, layer, *args, **kwargs)
+    packing, table = given.get("packed_seq_params"), given.get(_TABLE)
     looks_positions_up = config.position_embedding_type == "rope" and packing is not None
-    has_table = config.position_embedding_type in ("rope", "mrope")
-    if config.context_parallel_size == 1 or looks_positions_up or not has_table or _not_needed():
+    if looks_positions_up or config.position_embedding_type not in ("rope", "mrope"):
         return wrapped(layer, *args, **kwargs)
 
     import torch
+    from megatron.core import parallel_state
 
-    from mcore_bridge.utils import reconstruct_tensor_cp, split_cp_inputs
-
-    table = kwargs.get(_TABLE)
     is_zigzag = getattr(config, "cp_partition_mode", "zigzag") == "zigzag"
     if not isinstance(table, torch.Tensor) or not is_zigzag:
-        context.warn("MTP's rotary table has an unknown form, so its positions may change with CP")
+        context.give_up(
+            "MTP's rotary table has an unknown form, so its positions may change with CP"
+        )
         return wrapped(layer, *args, **kwargs)
-    depth = kwargs.get("layer_number") or layer.layer_number
-    whole = reconstruct_tensor_cp(table.contiguous(), packing, dim=0).roll(-depth, 0)
-    own = split_cp_inputs(whole, getattr(packing, "cu_seqlens_q", None), 0)
+    depth = given.get("layer_number") or layer.layer_number
+    group = parallel_state.get_context_parallel_group()
+    bounds = getattr(packing, "cu_seqlens_q", None)
+    order = _zigzag.places(len(table), group.size(), bounds, table.device)
+    own = _zigzag.gathered(table, order, group).roll(-depth, 0).index_select(0, order[group.rank()])
     context.note("shifted MTP's rotary positions across CP (was within each rank)", log=True)
-    return wrapped(layer, *args, **{**kwargs, _TABLE: own.roll(depth, 0)})
+    return call_with(wrapped, {_TABLE: own.roll(depth, 0)}, layer, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -50,6 +65,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    not_needed=_not_needed,
-    hooks=(Hook(_MODULE, "MultiTokenPredictionLayer.forward", _forward),),
+    probe=_probe,
+    hooks=(Hook(_MODULE, _FORWARD, _forward, takes=(_TABLE, "packed_seq_params", "layer_number")),),
 )

@@ -7,23 +7,15 @@ length of the kernel's call.
 """
 
 import contextvars
-import inspect
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
 
 _MODULE = "mcore_bridge.model.modules.kernels.qsa_kernels"
 _KERNEL = "qsa_sparse_attention_thd"
-_PARAMETERS = ["q", "k", "v", "indices", "scale", "block_size"]
+_PARAMETERS = ("q", "k", "v", "indices", "block_size")
 
 _packing: contextvars.ContextVar[Any] = contextvars.ContextVar("packing", default=None)
-
-
-def _probe() -> None:
-    kernel = getattr(sys.modules[_MODULE], _KERNEL, None)
-    if kernel is None or [*inspect.signature(kernel).parameters] != _PARAMETERS:
-        raise Unsupported(f"{_MODULE}.{_KERNEL} does not take {', '.join(_PARAMETERS)}")
 
 
 def _forward(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,30 +27,23 @@ def _forward(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
         _packing.reset(token)
 
 
-def _attend(
-    context: Context,
-    wrapped: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    indices: Any,
-    scale: Any,
-    block_size: int,
-) -> Any:
+def _attend(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     packing = _packing.get()
     padded = getattr(packing, "cu_seqlens_q_padded", None)
     bounds: Any = getattr(packing, "cu_seqlens_q", None) if padded is None else padded
-    *starts, end = [0] if bounds is None else bounds.tolist()
-    if end != len(q) or not any(start % block_size for start in starts):
-        return wrapped(q, k, v, indices, scale, block_size)
+    if bounds is None or len(bounds) <= 2:
+        return wrapped(*args, **kwargs)
 
-    lengths = bounds.diff().long()
-    gaps = -lengths % block_size
-    shifts = (gaps.cumsum(0) - gaps).repeat_interleave(lengths, output_size=end)
-    places = torch.arange(end, device=q.device) + shifts
-    room = end + len(starts) * (block_size - 1)
+    given = arguments(wrapped, *args, **kwargs)
+    q, k, v, indices, block_size = (given[name] for name in _PARAMETERS)
+    # The bounds stay on the device, so there is room for the widest gaps that they could leave.
+    bounds, tokens = bounds.long(), torch.arange(len(q), device=q.device)
+    gaps = -bounds.diff() % block_size
+    sequence = torch.bucketize(tokens, bounds[1:-1], right=True)
+    shifts = (gaps.cumsum(0) - gaps)[sequence] * (bounds[-1] == len(q))
+    places, room = tokens + shifts, len(q) + len(gaps) * (block_size - 1)
 
     def spread(rows: Any, fill: int) -> Any:
         return rows.new_full((room, *rows.shape[1:]), fill).index_copy(0, places, rows)
@@ -66,9 +51,8 @@ def _attend(
     # A query's keys are in its own sequence, so they move as far as it does.
     moved = torch.where(indices < 0, indices, indices + shifts[:, None].to(indices.dtype))
     context.note("kept sparse attention to the chosen keys of packed sequences", log=True)
-    attended = wrapped(
-        spread(q, 0), spread(k, 0), spread(v, 0), spread(moved, -1), scale, block_size
-    )
+    inputs = {"q": spread(q, 0), "k": spread(k, 0), "v": spread(v, 0), "indices": spread(moved, -1)}
+    attended = call_with(wrapped, inputs, *args, **kwargs)
     return attended.index_select(0, places)
 
 
@@ -80,9 +64,8 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    probe=_probe,
     hooks=(
-        Hook(_MODULE, "QSASparseCoreAttention.forward", _forward),
-        Hook(_MODULE, _KERNEL, _attend),
+        Hook(_MODULE, "QSASparseCoreAttention.forward", _forward, takes=("packed_seq_params",)),
+        Hook(_MODULE, _KERNEL, _attend, takes=_PARAMETERS),
     ),
 )

@@ -1,6 +1,7 @@
 """`average_in_collective` on classic DDP, where either value gives the mean if it runs at all."""
 
 import copy
+import os
 import sys
 import weakref
 from typing import Any
@@ -15,6 +16,7 @@ MODULE, CLASS = "megatron.core.distributed.distributed_data_parallel", "Distribu
 ARGUMENTS = ("config", "ddp_config", "module")
 _POSITIONAL = (*ARGUMENTS, "disable_bucketing", "pg_collection")
 _GLOO_HAS_AVG_SINCE = "2.8"
+_NVLS_SINCE = (9, 0)  # Hopper
 
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 _chosen_for: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -95,6 +97,7 @@ def _why_true_is_a_risk(config: Any, ddp_config: Any, module: Any, groups: Group
     dtypes = {config.params_dtype, *(p.dtype for p in module.parameters() if p.requires_grad)}
     if not ddp_config.grad_reduce_in_fp32 and (config.fp16 or torch.float16 in dtypes):
         return "an fp16 buffer can overflow if it is not scaled before the sum"
+    in_bf16 = not ddp_config.grad_reduce_in_fp32 and (config.bf16 or torch.bfloat16 in dtypes)
     if ddp_config.reduce_scatter_with_fp32_accumulation:
         return "fp32-accumulating reduce-scatter is on"
     if ddp_config.nccl_ub:
@@ -105,6 +108,8 @@ def _why_true_is_a_risk(config: Any, ddp_config: Any, module: Any, groups: Group
         backend = served.get("npu") or served.get("cuda") or next(iter(served.values()))
         if reason := why_group_is_a_risk(backend, group.size(), uses_sharp(group)):
             return reason
+        if in_bf16 and group.size().bit_count() > 1:
+            return _rounding_in_bf16(group.size())
     return None
 
 
@@ -122,7 +127,26 @@ def why_group_is_a_risk(backend: str, size: int, sharp: bool | None) -> str | No
         return "torch itself avoids NCCL's average on a group of one rank"
     if sharp is None:
         return "the process groups were not made by Megatron after apply(), so SHARP may be on"
+    if _may_use_nvls():
+        return "NCCL can sum in the NVLink switch (NVLS) on this GPU, but cannot average there"
     return None
+
+
+def _may_use_nvls() -> bool:
+    """NCCL does not tell whether the machine has the switch, so any GPU that can use one counts."""
+    import torch
+
+    if torch.version.hip or os.environ.get("NCCL_NVLS_ENABLE") == "0":
+        return False
+    return torch.cuda.get_device_capability() >= _NVLS_SINCE
+
+
+def _rounding_in_bf16(ranks: int) -> str:
+    """NCCL averages by multiplying with 1/ranks in the buffer's dtype."""
+    import torch
+
+    error = abs(torch.tensor(1 / ranks, dtype=torch.bfloat16, device="cpu").item() * ranks - 1)
+    return f"in a bf16 buffer NCCL's average rounds 1/{ranks}, which is then {error:.3%} off"
 
 
 def _take_back_our_choices(context: Context) -> None:

@@ -5,12 +5,14 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context
+from mcore_gradfix.patching import Context, defined, mentions, target
 
 from . import _flag
 
 _PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 MODULE, CLASS = f"{_PACKAGE}.megatron_fsdp", "MegatronFSDP"
+_BUFFERS = f"{_PACKAGE}.param_and_grad_buffer"
+_REDUCER = "GradReducePipeline._bucket_group_gradient_reduce"
 
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -18,10 +20,37 @@ _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 def on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwargs: Any) -> Any:
     """Here the groups are known and no scale factor is set yet."""
     _seen.add(fsdp)
-    value = bool(_flag.requested(context, fsdp.ddp_config))
-    value = value and _flag.honour(context, value, _why_true_fails(fsdp))
+    requested = _flag.requested(context, fsdp.ddp_config)
+    if requested is None:
+        context.note("left the flag False, because Megatron-FSDP fuses its scale into the sum")
+    value = bool(requested) and _flag.honour(context, True, _why_true_fails(context, fsdp))
     fsdp.ddp_config = _flag.with_flag(context, fsdp.ddp_config, value, fsdp.module)
-    return wrapped(fsdp, *args, **kwargs)
+    result = wrapped(fsdp, *args, **kwargs)
+    if not value and _rescales_what_has_accumulated(fsdp):
+        context.give_up(
+            "without the flag, this Megatron-FSDP scales the accumulated gradient again for each "
+            "micro-batch; reduce gradients in fp32 with gradient_reduce_div_fusion, or set the flag"
+        )
+    return result
+
+
+def reducer() -> Any:
+    return target(_BUFFERS, _REDUCER)
+
+
+def _scales_in_the_caller() -> bool:
+    """As MindSpeed's does, which replaces both the reduction and its helper."""
+    return mentions(reducer(), "gradient_scaling_factor", "mul_")
+
+
+def _rescales_what_has_accumulated(fsdp: Any) -> bool:
+    """MindSpeed's helper may scale too, and is given the local buffer, not the new gradient."""
+    if not _scales_in_the_caller():
+        return False
+    groups = fsdp.param_and_grad_buffer.parameter_groups
+    buffers = (fsdp.grad_reduce_pipeline.get_fsdp_buffer(n) for n in range(len(groups)))
+    dtypes = {b.dtype for b in buffers if b and b.gradient_scaling_factor not in (None, 1)}
+    return any(_helper_scales(fsdp.ddp_config, dtype) for dtype in dtypes)
 
 
 def is_megatron_fsdp(model: Any) -> bool:
@@ -37,13 +66,13 @@ def finish_wrapper(context: Context, model: Any) -> None:
         model.ddp_config = fsdp.ddp_config
         return
     flag = getattr(fsdp.ddp_config, _flag.NAME)
-    if flag and (reason := _why_true_fails(fsdp)):
+    if flag and (reason := _why_true_fails(context, fsdp)):
         _flag.warn_too_late(context, "Megatron-FSDP", f"its gradients are wrong, because {reason}")
     elif context.options.average_in_collective not in (None, flag):
         _flag.warn_too_late(context, "Megatron-FSDP", f"its flag stays {flag}")
 
 
-def _why_true_fails(fsdp: Any) -> str | None:
+def _why_true_fails(context: Context, fsdp: Any) -> str | None:
     groups = fsdp.dist_index
     if fsdp.calculate_per_token_loss:
         if not groups.use_hybrid_fsdp:
@@ -55,9 +84,17 @@ def _why_true_fails(fsdp: Any) -> str | None:
         return "Megatron-FSDP would look for an expert group that this model does not have"
     factor = groups.get_dp_group().size() / expert_group.size()
     scales_experts = factor != 1 and has_expert_mesh(fsdp) and _has_experts(fsdp.module)
-    if scales_experts and not _scales_before_averaging():
-        return f"Megatron-FSDP would drop the experts' scale (a factor of x{factor:g})"
-    return None
+    if not scales_experts or _scales_in_the_caller():
+        return None
+    if _helper_scales(SimpleNamespace(**{_flag.NAME: True})):
+        return None
+    if not defined(_BUFFERS, _REDUCER).__module__.startswith(_PACKAGE):
+        context.give_up(
+            f"another library has replaced {_REDUCER}, so the flag stays True; if that library "
+            f"does not scale the experts' gradients, they get x{factor:g}"
+        )
+        return None
+    return f"Megatron-FSDP would drop the experts' scale (a factor of x{factor:g})"
 
 
 def has_expert_mesh(fsdp: Any) -> bool:
@@ -73,14 +110,13 @@ def _has_experts(module: Any) -> bool:
     return any(".experts." in name for name, _ in module.named_parameters())
 
 
-def _scales_before_averaging() -> bool:
+def _helper_scales(ddp_config: Any, dtype: Any = None) -> bool:
     """Tried on one number, since forks carry the fix under any version."""
     import torch
 
-    buffers = sys.modules[f"{_PACKAGE}.param_and_grad_buffer"]
-    grad = torch.ones(1, device="cpu")
+    grad = torch.ones(1, dtype=dtype, device="cpu")
     try:
-        buffers.gradient_reduce_preprocessing(grad, 0.5, SimpleNamespace(**{_flag.NAME: True}))
-    except (AttributeError, TypeError):
-        return False  # unknown code, and False is right on all of it
+        defined(_BUFFERS, "gradient_reduce_preprocessing")(grad, 0.5, ddp_config)
+    except Exception:
+        return False  # unknown code, and False is right on all of Megatron's own
     return bool(grad.item() == 0.5)

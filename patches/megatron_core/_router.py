@@ -1,32 +1,108 @@
-"""Give an auxiliary loss the weight that we choose, where Megatron's router attaches it.
+"""Megatron's router: the weight that it gives each auxiliary loss, and giving one another."""
 
-The router hangs each loss on an activation, through an autograd node that starts the loss's
-backward pass. Scaling what that node emits leaves the logged value as it was.
-"""
-
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Unsupported, mentions, overridden
+from mcore_gradfix.patching import Context, Hook, Trial, defined, overridden, target
+from mcore_gradfix.patching.trial import Blank, Inert
+
+from ._attached import scale_attached_loss
 
 MODULE, CLASS = "megatron.core.transformer.moe.router", "TopKRouter"
+Z_LOSS = "z_loss"
+BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 _PER_TOKEN = "calculate_per_token_loss"
+_ATTACH = "attach_and_log_load_balancing_loss"
+_ROWS = 4  # of each sequence on each rank, in a trial
 
 
-def method(name: str) -> Any:
-    return getattr(getattr(sys.modules[MODULE], CLASS, None), name, None)
+def _method(kind: str) -> str:
+    return "apply_z_loss" if kind == Z_LOSS else f"_apply_{kind}"
 
 
-def require_attached_in(name: str) -> None:
-    if not mentions(method(name), "MoEAuxLossAutoScaler", _PER_TOKEN):
-        raise Unsupported(f"{CLASS}.{name} is not known to attach a loss")
+def hook(kind: str, wrapper: Callable[..., Any], optional: bool = False) -> Hook:
+    takes = ("logits",) if kind == Z_LOSS else ("routing_map",)
+    return Hook(MODULE, f"{CLASS}.{_method(kind)}", wrapper, optional, takes)
 
 
-def counts_the_group_if_padded() -> bool:
-    """Before 0.20 an in-place all-reduce turns the "local" token count into the group's."""
-    counter = getattr(sys.modules[MODULE], "get_tokens_per_expert_and_token_count", None)
-    return not mentions(counter, "clone")
+def upstream_weight(
+    kind: str,
+    ranks: int,
+    *,
+    per_token: bool = True,
+    padded: bool = False,
+    uneven: bool = False,
+    sequences: int = 1,
+    dp: int = 1,
+) -> float:
+    """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks.
+
+    Under per-token loss it is given over the micro-batch's tokens. With `uneven` padding the other
+    ranks have more tokens than this one.
+    """
+    code = [defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH)]
+    return _weight(kind, ranks, per_token, padded, uneven, sequences, dp, *code)
+
+
+@functools.cache
+def _weight(
+    kind: str,
+    ranks: int,
+    per_token: bool,
+    padded: bool,
+    uneven: bool,
+    sequences: int,
+    dp: int,
+    *_: Any,
+) -> float:
+    import torch
+
+    def over(group: Any) -> int:
+        """The group's tokens over this rank's."""
+        return int(2 * group.size() - 1 if uneven else group.size())
+
+    def all_reduce(tensor: Any, group: Any = None, **_: Any) -> None:
+        tensor.mul_(over(group))
+
+    attached: list[Any] = []
+    reduce = defined("megatron.core.tensor_parallel.mappings", "_reduce")
+    trial: Trial = Trial(
+        f"{CLASS}.{_method(kind)}",
+        {"all_reduce": all_reduce},
+        MoEAuxLossAutoScaler=Blank(apply=lambda _, loss: attached.append(loss)),
+        switch_load_balancing_loss_func=lambda *_, **__: torch.tensor(
+            float(sequences if kind == "seq_aux_loss" else 1)
+        ),
+        z_loss_func=lambda _, coefficient, **__: torch.tensor(coefficient),
+        reduce_from_tensor_model_parallel_region=lambda *given: trial.copy(reduce)(*given),
+        save_to_aux_losses_tracker=Inert(),
+        get_moe_metrics_tracker=Inert(),
+    )
+    with trial:
+        group = Blank(size=lambda: ranks)
+        router = trial.instance(
+            target(MODULE, CLASS),
+            config=Blank(num_layers=1, num_moe_experts=1, moe_z_loss_coeff=1.0),
+            get_aux_loss_coeff=lambda _: 1.0,
+            calculate_per_token_loss=per_token,
+            tp_cp_group=group,
+            tp_dp_cp_group=Blank(size=lambda: ranks * dp),
+            global_tokens_per_expert=torch.zeros(1),
+            ga_steps=0,
+            layer_number=1,
+            topk=1,
+            training=True,
+        )
+        routed = torch.arange(_ROWS * sequences)[:, None] < (_ROWS - padded) * sequences
+        scores, apply = routed.float(), getattr(router, _method(kind))
+        if kind == Z_LOSS:
+            apply(scores, padding_mask=~routed[:, 0] if padded else None)
+        else:
+            shape = (_ROWS, sequences) if kind == "seq_aux_loss" else ()
+            apply(scores, scores, routed, *shape, with_padding_mask=padded)
+        (loss,) = attached
+        return round(float(loss) / (int(routed.sum()) * over(group) if per_token else 1), 6)
 
 
 def routed_tokens(router: Any, routing_map: Any, padded: bool) -> Any:
@@ -57,16 +133,5 @@ def with_weight(context: Context, router: Any, attach: Callable[[], Any], weight
     """Upstream's own weight is switched off, so that nothing is corrected twice."""
     with overridden(router, _PER_TOKEN, False):
         activation = attach()
-    node = activation.grad_fn
-    if node is None:
-        return activation  # nothing below the router is trained
-    if "MoEAuxLossAutoScaler" not in node.name():
-        context.warn(f"cannot weight an auxiliary loss that is attached through {node.name()}")
-        return activation
-
-    def scale_the_loss(grads: tuple[Any, Any], _: Any) -> tuple[Any, Any]:
-        of_activation, of_loss = grads
-        return of_activation, None if of_loss is None else of_loss * weight
-
-    node.register_hook(scale_the_loss)
+    scale_attached_loss(context, activation, lambda: weight)
     return activation

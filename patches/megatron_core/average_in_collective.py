@@ -1,7 +1,7 @@
 """Set `average_in_collective` to a value that gives the mean gradient, and check DDP's groups.
 
 The value is, in order: the one passed to `apply()`, the one given in the config, and otherwise
-True on classic DDP where that is safe. True is dropped wherever it would be wrong or crash.
+True on classic DDP where that costs nothing. True is dropped wherever it would be wrong or crash.
 """
 
 import sys
@@ -39,7 +39,7 @@ PATCH = Patch(
         Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__init__", _flag.on_config_init),
         Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__setattr__", _flag.on_config_setattr),
         Hook("megatron.core.parallel_state", "create_group", _groups.on_create_group),
-        Hook(_ddp.MODULE, f"{_ddp.CLASS}.__init__", _ddp.on_init),
+        Hook(_ddp.MODULE, f"{_ddp.CLASS}.__init__", _ddp.on_init, takes=_ddp.ARGUMENTS),
         Hook(
             _fsdp.MODULE,
             f"{_fsdp.CLASS}._init_fsdp_param_and_grad_buffer",

@@ -1,39 +1,45 @@
 """Give the sparse-attention indexer, which only its own loss trains, one gradient on any layout.
 
-The schedule never sets that loss's scale, so it grows with the number of micro-batches and
-ignores loss scaling. Under SP the indexer computes on the gathered sequence, yet is summed.
+Through 0.18 the schedule never sets that loss's scale, so it grows with the number of micro-batches
+and ignores loss scaling. Under SP the indexer computes on the gathered sequence, yet is summed;
+from 0.19 only its adapters are. So no release makes the whole patch needless.
 """
 
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    arguments,
+    mentions,
+    target,
+)
 from mcore_gradfix.sync import Sync, set_sync, sync_of
 
-_DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
-_SCHEDULES, _CALC_LOSS = "megatron.core.pipeline_parallel.schedules", "forward_step_calc_loss"
-_SCALER = "DSAIndexerLossAutoScaler"
+from . import _dsa, _schedule
+from ._attached import scale_attached_loss
 
 # Like the scale itself, set by the latest forward step and read during backward.
-_weight_by_tokens = False
-
-
-def _not_needed() -> str | None:
-    calc_loss = getattr(sys.modules[_SCHEDULES], _CALC_LOSS, None)
-    setters = (_SCALER, "_get_experimental_attention_variant_loss_scale_func")
-    if any(mentions(calc_loss, setter) for setter in setters):
-        return "this release's schedule sets the indexer's loss scale"
-    return None
+_weight_by_tokens: bool | None = None
 
 
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     global _weight_by_tokens
-    result = wrapped(*args, **kwargs)
+    import torch
+
     given = arguments(wrapped, *args, **kwargs)
     config = given["config"]
-    if not getattr(config, "dsa_indexer_loss_coeff", None) or _not_needed():
+    if not getattr(config, "dsa_indexer_loss_coeff", None) or not torch.is_grad_enabled():
+        return wrapped(*args, **kwargs)
+    scaler = target(_dsa.MODULE, _dsa.SCALER)
+    before = _last_write(scaler)
+    result = wrapped(*args, **kwargs)
+    if _last_write(scaler) != before:  # the schedule has set it, as from 0.19
+        _weight_by_tokens = False
         return result
-    import torch
 
     scale = torch.ones((), device=torch.cuda.current_device())
     if config.grad_scale_func is not None:
@@ -44,30 +50,45 @@ def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any
     else:
         scale = scale / given["num_microbatches"]
         context.note("averaged the indexer's loss (removed x micro-batches)", log=True)
-    getattr(sys.modules[_DSA], _SCALER).set_loss_scale(scale)
+    scaler.set_loss_scale(scale)
     return result
 
 
-def _attach(_: Context, wrapped: Any, output: Any, loss: Any) -> Any:
-    attached = wrapped(output, loss)
-    tokens = output.shape[0] * output.shape[1]
+def _last_write(scaler: Any) -> tuple[int, int] | None:
+    scale = scaler.main_loss_backward_scale
+    return None if scale is None else (id(scale), 0 if scale.is_inference() else scale._version)
 
-    def weight_the_loss(grads: tuple[Any, Any], _: Any) -> tuple[Any, Any] | None:
-        return (grads[0], grads[1] * tokens) if _weight_by_tokens else None
 
-    if loss.requires_grad and attached.grad_fn is not None:
-        attached.grad_fn.register_hook(weight_the_loss)
+def _attach(context: Context, wrapped: Any, output: Any, loss: Any) -> Any:
+    attached, tokens = wrapped(output, loss), _dsa.tokens.get()
+
+    def weight() -> int | None:
+        if _weight_by_tokens is None:
+            context.give_up(
+                f"the schedule does not call {_schedule.CALC_LOSS} (MindSpeed's DualPipeV "
+                "and forward-backward overlap do not), so the indexer's loss is neither divided by "
+                "the micro-batches nor given the loss scale"
+            )
+        elif _weight_by_tokens and tokens is None:
+            context.give_up("cannot count the tokens of the indexer's loss outside DSAttention")
+        return tokens if _weight_by_tokens else None
+
+    if loss.requires_grad and tokens != 0:
+        scale_attached_loss(context, attached, weight)
     return attached
 
 
 def _fix_model(context: Context, model: Any) -> None:
     for indexer in model.modules():
-        if not isinstance(indexer, sys.modules[_DSA].DSAIndexer) or not _gathers(indexer):
+        if not isinstance(indexer, target(_dsa.MODULE, "DSAIndexer")):
             continue
-        config = indexer.config
+        if not getattr(config := indexer.config, "dsa_indexer_loss_coeff", None):
+            continue  # it has no gradient, and averaging would only add a collective
         summed = [
             p for p in indexer.parameters() if sync_of(p, config.sequence_parallel) is Sync.SUM
         ]
+        if summed and not _gathers(indexer):
+            raise Unsupported("its indexer is not known to compute on the gathered sequence")
         for parameter in summed:
             set_sync(parameter, Sync.AVERAGE)
         tp = config.tensor_model_parallel_size
@@ -75,11 +96,9 @@ def _fix_model(context: Context, model: Any) -> None:
 
 
 def _gathers(indexer: Any) -> bool:
-    """Without its loss it has no gradient, and averaging would only add a collective."""
-    methods = ("forward_before_topk", "forward_with_scores")
-    return bool(getattr(indexer.config, "dsa_indexer_loss_coeff", None)) and any(
+    return any(
         mentions(getattr(type(indexer), name, None), "gather_from_sequence_parallel_region")
-        for name in methods
+        for name in ("forward_before_topk", "forward_with_scores")
     )
 
 
@@ -90,7 +109,10 @@ PATCH = Patch(
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (4070, 5244)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
-    not_needed=_not_needed,
-    hooks=(Hook(_SCHEDULES, _CALC_LOSS, _calc_loss), Hook(_DSA, f"{_SCALER}.apply", _attach)),
+    hooks=(
+        _schedule.hook(_calc_loss),
+        _dsa.counting_hook(),
+        Hook(_dsa.MODULE, f"{_dsa.SCALER}.apply", _attach),
+    ),
     fix_model=_fix_model,
 )

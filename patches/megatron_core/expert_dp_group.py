@@ -13,6 +13,7 @@ from ._experts import is_split_unlike_dense_layers, moe_layers
 from ._fsdp import is_megatron_fsdp
 
 _CHECKPOINTING, _OPTIMIZER = "megatron.core.dist_checkpointing", "megatron.core.optimizer.optimizer"
+_LOADED = ("sharded_state_dict", "checkpoint_dir")
 _MARK = "mcore_gradfix_moved_to_expert_group"
 
 
@@ -94,9 +95,20 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
     hooks=(
-        Hook("megatron.core.transformer.moe.moe_layer", "MoELayer.__init__", _on_layer_init),
-        Hook(_CHECKPOINTING, "load", _on_load, optional=True),
-        Hook(_OPTIMIZER, "ChainedOptimizer.load_state_dict", _on_load_optimizer, optional=True),
+        Hook(
+            "megatron.core.transformer.moe.moe_layer",
+            "MoELayer.__init__",
+            _on_layer_init,
+            takes=("config",),
+        ),
+        Hook(_CHECKPOINTING, "load", _on_load, optional=True, takes=_LOADED),
+        Hook(
+            _OPTIMIZER,
+            "ChainedOptimizer.load_state_dict",
+            _on_load_optimizer,
+            optional=True,
+            takes=("state_dict",),
+        ),
     ),
     fix_model=_fix_model,
 )

@@ -10,11 +10,24 @@ and in 0.16 added to itself. Marking the buffer as sharded gives it the path of 
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    live_instances,
+    mentions,
+)
 
-from ._fsdp import CLASS, MODULE, has_expert_mesh
+from ._fsdp import CLASS, MODULE, has_expert_mesh, reducer
 
 _REDUCED_EVERY_BACKWARD = ("optim_grads", "optim_grads_params")
+
+
+def _probe() -> None:
+    if not mentions(reducer(), "is_data_distributed", "gradient_scaling_factor"):
+        raise Unsupported("Megatron-FSDP is not known to reduce a buffer by whether it is sharded")
 
 
 def _not_needed() -> str | None:
@@ -49,17 +62,16 @@ def _mixes_experts(fsdp: Any) -> str | None:
 
 def _shard_one_rank_buffers(context: Context, fsdp: Any) -> None:
     strategy = fsdp.ddp_config.data_parallel_sharding_strategy
-    if _not_needed() or strategy not in _REDUCED_EVERY_BACKWARD:
+    if strategy not in _REDUCED_EVERY_BACKWARD:
         return
     pipeline = fsdp.grad_reduce_pipeline
-    adds_to_itself = not mentions(
-        type(pipeline)._bucket_group_gradient_reduce, "grad_accum_closure"
-    )
+    # Where that is not known, marking the buffer does no harm.
+    may_add_to_itself = not mentions(reducer(), "grad_accum_closure")
     for number, group in enumerate(fsdp.param_and_grad_buffer.parameter_groups):
         buffer = pipeline.get_fsdp_buffer(number)
         if buffer is None or buffer.is_data_distributed or buffer.data_parallel_group.size() > 1:
             continue
-        if adds_to_itself or buffer.gradient_scaling_factor not in (None, 1):
+        if may_add_to_itself or buffer.gradient_scaling_factor not in (None, 1):
             buffer.is_data_distributed = True
             what = "on a one-rank shard group reduced once for each micro-batch (was repeated)"
             context.changed(what, len(group.params))
@@ -80,6 +92,7 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.1", "0.19.2"),
+    probe=_probe,
     not_needed=_not_needed,
     hooks=(Hook(MODULE, f"{CLASS}._init_fsdp_param_and_grad_buffer", _on_init_buffers),),
     catch_up=_catch_up,

@@ -7,7 +7,7 @@ All heads share that norm and TP splits the heads, so each rank's gradient is pa
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported
 from mcore_gradfix.patching.models import REDUCTION, REDUCTION_MODULE
 from mcore_gradfix.patching.summing import megatron_sums_without_sp, sum_over_tp
 from mcore_gradfix.sync import Sync, is_pinned, set_sync, sync_of
@@ -16,9 +16,9 @@ _norms: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _not_needed() -> str | None:
-    if megatron_sums_without_sp():
-        return "this release sums it whether SP is on or not"
-    return None
+    if (sums := megatron_sums_without_sp()) is None:
+        raise Unsupported(f"{REDUCTION} is not code that we know")
+    return "this release sums it whether SP is on or not" if sums else None
 
 
 def _per_head_norms(chunk: Any) -> list[Any]:
@@ -35,7 +35,7 @@ def _reduce(
     context: Context, wrapped: Any, model: list[Any], config: Any, *args: Any, **kwargs: Any
 ) -> None:
     wrapped(model, config, *args, **kwargs)
-    if config.sequence_parallel or megatron_sums_without_sp():
+    if config.sequence_parallel:
         return
     partial = {chunk: _unreduced(context, chunk) for chunk in model}
     sum_over_tp(wrapped, partial, config, *args, **kwargs)
@@ -66,5 +66,5 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),
     not_needed=_not_needed,
-    hooks=(Hook(REDUCTION_MODULE, REDUCTION, _reduce),),
+    hooks=(Hook(REDUCTION_MODULE, REDUCTION, _reduce, takes=("model", "config")),),
 )

@@ -9,17 +9,33 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, live_instances, parameter_names
+from mcore_gradfix.patching import (
+    Context,
+    Patch,
+    Releases,
+    Unsupported,
+    defined,
+    live_instances,
+    mentions,
+    parameter_names,
+    target,
+)
 from mcore_gradfix.patching.optimizers import parameters_and_copies
 
 from ._experts import moe_layers
 from ._fsdp import is_megatron_fsdp
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
+_IS_COUNTED = "param_is_not_tensor_parallel_duplicate"
 _TAG = "tensor_model_parallel"
 
 Splits = Iterator[tuple[Any, int | None]]
 """Parameters, each with the dimension that ranks split, or `None` for a replica."""
+
+
+def _probe() -> None:
+    if not mentions(target(_LAYERS, _IS_COUNTED), _TAG):
+        raise Unsupported(f"{_LAYERS}.{_IS_COUNTED} is not known to read {_TAG}")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -92,8 +108,9 @@ def _is_duplicated_linear(module: Any) -> bool:
 
 def _expert_splits(layer: Any) -> Splits:
     """Ranks that differ in TP rank hold other experts, other shards, or other optimizer shards."""
-    is_counted = sys.modules[_LAYERS].param_is_not_tensor_parallel_duplicate
-    if "expert_tp_group" in parameter_names(is_counted):  # it counts by expert rank
+    if "expert_tp_group" in parameter_names(
+        defined(_LAYERS, _IS_COUNTED)
+    ):  # it counts by expert rank
         return
     config = layer.config
     like_dense = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
@@ -121,6 +138,7 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),
     modules=(_LAYERS,),
+    probe=_probe,
     fix_model=_fix_model,
     after=("expert_dp_group",),
 )

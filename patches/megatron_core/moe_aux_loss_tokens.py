@@ -5,32 +5,28 @@ the global token count. Every term therefore needs the whole micro-batch's count
 """
 
 import functools
+import itertools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
+from mcore_gradfix.patching import Context, Patch, Releases, arguments
 
 from . import _router
 
-_ATTACH = "attach_and_log_load_balancing_loss"
-_KINDS = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 _GLOBAL_PATCH = "moe_global_aux_loss_dp"  # sets that loss's whole weight, when it is on
 
 
 def _not_needed() -> str | None:
-    if mentions(_router.method(_ATTACH), "all_reduce"):
-        return "this release sums the token count over the ranks"
+    cases = itertools.product(_router.BALANCING_LOSSES, (False, True))
+    if all(_upstream_factor(kind, 2, 2, padded) == 1 for kind, padded in cases):
+        return "this release weights each loss by the tokens of all its ranks"
     return None
 
 
-def _upstream_factor(ranks: int, sequences: int, padded: bool) -> float | None:
+def _upstream_factor(kind: str, ranks: int, sequences: int, padded: bool) -> float | None:
     """Upstream's weight over the right one, or `None` if it varies with the padding."""
-    if _not_needed():
-        return 1
-    if padded and ranks > 1 and not _router.counts_the_group_if_padded():
-        return None
-    counted = 1 if padded else 1 / ranks
-    scales_by_ranks = mentions(_router.method(_ATTACH), "size")  # from 0.19
-    return counted * ranks if scales_by_ranks else counted / sequences
+    weight = functools.partial(_router.upstream_weight, kind, ranks, sequences=sequences)
+    factor = weight(padded=padded)
+    return None if padded and weight(padded=True, uneven=True) != factor else factor
 
 
 def _apply_loss(
@@ -42,7 +38,7 @@ def _apply_loss(
         return attach()
     given = arguments(wrapped, router, *args, **kwargs)
     padded, group = given.get("with_padding_mask", False), router.tp_cp_group
-    factor = _upstream_factor(group.size(), given.get("bsz", 1), padded)
+    factor = _upstream_factor(kind, group.size(), given.get("bsz", 1), padded)
     if factor == 1 or left_to_other_patch:
         return attach()
 
@@ -57,7 +53,7 @@ def _apply_loss(
 def _describe(factor: float | None) -> str:
     if factor is None:
         return "was uneven"
-    return f"removed x{factor:g}" if factor > 1 else f"removed /{1 / factor:g}"
+    return f"removed x{factor:g}" if factor > 1 else f"removed /{1 / factor:.4g}"
 
 
 PATCH = Patch(
@@ -70,10 +66,9 @@ PATCH = Patch(
     ),
     package="megatron-core",
     affected=Releases("0.16.0", "0.19.2"),
-    probe=functools.partial(_router.require_attached_in, _ATTACH),
     not_needed=_not_needed,
     hooks=tuple(
-        Hook(_router.MODULE, f"{_router.CLASS}._apply_{kind}", functools.partial(_apply_loss, kind))
-        for kind in _KINDS
+        _router.hook(kind, functools.partial(_apply_loss, kind))
+        for kind in _router.BALANCING_LOSSES
     ),
 )

@@ -7,28 +7,35 @@ again. Opt-in, because people have tuned their coefficients to the result.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, mentions
+from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, arguments
 
 from . import _router
 
-_METHOD = "_apply_global_aux_loss"
+_KIND = "global_aux_loss"
 
 
-def _probe() -> None:
-    _router.require_attached_in("attach_and_log_load_balancing_loss")
-    sizes = ("size", "get_world_size", "get_data_parallel_world_size")
-    if any(mentions(_router.method(_METHOD), size) for size in sizes):
-        raise Unsupported(f"{_router.CLASS}.{_METHOD} may already scale by a group's size")
+def _not_needed() -> str | None:
+    weight = _router.upstream_weight(_KIND, 1, per_token=False, dp=2)
+    if weight == 1:
+        return None
+    if weight == 2 and _sums_over_dp_per_token(False) and _sums_over_dp_per_token(True):
+        return "this release sums it over the data-parallel ranks"
+    raise Unsupported(f"{_router.CLASS} weights {_KIND} in a way that we do not know")
+
+
+def _sums_over_dp_per_token(padded: bool) -> bool:
+    """Before 0.20 an in-place all-reduce turns a padded batch's "local" count into the group's."""
+    return _router.upstream_weight(_KIND, 1, padded=padded, dp=2) == 2
 
 
 def _apply_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any) -> Any:
     attach = functools.partial(wrapped, router, *args, **kwargs)
-    if not router.get_aux_loss_coeff("global_aux_loss"):
+    if not router.get_aux_loss_coeff(_KIND):
         return attach()
     given = arguments(wrapped, router, *args, **kwargs)
     everyone, padded = router.tp_dp_cp_group, given.get("with_padding_mask", False)
     dp, per_token = everyone.size() // router.tp_cp_group.size(), router.calculate_per_token_loss
-    is_affected = dp > 1 and not (per_token and padded and _router.counts_the_group_if_padded())
+    is_affected = dp > 1 and not (per_token and _sums_over_dp_per_token(padded))
     if not context.is_on:
         if is_affected:
             context.warn(
@@ -55,7 +62,7 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/3672",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    probe=_probe,
-    hooks=(Hook(_router.MODULE, f"{_router.CLASS}.{_METHOD}", _apply_loss),),
+    not_needed=_not_needed,
+    hooks=(_router.hook(_KIND, _apply_loss),),
     opt_in=True,
 )

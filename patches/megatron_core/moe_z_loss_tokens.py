@@ -5,13 +5,29 @@ per-token loss that division has to be undone. Otherwise it is right only if pad
 """
 
 import functools
+import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
+from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, arguments
 
 from . import _router
 
-_METHOD = "apply_z_loss"
+_weight = functools.partial(_router.upstream_weight, _router.Z_LOSS, 2)
+
+
+def _not_needed() -> str | None:
+    if _weight(per_token=False) != 1 / 2:
+        raise Unsupported(f"{_router.CLASS} is not known to divide its z-loss by TP x CP")
+    heeds_padding = math.isclose(
+        _weight(per_token=False, padded=True, uneven=True), 1 / 3, abs_tol=1e-6
+    )
+    if heeds_padding and _undoes_the_division():
+        return "this release weights every token alike"
+    return None
+
+
+def _undoes_the_division() -> bool:
+    return _weight() == 1 / 2  # this rank's share of the tokens
 
 
 def _apply_z_loss(
@@ -26,7 +42,7 @@ def _apply_z_loss(
         return attach()
     padding_mask = arguments(wrapped, router, logits, *args, **kwargs).get("padding_mask")
     per_token = router.calculate_per_token_loss
-    if _undoes_the_division(wrapped) if per_token else padding_mask is None:
+    if _undoes_the_division() if per_token else padding_mask is None:
         return attach()
 
     tokens = logits.shape[0] if padding_mask is None else (~padding_mask).sum()
@@ -40,11 +56,6 @@ def _apply_z_loss(
     return _router.with_weight(context, router, attach, weight)
 
 
-def _undoes_the_division(method: Any) -> bool:
-    """A wrong "no" costs only a needless log line, since the weight is set and not adjusted."""
-    return mentions(method, "num_local_tokens")
-
-
 PATCH = Patch(
     name="moe_z_loss_tokens",
     fault="The router's z-loss is divided by TP x CP, or weights tokens by their rank's padding",
@@ -52,6 +63,6 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1652",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    probe=functools.partial(_router.require_attached_in, _METHOD),
-    hooks=(Hook(_router.MODULE, f"{_router.CLASS}.{_METHOD}", _apply_z_loss),),
+    not_needed=_not_needed,
+    hooks=(_router.hook(_router.Z_LOSS, _apply_z_loss),),
 )

@@ -2,72 +2,81 @@
 
 Each rank uses its own counts, so a token's weight depends on where the sequence was cut.
 
-The formula sits inside long functions, in megatron-core and in copies such as mcore-bridge's,
-and a rank's weight can be zero, so its result cannot be rescaled. All of them end by calling
-`MTPLossAutoScaler.apply`, where the parts of the formula are read from the caller's variables.
+A rank's weight can be zero, so its loss cannot be rescaled: it is rebuilt from its parts.
 """
 
-import sys
-from collections.abc import Mapping
-from types import FrameType
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions, target
 
-_SCALER = "MTPLossAutoScaler"
-_PARTS = ("mtp_loss", "mtp_loss_scale", "num_tokens")
-_MAIN_TOKENS = "original_num_tokens"
+from . import _mtp
+
+_LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
+_CP_BY_BATCH = ("hybrid_context_parallel", "dynamic_context_parallel")
+
+# The model that last computed its tokens' losses, and those, until they are attached.
+_latest: tuple[Callable[[], Any], Any] | None = None
+
+
+def _compute_losses(_: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    global _latest
+    result = wrapped(model, *args, **kwargs)
+    if getattr(model.config, "mtp_num_layers", None):
+        _latest = weakref.ref(model), result[0] if isinstance(result, tuple) else result
+    return result
 
 
 def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> Any:
-    caller = _caller()
-    if caller is not None and "all_reduce" in caller.f_code.co_names:
-        return wrapped(hidden_states, loss)  # it has the fix
-    variables = caller.f_locals if caller else {}
-    group = _cp_group(variables)
-    if group is None or group.size() == 1:
-        return wrapped(hidden_states, loss)
-    config = _setting(variables, "config")
-    if config is None or not all(name in variables for name in _PARTS):
-        context.warn("the MTP loss is computed by unknown code, so it may change with the CP size")
-        return wrapped(hidden_states, loss)
-    if config.calculate_per_token_loss and _MAIN_TOKENS not in variables:
-        return wrapped(hidden_states, loss)  # 0.16 uses no count here, which no layout changes
-
-    token_losses, scale, tokens = (variables[name] for name in _PARTS)
-    main_tokens, tokens = _summed_over(group, variables.get(_MAIN_TOKENS, tokens), tokens)
-    # Without per-token loss, gradients are averaged over the CP ranks afterwards.
-    numerator = main_tokens if config.calculate_per_token_loss else group.size()
-    context.note("normalised the MTP loss by the tokens of all CP ranks (was uneven)", log=True)
-    return wrapped(hidden_states, scale * token_losses * (numerator / tokens.clamp(min=1)))
-
-
-def _caller() -> FrameType | None:
-    """The nearest function that names the scaler, past our wrapper and anyone else's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _SCALER not in frame.f_code.co_names:
-        frame = frame.f_back
-    return frame
-
-
-def _setting(variables: Mapping[str, Any], name: str) -> Any:
-    return variables.get(name, getattr(variables.get("self"), name, None))
-
-
-def _cp_group(variables: Mapping[str, Any]) -> Any:
+    global _latest
+    import torch
     from megatron.core import parallel_state
 
-    of_this_batch = getattr(variables.get("packed_seq_params"), "cp_group", None)
-    given = of_this_batch or _setting(variables, "cp_group")
-    return given or parallel_state.get_context_parallel_group(check_initialized=False)
+    (reference, losses), _latest = _latest or (lambda: None, None), None
+    model = reference()
+    group = getattr(model, "cp_group", None)
+    if group is None:
+        group = parallel_state.get_context_parallel_group(check_initialized=False)
+    if model is not None and (not losses.requires_grad or _has_the_fix(model)):
+        return wrapped(hidden_states, loss)
+    if any(getattr(getattr(model, "config", None), flag, False) for flag in _CP_BY_BATCH):
+        context.give_up("each batch has its own CP group, so the MTP loss may change with that")
+        return wrapped(hidden_states, loss)
+    if group is None or group.size() == 1 or not torch.is_grad_enabled():
+        return wrapped(hidden_states, loss)
+    formula = _mtp.formula_of(loss.grad_fn)
+    if formula is None or formula.losses is not getattr(losses, "grad_fn", None):
+        context.give_up(f"{_mtp.UNKNOWN}, so it may change with the CP size")
+        return wrapped(hidden_states, loss)
+    if formula.ratio is None and formula.count is None:
+        return wrapped(hidden_states, loss)  # as in 0.16 under per-token loss: no layout changes it
+
+    context.note("normalised the MTP loss by the tokens of all CP ranks (was uneven)", log=True)
+    return wrapped(
+        hidden_states, formula.constant * (formula.mask * losses) * _weight(formula, group)
+    )
 
 
-def _summed_over(group: Any, *counts: Any) -> Any:
+def _weight(formula: _mtp.Formula, group: Any) -> Any:
+    """Counts that were those of all the ranks already are not corrected again."""
     import torch
 
-    totals = torch.stack([count.detach().float() for count in counts])
-    torch.distributed.all_reduce(totals, group=group)
-    return totals
+    own = formula.mask.sum()
+    if formula.ratio is not None:  # the main loss's tokens over this loss's
+        main, tokens = _mtp.summed_over(group, formula.ratio * own.clamp(min=1), own)
+        return main / tokens.clamp(min=1)
+    foreign, tokens = _mtp.summed_over(group, formula.count.clamp(min=1) != own.clamp(min=1), own)
+    # Without per-token loss, gradients are averaged over the CP ranks afterwards.
+    return torch.where(foreign > 0, 1 / formula.count, group.size() / tokens.clamp(min=1))
+
+
+def _has_the_fix(model: Any) -> bool:
+    """This spares 0.21 a collective, unless the model has its own copy of the formula."""
+    own = getattr(type(model), "_postprocess", None), vars(model).get("_postprocess")
+    return not any(mentions(code, _mtp.SCALER) for code in own) and mentions(
+        target(_mtp.MODULE, "process_mtp_loss"), "all_reduce", "safe_normalization_tokens"
+    )
 
 
 PATCH = Patch(
@@ -77,5 +86,13 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),
-    hooks=(Hook("megatron.core.transformer.multi_token_prediction", f"{_SCALER}.apply", _attach),),
+    hooks=(
+        Hook(
+            _LANGUAGE_MODULE,
+            "LanguageModule.compute_language_model_loss",
+            _compute_losses,
+            takes=("labels", "logits"),
+        ),
+        Hook(_mtp.MODULE, f"{_mtp.SCALER}.apply", _attach),
+    ),
 )

@@ -5,21 +5,34 @@ pair that the other returns. Behind those crashes, its plain `nn.Linear` factor 
 shard of the sequence under SP and is never summed. mcore-bridge replaces all of this.
 """
 
+import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, mentions
-from mcore_gradfix.sync import Sync, set_sync
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Trial,
+    Unsupported,
+    arguments,
+    defined,
+    target,
+)
+from mcore_gradfix.patching.trial import Inert
+from mcore_gradfix.sync import Sync, set_sync, sync_of
 
-_LAYER = "peft.tuners.lora.tp_layer"
+_LAYER, _CLASS = "peft.tuners.lora.tp_layer", "LoraParallelLinear"
 
 
-def _create_new_module(
-    _: Context, wrapped: Any, lora_config: Any, adapter_name: str, target: Any, **kwargs: Any
-) -> Any:
-    is_native = hasattr(target, "gather_output") or hasattr(target, "input_is_parallel")
-    if is_native and getattr(lora_config, "megatron_config", None):
+def _create_new_module(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    given = arguments(wrapped, *args, **kwargs)
+    is_native = any(
+        hasattr(given["target"], name) for name in ("gather_output", "input_is_parallel")
+    )
+    if is_native and getattr(given["lora_config"], "megatron_config", None):
         kwargs.setdefault("fan_in_fan_out", False)
-    return wrapped(lora_config, adapter_name, target, **kwargs)
+    return wrapped(*args, **kwargs)
 
 
 def _update_layer(
@@ -36,18 +49,58 @@ def _update_layer(
     plain, parallel = layer.lora_A[adapter_name], layer.lora_B[adapter_name]
     if layer.is_parallel_a:
         plain, parallel = parallel, plain
-    if not _unpacks(layer):
+    if not _unpacks():
         parallel.register_forward_hook(_drop_bias)
     if getattr(base, "is_expert", False):
         context.warn("PEFT builds LoRA on an expert as if it were dense, so its gradient is wrong")
     elif parallel.sequence_parallel:
         for parameter in plain.parameters():
-            set_sync(parameter, Sync.SUM)
-        context.changed("summed over TP (was partial)", 1)
+            if sync_of(parameter, sequence_parallel=True) is not Sync.SUM:
+                set_sync(parameter, Sync.SUM)
+                context.changed("summed over TP (was partial)", 1)
 
 
-def _unpacks(layer: Any) -> bool:
-    return mentions(type(layer).forward, "tuple")
+def _unpacks() -> bool:
+    return _takes_a_pair_from_a_factor(defined(_LAYER, f"{_CLASS}.forward"))
+
+
+@functools.cache
+def _takes_a_pair_from_a_factor(forward: Any) -> bool:
+    import torch
+
+    def runs(is_parallel_a: bool, parallel_factor: Any) -> bool:
+        plain = torch.nn.Identity()
+        plain.weight = parallel_factor.weight = torch.ones(1)
+        a, b = (parallel_factor, plain) if is_parallel_a else (plain, parallel_factor)
+        layer = trial.instance(
+            target(_LAYER, _CLASS),
+            base_layer=lambda x: (x, None),
+            is_parallel_a=is_parallel_a,
+            active_adapters=["a"],
+            lora_A={"a": a},
+            lora_B={"a": b},
+            lora_dropout={"a": plain},
+            scaling={"a": 2.0},
+            use_dora={"a": False},
+            _check_forward_args=Inert(),
+            _cast_input_dtype=lambda x, _: x,
+        )
+        try:
+            return bool(trial.copy(forward)(layer, torch.ones(2))[0].tolist() == [3, 3])
+        except (TypeError, ValueError):
+            return False
+
+    with Trial(f"{_CLASS}.forward") as trial:
+        if all(runs(is_row, lambda x: (x, None)) for is_row in (False, True)):
+            return True
+        if all(runs(is_row, lambda x: x) for is_row in (False, True)):
+            return False
+    raise Unsupported(f"{_CLASS}.forward is not known to add one factor's output of the other's")
+
+
+def _not_needed() -> None:
+    """No release sums the factor, and each part of the patch looks for its own fault."""
+    _unpacks()
 
 
 def _drop_bias(_: Any, __: Any, output: tuple[Any, Any]) -> Any:
@@ -61,8 +114,14 @@ PATCH = Patch(
     upstream=(),
     package="peft",
     affected=Releases("0.20.0", "0.20.0"),
+    not_needed=_not_needed,
     hooks=(
-        Hook("peft.tuners.lora.model", "LoraModel._create_new_module", _create_new_module),
-        Hook(_LAYER, "LoraParallelLinear.update_layer", _update_layer),
+        Hook(
+            "peft.tuners.lora.model",
+            "LoraModel._create_new_module",
+            _create_new_module,
+            takes=("lora_config", "target"),
+        ),
+        Hook(_LAYER, f"{_CLASS}.update_layer", _update_layer, takes=("adapter_name",)),
     ),
 )

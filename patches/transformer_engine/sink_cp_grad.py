@@ -5,26 +5,62 @@ every rank has the whole. Megatron then adds the CP ranks' gradients, like any p
 rank keeps only its own heads here.
 """
 
-import sys
+import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Trial,
+    Unsupported,
+    arguments,
+    defined,
+    target,
+)
+from mcore_gradfix.patching.introspection import installed_version
+from mcore_gradfix.patching.releases import is_older
+from mcore_gradfix.patching.trial import Blank, Inert
 
+_PACKAGE, _AFFECTED = "transformer-engine", Releases("2.8.0", "2.21.0")
 _MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
 _EXCHANGE = "flash_attn_a2a_communicate_softmax_offset"
 
 
 def _not_needed() -> str | None:
-    if mentions(getattr(sys.modules[_MODULE], _EXCHANGE, None), "all_gather_into_tensor"):
-        return None
-    return "this release does not gather the sinks' gradient"
+    if target(_MODULE, _EXCHANGE) is None:
+        version = installed_version(_PACKAGE)
+        if version and is_older(version, _AFFECTED.first):
+            return f"{_PACKAGE} {version} has no attention sinks"
+    returned = _returned_to_the_first_rank(defined(_MODULE, _EXCHANGE))
+    if returned in ([1, 0], [0.5, 1]):
+        return "in this release the ranks' gradients add up to the right one"
+    if returned != [1, 2]:
+        raise Unsupported(f"{_EXCHANGE} returns a gradient that we do not know")
+    return None
+
+
+@functools.cache
+def _returned_to_the_first_rank(exchange: Any) -> list[float]:
+    """Two ranks have one head each, with gradients of 1 and 2."""
+    import torch
+
+    def gather(whole: Any, own: Any, **_: Any) -> None:
+        whole.view(-1).copy_(torch.cat([own.view(-1), 2 * own.view(-1)]))
+
+    collectives = {"all_gather_into_tensor": gather, "get_rank": lambda *_, **__: 0}
+    with Trial(_EXCHANGE, collectives, get_distributed_rank=lambda _: 0) as trial:
+        group = Blank(rank=lambda: 0, size=lambda: 2)
+        whole = trial.copy(exchange)(torch.ones(1, 1, 1, 1), 1, 2, group, Inert(), False)
+        return [*whole.flatten().tolist()]
 
 
 def _exchange(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     whole = wrapped(*args, **kwargs)
     given = arguments(wrapped, *args, **kwargs)
     # The same function gathers each head's largest logit, which is a vector.
-    if whole is None or given["before_attn"] or whole.dim() == 1 or _not_needed():
+    if whole is None or given["before_attn"] or whole.dim() == 1:
         return whole
     for rank, heads in enumerate(whole.chunk(given["cp_size"], given["h_dim"])):
         if rank != given["cp_group"].rank():
@@ -38,10 +74,12 @@ PATCH = Patch(
     fault="Learnable attention sinks get CP times their gradient",
     trigger="GPT-OSS with CP > 1",
     upstream=(),
-    package="transformer-engine",
-    affected=Releases("2.8.0", "2.21.0"),
+    package=_PACKAGE,
+    affected=_AFFECTED,
     modules=("megatron.core.extensions.transformer_engine",),  # others may expect the whole
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, _EXCHANGE, _exchange),),
+    hooks=(
+        Hook(_MODULE, _EXCHANGE, _exchange, takes=("h_dim", "cp_size", "cp_group", "before_attn")),
+    ),
     found_by_feature=True,  # MindSpeed makes up a package of this name
 )

@@ -4,11 +4,17 @@ A mean, because XTuner scales its losses for one. Taking it of equal values chan
 it is harmless where something else has reduced them.
 """
 
-import inspect
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, defined
+
+_MODULE, _METHOD = "xtuner.v1.model.base", "BaseModel.scale_and_reduce_grad"
+
+
+def _probe() -> None:
+    if defined(_MODULE, _METHOD).__code__.co_names:
+        raise Unsupported(f"{_METHOD} is no longer empty, and may reduce them in its own way")
 
 
 def _scale_and_reduce_grad(context: Context, wrapped: Any, model: Any) -> Any:
@@ -17,8 +23,6 @@ def _scale_and_reduce_grad(context: Context, wrapped: Any, model: Any) -> Any:
     from mcore_gradfix._ignored import all_reduce_gradients, ignored_parameters
 
     result = wrapped(model)
-    if inspect.unwrap(wrapped).__code__.co_names:
-        return result  # no longer the empty method: this release reduces them in its own way
     by_replicas: dict[tuple[Any, ...], list[Any]] = {}
     for parameter in ignored_parameters(model).values():
         if parameter.requires_grad and isinstance(parameter, DTensor):
@@ -45,7 +49,6 @@ PATCH = Patch(
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),
     found_by_feature=True,
-    hooks=(
-        Hook("xtuner.v1.model.base", "BaseModel.scale_and_reduce_grad", _scale_and_reduce_grad),
-    ),
+    probe=_probe,
+    hooks=(Hook(_MODULE, _METHOD, _scale_and_reduce_grad),),
 )

@@ -39,7 +39,12 @@ PATCH = Patch(
     affected=Releases("0.2.0", "1.0.1"),
     found_by_feature=True,
     hooks=tuple(
-        Hook("xtuner.v1.loss.moe_loss", f"{name}.__init__", functools.partial(_on_init, flag))
+        Hook(
+            "xtuner.v1.loss.moe_loss",
+            f"{name}.__init__",
+            functools.partial(_on_init, flag),
+            takes=("loss_cfg",),
+        )
         for name, flag in _FLAGS.items()
     ),
 )
