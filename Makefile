@@ -23,6 +23,7 @@ MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
 	guard-layouts@$(BASE) \
 	$(addprefix guard@,$(call stacks,bridge-1.6.5-) $(call stacks,mcore-)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
+	$(addprefix peft@,$(call stacks,peft-)) \
 	$(addprefix gemma4@,$(call stacks,transformers-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
 # megatron-core is meant for Python 3.12 from 0.17 on, so the newest stacks run on it too.
@@ -73,6 +74,9 @@ guard-layouts@%: $(VENV)/stacks/%
 
 cpu@%: $(VENV)/stacks/%
 	$(call pytest,$*) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py
+
+peft@%: $(VENV)/stacks/%
+	$(call pytest,$*) tests/patches/megatron_core/test_peft_megatron_lora.py
 
 gemma4@%: $(VENV)/stacks/%
 	$(call pytest,$*) tests/patches/gemma4

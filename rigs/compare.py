@@ -16,6 +16,9 @@ from mcore_gradfix.cpu import run_ranks
 
 from .worst import worst
 
+IDLE = 3.0
+"""Seconds after which ranks that all do nothing count as hung."""
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -41,7 +44,7 @@ def run_on_layout(
         first()
         return Trainer(job, layout, reference.weights).step()
 
-    return compare(run_ranks(work, layout.world_size), reference)
+    return compare(run_ranks(work, layout.world_size, idle=IDLE), reference)
 
 
 def compare(ranks: Sequence[Step], reference: Step) -> Comparison:

@@ -1,7 +1,7 @@
 """Megatron's real router under its real schedule, and the same losses written out in full."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -138,7 +138,10 @@ class Result:
 
 
 def run(
-    losses: Sequence[Loss], layout: Layout, patch: Mapping[str, Any] | None = None
+    losses: Sequence[Loss],
+    layout: Layout,
+    patch: Mapping[str, Any] | None = None,
+    trainer: type[Trainer] = Trainer,
 ) -> dict[Loss, Result]:
     """One step for each loss, on the same ranks. The status is as it stands after that step."""
 
@@ -148,7 +151,7 @@ def run(
         found = []
         for loss in losses:
             job = Job(loss._build, loss._token_losses, len(LENGTHS) // loss.micro_batch_size)
-            step = Trainer(job, layout, {"router.weight": WEIGHT}).step()
+            step = trainer(job, layout, {"router.weight": WEIGHT}).step()
             found.append((step, mcore_gradfix.status()))
         return found
 
@@ -156,7 +159,9 @@ def run(
     for loss, ranks in zip(
         losses, zip(*run_ranks(work, layout.world_size), strict=True), strict=True
     ):
-        expected, grads = loss.closed_form(layout.dp), [s.grads["router.weight"] for s, _ in ranks]
+        # With no count to weight them by, micro-batches weigh the same.
+        meant = replace(loss, per_token=loss.per_token and trainer is Trainer)
+        expected, grads = meant.closed_form(layout.dp), [s.grads["router.weight"] for s, _ in ranks]
         results[loss] = Result(
             worst(Difference.between(grad, expected) for grad in grads),
             worst(Difference.between(step.grad_norm, float(expected.norm())) for step, _ in ranks),

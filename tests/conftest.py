@@ -42,9 +42,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("device") != "cpu":
-        config.hook.pytest_deselected(items=[i for i in items if "device" not in i.fixturenames])
-        items[:] = [item for item in items if "device" in item.fixturenames]
+    stack, on_cpu = config.getoption("stack") or stacks.BASE, config.getoption("device") == "cpu"
+
+    def runs_here(item):
+        only_on = item.get_closest_marker("stack")
+        return (on_cpu or "device" in item.fixturenames) and (not only_on or stack in only_on.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
 
 
 def pytest_sessionfinish(session):

@@ -38,9 +38,8 @@ def _figures(case: Case, run: Callable[[Patches], Measured], patches: Patches) -
         raise
 
 
-def _load(suite: Suite, stack: str) -> Any:
-    layers = map(stacks.pinned_in, stack.split("+"))
-    stacks.require({package: version for pins in layers for package, version in pins.items()})
+def load(suite: Suite) -> Any:
+    """Import its frameworks, and then its cases."""
     python311.backfill()
     if suite.preload:
         cpu.preload(*suite.preload)
@@ -63,7 +62,9 @@ def main() -> None:
     arguments = parser.parse_args()
     suite, stack = SUITES[arguments.suite], arguments.stack
 
-    module, cases, growth = _load(suite, stack), {}, {}
+    layers = map(stacks.pinned_in, stack.split("+"))
+    stacks.require({package: version for pins in layers for package, version in pins.items()})
+    module, cases, growth = load(suite), {}, {}
     for case in suite.cases:
         run = getattr(module, case.name)
         cases[case.name] = off_and_on(case, run)

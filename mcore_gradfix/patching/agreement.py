@@ -6,12 +6,11 @@ torch's store, with its choices, and code of ours that needs collectives first h
 
 import contextlib
 import itertools
-import json
 import math
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +65,7 @@ def publish(choices: list[str]) -> None:
         if _entry.choices != choices:
             _entry.choices = None
             Store().write(_key(_rank()), {"choices": choices})
+            Store().try_out(f"{_key(_rank())}/trial")
             _entry.choices = choices
     except Exception as error:
         _entry.failure = str(error)
@@ -80,26 +80,38 @@ def withdraw() -> None:
 
 
 def _name(*parts: Any) -> str:
-    return f"{zlib.crc32(json.dumps(parts).encode()):08x}"
+    return f"{zlib.crc32(repr(parts).encode()):08x}"
 
 
 def roll_call(ranks: Sequence[int], occasion: str) -> Refusal | None:
     """Why these ranks must not use collectives, or `None` once all are here and set up alike."""
     if (choices := _entry.choices) is None:
-        return Refusal(_entry.failure)
-    name = _name([*ranks], occasion, choices)
+        return Refusal(_entry.failure, store_failed=True)
+    attendance = attend(ranks, occasion, choices)
+    while True:
+        try:
+            time.sleep(next(attendance))
+        except StopIteration as end:
+            refusal: Refusal | None = end.value
+            return refusal
+
+
+def attend(
+    ranks: Sequence[int], occasion: str, choices: list[str]
+) -> Generator[float, None, Refusal | None]:
+    """This rank's part in a roll call. It yields the seconds to sleep meanwhile."""
+    name = _name(ranks, occasion, choices)
 
     def difference(rank: int) -> str | None:
         entry = _read(rank)
         if (theirs := entry.get("choices")) is None:
-            return f"rank {rank} has not applied any patches to a Megatron model"
+            return f"rank {rank} has not applied any patches to a Megatron model, or cannot say so"
         if theirs != choices:
             return f"rank {rank} differs in {_apart(theirs, choices)}"
         return entry.get(name)
 
     call = RollCall(Store(), name, ranks, _rank(), difference, _WAIT_SECONDS, _PATIENCE_SECONDS)
-    for pause in call.pauses():
-        time.sleep(pause)
+    yield from call.pauses()
     if call.refusal and call.refusal.ranks_differ and _rank() == ranks[0]:
         with contextlib.suppress(StoreError):  # for those who come after the call is over
             Store().write(_key(ranks[0]), {"choices": choices, name: call.refusal.why})
@@ -111,11 +123,11 @@ def all_ask_for(ranks: Sequence[int], wanted: Any, has_it: Callable[[list[str]],
 
     Without a store to ask, they are taken to.
     """
-    name, start = _name([*ranks], "change", wanted), time.monotonic()
+    name, start = _name(ranks, "change", wanted), time.monotonic()
     call = RollCall(Store(), name, ranks, _rank(), lambda _: None, 0, _PATIENCE_SECONDS / 2)
     neighbour = ranks[(ranks.index(_rank()) + 1) % len(ranks)]
     try:
-        _read(neighbour)
+        Store().try_out(f"{_key(_rank())}/trial")
         with contextlib.closing(call.pauses()) as pauses:
             for pause in pauses:
                 time.sleep(pause)

@@ -110,7 +110,8 @@ def parameter_names(function: Any) -> list[str]:
 
 def signature_of(function: Any, name: str | None = None) -> inspect.Signature:
     own = inspect.signature(function)
-    if "__signature__" in getattr(function, "__dict__", ()) or inspect.ismethod(function):
+    is_class_method = isinstance(getattr(function, "__self__", None), type)
+    if is_class_method or "__signature__" in getattr(function, "__dict__", ()):
         return own
     hides_names = any(each.kind is each.VAR_POSITIONAL for each in own.parameters.values())
     return inspect.signature(definition(function, name) or function) if hides_names else own

@@ -51,6 +51,12 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         return int(self._request("add", key, amount))
 
+    def try_out(self, key: str) -> None:
+        """So that every rank learns by itself of a request that this store lacks."""
+        self.add(key, 0)
+        self.read(key)
+        self.discard(key)
+
     def discard(self, *keys: str) -> None:
         with contextlib.suppress(StoreError):
             for key in keys:

@@ -5,6 +5,7 @@ two chunks, so the last `k` tokens of each get the positions of a distant chunk.
 a table that its own roll turns into this rank's part of the whole table, rolled.
 """
 
+import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -12,22 +13,47 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
+    Trial,
     Unsupported,
     arguments,
     call_with,
-    mentions,
+    defined,
     target,
 )
+from mcore_gradfix.patching.trial import Blank
 
 from . import _zigzag
 
-_MODULE, _FORWARD = "mcore_bridge.model.modules.mtp_layer", "MultiTokenPredictionLayer.forward"
+_MODULE, _CLASS = "mcore_bridge.model.modules.mtp_layer", "MultiTokenPredictionLayer"
+_FORWARD = f"{_CLASS}.forward"
 _TABLE = "rotary_pos_emb"
 
 
-def _probe() -> None:
-    if not mentions(target(_MODULE, _FORWARD), "roll", _TABLE):
-        raise Unsupported(f"{_FORWARD} is not known to roll the rotary table by itself")
+def _not_needed() -> None:
+    """A fix needs other ranks, which a trial lacks, so anything but the fault is unknown."""
+    if _table_that_depth_one_gets(defined(_MODULE, _FORWARD)) != [1, 2, 3, 0]:
+        raise Unsupported(f"{_FORWARD} is not known to roll the rotary table within each rank")
+
+
+@functools.cache
+def _table_that_depth_one_gets(forward: Any) -> list[int]:
+    import torch
+
+    tables = []
+    with Trial(_FORWARD) as trial:
+        config = Blank(context_parallel_size=2, position_embedding_type="mrope")
+        layer = trial.instance(
+            target(_MODULE, _CLASS),
+            config=config,
+            layer_number=1,
+            transformer_layer=Blank(self_attention=Blank(config=config)),
+            _get_embeddings=lambda **_: [None] * 4,
+            _get_inner_layer_kwargs=lambda *_: {},
+            _proj_and_transformer_layer=lambda **given: tables.append(given[_TABLE]),
+        )
+        trial.copy(forward)(layer, None, None, None, None, **{_TABLE: torch.arange(4)})
+        (table,) = tables
+        return [*table.tolist()]
 
 
 def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +91,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    probe=_probe,
+    not_needed=_not_needed,
     hooks=(Hook(_MODULE, _FORWARD, _forward, takes=(_TABLE, "packed_seq_params", "layer_number")),),
 )

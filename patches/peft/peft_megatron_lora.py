@@ -111,9 +111,9 @@ PATCH = Patch(
     name="peft_megatron_lora",
     fault="PEFT's Megatron LoRA crashes, and behind that never sums its replicated factor",
     trigger="LoraConfig(megatron_config=...) on native parallel linears, without mcore-bridge",
-    upstream=(),
+    upstream=("https://github.com/huggingface/peft/issues/2621",),
     package="peft",
-    affected=Releases("0.20.0", "0.20.0"),
+    affected=Releases("0.18.1", "0.22.0"),
     not_needed=_not_needed,
     hooks=(
         Hook(

@@ -1,7 +1,6 @@
 """No rank enters a collective of ours alone, and none is blamed for being slow."""
 
 import time
-from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -19,7 +18,17 @@ from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.patching import agreement
 
-from .toy import FAULTY, SOUND, TP2, Model, Toy, Weight, agreed, guard, partial, rank
+from .toy import (
+    SOUND,
+    TP2,
+    Model,
+    Toy,
+    Weight,
+    agreed,
+    guard,
+    partial,
+    rank,
+)
 
 WAIT = 0.2
 
@@ -117,17 +126,38 @@ def test_a_slow_rank_is_awaited():
     assert agreed(work) == GuardReport(steps=(1, 2, 3))
 
 
-def test_a_rank_that_never_comes_is_awaited_no_longer_than_torch_would():
+def test_a_rank_that_is_too_slow_costs_a_step_and_is_not_blamed(monkeypatch):
+    monkeypatch.setattr(agreement, "_PATIENCE_SECONDS", 2 * WAIT)
+
     def work():
-        guard()
-        toy = Toy({"left": SOUND["left"]})
-        dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=1))
-        if rank() == 0:
-            toy.backward()
+        guard("raise", strict=True)
+        toy = Toy(SOUND)
+        toy.train()
+        if rank() == 1:
+            fall_behind()
+        toy.train()
+        agreement._PATIENCE_SECONDS = 20
+        toy.train()
         return mcore_gradfix.guard_report()
 
-    (finding,) = run_ranks(work, 2, timeout=60)[0].findings
-    assert finding.evidence.startswith("only 1 of 2 ranks reached this step within 1 s")
+    assert agreed(work) == GuardReport(steps=(1, 3))
+
+
+def test_a_rank_that_starts_its_guard_anew_alone_leaves_none_waiting():
+    def work():
+        guard("raise")
+        toy = Toy(SOUND)
+        toy.train(3)
+        agreement._PATIENCE_SECONDS = WAIT
+        if rank() == 1:
+            guard("raise")
+        toy.train(3)
+        return mcore_gradfix.guard_report()
+
+    stayed, restarted = run_ranks(work, 2, timeout=60)
+    assert stayed == GuardReport(steps=(1, 2, 3))
+    assert (restarted.steps, restarted.findings) == ((), ())
+    assert "not all of 2 ranks came" in restarted.unjudged[0].why
 
 
 def test_ranks_outside_the_model_are_neither_awaited_nor_blamed():
@@ -135,13 +165,29 @@ def test_ranks_outside_the_model_are_neither_awaited_nor_blamed():
         groups = groups_of_two_models()
         if rank() >= 2:
             return None
-        guard("raise")
-        reducer(FAULTY, groups)()
+        guard("raise", strict=True)
+        reducer(SOUND, groups)()
         return mcore_gradfix.guard_report()
 
-    report = run_ranks(work, 4, timeout=60)[0]
-    assert report.findings == ()
-    assert "it spans a part of the job" in report.unjudged[0].why
+    assert run_ranks(work, 4, timeout=60)[0].steps == (1,)
+
+
+def test_a_model_on_part_of_a_job_survives_a_lone_revert_just_before_its_first_step():
+    def work():
+        groups = groups_of_two_models()
+        guard("raise")
+        reduce = reducer(SOUND, groups)
+        dist.barrier()
+        if rank() == 1:
+            fall_behind()
+            mcore_gradfix.revert()
+        reduce()
+        return mcore_gradfix.guard_report()
+
+    deserted, _, *others = run_ranks(work, 4, timeout=60)
+    assert (deserted.steps, deserted.findings) == ((), ())
+    assert "rank 1 has not applied any" in deserted.unjudged[0].why
+    assert [each.steps for each in others] == [(1,)] * 2
 
 
 def test_each_of_two_models_counts_its_own_ranks():

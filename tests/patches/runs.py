@@ -35,14 +35,14 @@ class Run:
         )
 
 
-def run_with(job, layout, take_step):
+def run_with(job, layout, take_step, idle=None):
     """`take_step(build_trainer)` decides when the trainer is built and when `apply()` comes."""
     reference = one_rank(job)
 
     def work():
         return take_step(lambda: Trainer(job, layout, reference.weights)), mcore_gradfix.status()
 
-    steps, statuses = zip(*run_ranks(work, layout.world_size), strict=True)
+    steps, statuses = zip(*run_ranks(work, layout.world_size, idle=idle), strict=True)
     return Run(steps, statuses[0], compare(steps, reference))
 
 

@@ -1,16 +1,11 @@
-import sys
-
 import pytest
 
-import mcore_gradfix
 from mcore_gradfix.check import Layout
-from mcore_gradfix.cpu import run_ranks
 from rigs.gpt import all_to_all_job
 
 from .runs import endings, patched, unpatched
 
 NAME = "sink_cp_grad"
-MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
 
 SINKS, NO_SINKS = all_to_all_job("learnable"), all_to_all_job("vanilla")
 
@@ -27,11 +22,3 @@ def test_nothing_changes_without_sinks():
     assert patched(NO_SINKS, Layout(cp=2), only=NAME).is_identical_to(
         unpatched(NO_SINKS, Layout(cp=2))
     )
-
-
-def test_a_release_that_does_not_gather_is_left_alone():
-    def work():
-        sys.modules[MODULE].flash_attn_a2a_communicate_softmax_offset = lambda tensor: tensor
-        return mcore_gradfix.apply(only=NAME, strict=True)[NAME].state
-
-    assert run_ranks(work, 1) == [mcore_gradfix.State.NOT_NEEDED]

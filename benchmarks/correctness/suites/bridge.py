@@ -32,7 +32,10 @@ def _for_every_tp(model_type: str) -> Any:
 _QWEN4 = language_model_job(_for_every_tp("qwen4_exp"))
 _QWEN4_LORA = language_model_job(_for_every_tp("qwen4_exp"), lora=True)
 _QWEN3_5 = language_model_job(_for_every_tp("qwen3_5"))
-# On the NPU branch, NVIDIA's linears with a fused norm cannot take an adapter. These have none.
+_ALL_LORA = language_model_job(tiny_config("qwen3"), lora=True)
+_TIED_LORA = language_model_job(
+    tiny_config("qwen3", tie_word_embeddings=True), lora=True, modules_to_save=["word_embeddings"]
+)
 _ROW_LORA = language_model_job(tiny_config("qwen3"), lora=["linear_proj", "linear_fc2"])
 _COLUMN_LORA = language_model_job(tiny_config("deepseek_v3"), lora=["shared_experts.linear_fc1"])
 _QWEN3_MTP = language_model_job(tiny_config("qwen3"), mtp_num_layers=2)
@@ -66,6 +69,14 @@ def lora_npu_widths(patches: Patches) -> Measured:
 
 def lora_npu_widths_column(patches: Patches) -> Measured:
     return _on_npu_branch(_COLUMN_LORA, patches)
+
+
+def lora_npu_fused_norm(patches: Patches) -> Measured:
+    return _on_npu_branch(_ALL_LORA, patches)
+
+
+def tied_embedding_stages(patches: Patches) -> Measured:
+    return on_layout(_TIED_LORA, Layout(pp=2), patches)
 
 
 def qsa_packed_blocks(patches: Patches) -> Measured:

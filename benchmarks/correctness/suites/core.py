@@ -13,6 +13,7 @@ from rigs import dsa, gpt, routers
 from rigs.mtp import gpt_mtp_job
 from rigs.quadratic import Setup, Shard
 from rigs.routers import Loss
+from rigs.uncounted import TrainerWithoutCount
 from rigs.worst import worst
 
 from ..catalogue import TP_SIZES
@@ -75,8 +76,10 @@ def dsa_indexer(patches: Patches) -> Measured:
     return against(expected, [step.grads for step in steps], [step.grad_norm for step in steps])
 
 
-def _router(loss: Loss, layout: Layout, patches: Patches) -> Measured:
-    found = routers.run([loss], layout, patches)[loss]
+def _router(
+    loss: Loss, layout: Layout, patches: Patches, trainer: type[Trainer] = Trainer
+) -> Measured:
+    found = routers.run([loss], layout, patches, trainer)[loss]
     return Measured({"router.weight": found.difference}, found.grad_norm)
 
 
@@ -98,6 +101,10 @@ def moe_z_loss_tokens_padded(patches: Patches) -> Measured:
 
 def moe_global_aux_loss_dp(patches: Patches) -> Measured:
     return _router(Loss("global_aux_loss"), Layout(dp=2), patches)
+
+
+def aux_loss_without_count(patches: Patches) -> Measured:
+    return _router(Loss("aux_loss"), _SP2, patches, TrainerWithoutCount)
 
 
 def _quadratic(setup: Setup, step: Callable[[Setup], list[Shard]], patches: Patches) -> Measured:

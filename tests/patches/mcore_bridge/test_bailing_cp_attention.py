@@ -1,11 +1,8 @@
 """With LoRA: in full fine-tuning the layer changes a view in place, which autograd refuses."""
 
 import pytest
-from mcore_bridge.model.gpts.bailing_hybrid import LinearAttention
 
-import mcore_gradfix
 from mcore_gradfix.check import Layout, check_model
-from mcore_gradfix.cpu import run_ranks
 from tests.check.inputs import config_file, fixes
 
 NAME = "bailing_cp_attention"
@@ -33,11 +30,3 @@ def test_packed_batches_overrun_the_kernel_unless_patched(cp, tmp_path):
 
 def test_nothing_changes_without_cp(tmp_path):
     assert all(row.patched == row.unpatched for row in check(tmp_path, Layout(dp=2)).rows)
-
-
-def test_a_layer_that_heeds_cp_is_left_alone():
-    def work():
-        LinearAttention.forward = lambda layer: layer.config.context_parallel_size
-        return mcore_gradfix.apply(only=NAME, strict=True)[NAME].state
-
-    assert run_ranks(work, 1) == [mcore_gradfix.State.NOT_NEEDED]

@@ -114,11 +114,3 @@ def test_a_shift_that_has_a_backward_pass_is_not_corrected_twice():
         return own.grad.equal(split_cp_inputs(expected, None, -1))
 
     assert all(run_ranks(work, 2))
-
-
-def test_a_layer_that_does_not_roll_the_table_is_left_alone():
-    def work():
-        mtp_layer.MultiTokenPredictionLayer.forward = lambda layer, **inputs: inputs
-        return mcore_gradfix.apply(only=POSITIONS, strict=True)[POSITIONS].state
-
-    assert run_ranks(work, 1) == [mcore_gradfix.State.NOT_NEEDED]

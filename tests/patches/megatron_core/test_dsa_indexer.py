@@ -1,8 +1,10 @@
 """Megatron's real sparse attention under its schedule, against one call on the whole batch."""
 
 import functools
+from unittest import mock
 
 import pytest
+from megatron.core.transformer.experimental_attention_variant import dsa
 
 import mcore_gradfix
 from mcore_gradfix.check.difference import Difference
@@ -10,6 +12,7 @@ from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
 from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call
+from rigs.stacks import BASE
 from tests.support import older_than
 
 
@@ -37,3 +40,48 @@ def test_the_indexers_gradient(layout, per_token, factor):
             for name, grad in expected.items():
                 assert grad.any()
                 assert not Difference.between(grads[name], scale * grad).is_off, (patched, name)
+
+
+def test_it_is_active_on_every_release_since_adapters_need_it_on_all():
+    assert run_ranks(lambda: mcore_gradfix.apply()["dsa_indexer"].state, 1) == ["active"]
+
+
+@pytest.mark.stack(BASE)
+def test_a_packed_batch_of_mindspeed_is_weighted_by_its_tokens_and_not_its_heads_too():
+    """There the query, and the output that the loss hangs on, are `[tokens, heads, width]`."""
+    ((weights, expected),) = run_ranks(in_one_call, 1)
+    forward = dsa.DSAttention.forward
+
+    def packed_forward(layer, query, *args, **kwargs):
+        apply = dsa.DSAIndexerLossAutoScaler.apply
+
+        def attach_packed(output, loss):
+            return apply(output.view(query.shape), loss).view(output.shape)
+
+        with mock.patch.object(dsa.DSAIndexerLossAutoScaler, "apply", attach_packed):
+            return forward(layer, query.unflatten(0, (LENGTH, -1)), *args, **kwargs)
+
+    def work():
+        dsa.DSAttention.forward = packed_forward
+        mcore_gradfix.apply(strict=True)
+        trainer = Trainer(dsa_job(per_token=True), Layout(), weights)
+        layer = trainer.model.attention
+        vars(trainer.model)["attention"] = lambda q, *a, **k: layer(q.flatten(0, 1), *a, **k)
+        return trainer.step().grads
+
+    (grads,) = run_ranks(work, 1)
+    assert not any(Difference.between(grads[name], grad).is_off for name, grad in expected.items())
+
+
+def test_a_schedule_that_never_sets_the_scale_is_unsupported():
+    """As MindSpeed's DualPipeV and forward-backward overlap, which call the loss by themselves."""
+    ((weights, _),) = run_ranks(in_one_call, 1)
+
+    def work():
+        mcore_gradfix.apply()
+        Trainer(dsa_job(per_token=False), Layout(), weights).ddp(slice(2)).sum().backward()
+        return mcore_gradfix.status()["dsa_indexer"]
+
+    (found,) = run_ranks(work, 1)
+    assert found.state == "unsupported"
+    assert "DualPipeV" in found.warnings[0]

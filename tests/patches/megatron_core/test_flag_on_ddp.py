@@ -284,3 +284,40 @@ def test_revert_restores_megatrons_own_functions():
         return Setup().wrap(Setup().ddp_config()).ddp_config.average_in_collective
 
     assert run_ranks(work, 1) == [False]
+
+
+@pytest.mark.parametrize(
+    ("capability", "variable", "hip", "is_left"),
+    [
+        ((9, 0), None, None, True),
+        ((10, 0), "1", None, True),
+        ((9, 0), "0", None, False),
+        ((8, 0), None, None, False),
+        ((9, 4), None, "6.4", False),
+    ],
+    ids=["Hopper", "Blackwell", "NVLS off", "Ampere", "AMD"],
+)
+def test_the_default_does_not_give_up_nvls(capability, variable, hip, is_left, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setenv("NCCL_NVLS_ENABLE", variable or "")
+    assert ("NVLS" in (_ddp.why_group_is_a_risk("nccl", 8, False) or "")) == is_left
+
+
+@pytest.mark.parametrize(
+    ("world", "in_fp32", "options", "flag"),
+    [
+        (3, False, {}, False),
+        (2, False, {}, True),
+        (3, True, {}, True),
+        (3, False, {FLAG: True}, True),
+    ],
+    ids=["1/3 in bf16", "1/2 in bf16", "1/3 in fp32", "asked for"],
+)
+def test_the_default_does_not_round_the_mean_in_bf16(world, in_fp32, options, flag):
+    setup = Setup(world, model={"bf16": True, "params_dtype": torch.bfloat16})
+    outcome = setup.run({"strict": True, **options}, grad_reduce_in_fp32=in_fp32)
+    assert outcome.flag == flag
+    assert (
+        any("rounds 1/3, which is then 0.195% off" in note for note in outcome.status.notes) != flag
+    )

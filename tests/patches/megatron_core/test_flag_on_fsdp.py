@@ -1,10 +1,13 @@
 """`average_in_collective` on Megatron-FSDP, where True can be silently wrong."""
 
 import pytest
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as buffers
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
 from rigs.quadratic import FLAG, Outcome, Setup
+from rigs.stacks import BASE
+from tests.patches.backports import rewritten
 from tests.support import older_than
 
 TRUE = {FLAG: True}
@@ -84,3 +87,32 @@ def test_apply_after_a_wrong_model_was_built_says_that_it_came_too_late():
 
     with pytest.raises(RankError, match=r"came too late .* its gradients are wrong"):
         run_ranks(work, 4)
+
+
+@pytest.fixture
+def scaling_in_the_caller(monkeypatch):
+    """As under MindSpeed 0.16: the reduction scales the new gradient, whatever its helper did."""
+    pipeline, name = buffers.GradReducePipeline, "_bucket_group_gradient_reduce"
+    line = 'if ddp_config.data_parallel_sharding_strategy == "no_shard":'
+    scaled = rewritten(getattr(pipeline, name), {line: f"bucket.data.mul_(scaling_factor)\n{line}"})
+    monkeypatch.setattr(pipeline, name, scaled)
+
+
+@pytest.mark.stack(BASE)
+def test_a_true_is_honoured_where_the_caller_scales(scaling_in_the_caller):
+    assert_left_alone(EXPERTS.run({"strict": True}, **TRUE), EXPERTS.run(**TRUE))
+
+
+@pytest.mark.stack(BASE)
+def test_a_false_that_both_the_caller_and_its_helper_scale_is_unsupported(scaling_in_the_caller):
+    outcome = EXPERTS.run({})
+    assert (outcome.is_right, outcome.status.state) == (False, "unsupported")
+
+
+@pytest.mark.stack(BASE)
+def test_a_true_is_kept_and_warned_about_where_the_reduction_is_unknown(monkeypatch):
+    reduce = rewritten(buffers.GradReducePipeline._bucket_group_gradient_reduce, {})
+    reduce.__module__ = "another_library"
+    monkeypatch.setattr(buffers.GradReducePipeline, "_bucket_group_gradient_reduce", reduce)
+    outcome = EXPERTS.run({}, **TRUE)
+    assert (outcome.flag, outcome.status.state) == (True, "unsupported")

@@ -10,6 +10,7 @@ from mcore_gradfix.sync import Sync, set_sync
 from rigs.compare import compare
 from rigs.gpt import gpt_job, native_mlp, with_peft_lora
 from tests.patches.runs import endings
+from tests.support import older_than
 
 JOB = gpt_job(native_mlp, with_peft_lora)
 
@@ -23,7 +24,8 @@ def step(layout, weights, untag=False):
 
 
 def test_unpatched_it_crashes():
-    with pytest.raises(RankError, match="KeyError: 'fan_in_fan_out'"):
+    crash = "lora_bias|tuple" if older_than("peft", "0.19") else "KeyError: 'fan_in_fan_out'"
+    with pytest.raises(RankError, match=crash):
         run_ranks(lambda: Trainer(JOB, Layout(), None).step(), 1)
 
 

@@ -52,7 +52,7 @@ def build(patterns, hsdp):
 def gradients(world, patched, patterns=PATTERNS, hsdp=None):
     def work():
         if patched:
-            mcore_gradfix.apply(strict=True)
+            mcore_gradfix.apply(**{"strict": True} if patched is True else patched)
         model, mine = build(patterns, hsdp), SEQUENCES.chunk(world)[dist.get_rank()]
         for tokens in mine:
             logits = model(SequenceContext.from_input_ids((tokens[:, :-1],), device="cpu"))[

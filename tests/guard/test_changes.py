@@ -1,0 +1,106 @@
+"""`apply()` and `revert()` in a running job, with a patch that has a collective of its own."""
+
+import time
+
+import pytest
+
+import mcore_gradfix
+from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.patching import agreement
+from rigs.gpt import gated_delta_net_job
+from rigs.stacks import BASE
+from tests.patches.runs import one_rank
+
+from .toy import SOUND, Toy, Weight, partial, rank
+
+NAME, JOB, TP2 = "gdn_out_norm_sum", gated_delta_net_job(), Layout(2)
+WAIT = 0.5
+
+
+def train(before, steps, wait=WAIT):
+    """`steps` are what to call before each. Gives, for each rank and step, the patch's state."""
+    weights = one_rank(JOB).weights
+
+    def work():
+        before()
+        trainer, states = Trainer(JOB, TP2, weights), []
+        agreement._WAIT_SECONDS, agreement._PATIENCE_SECONDS = 2 * wait, 2 * wait
+        for change in steps:
+            change()
+            states.append(str(mcore_gradfix.status()[NAME].state))
+            trainer.step()
+        return states
+
+    return run_ranks(work, 2, timeout=60)
+
+
+def nothing():
+    pass
+
+
+def on_rank_1(change):
+    return lambda: rank() == 1 and change()
+
+
+def skip_it():
+    mcore_gradfix.apply(skip=NAME)
+
+
+pytestmark = pytest.mark.stack(BASE)  # the patch is not needed on every stack
+
+
+@pytest.mark.parametrize("change", [mcore_gradfix.revert, skip_it], ids=["revert", "skip"])
+@pytest.mark.parametrize("step", [0, 1], ids=["before the first step", "mid-run"])
+def test_a_rank_that_drops_a_patch_alone_keeps_it(change, step, capfd):
+    steps = [nothing] * step + [on_rank_1(change), nothing]
+    assert train(mcore_gradfix.apply, steps) == [["active"] * len(steps)] * 2
+    assert "was dropped, since ranks with different patches" in capfd.readouterr().err
+
+
+def test_that_holds_for_a_patch_that_only_has_hooks():
+    steps = [nothing, on_rank_1(mcore_gradfix.revert), nothing]
+    assert train(lambda: mcore_gradfix.apply(only=NAME), steps) == [["active"] * 3] * 2
+
+
+def test_a_rank_that_applies_alone_stays_unpatched(capfd):
+    assert train(nothing, [nothing, on_rank_1(mcore_gradfix.apply), nothing]) == [["off"] * 3] * 2
+    assert "apply() was dropped" in capfd.readouterr().err
+
+
+def test_a_change_on_every_rank_holds_at_once(capfd):
+    steps = [nothing, mcore_gradfix.apply, mcore_gradfix.revert, mcore_gradfix.apply]
+    assert train(nothing, steps, wait=10) == [["off", "active", "off", "active"]] * 2
+    assert "WARNING" not in capfd.readouterr().err
+
+
+def test_a_change_that_one_rank_makes_late_holds_from_the_step_after():
+    def late():
+        time.sleep(3 * WAIT * rank())
+        mcore_gradfix.apply()
+        agreement._PATIENCE_SECONDS = 20
+
+    assert train(nothing, [nothing, late, nothing]) == [["off", "off", "active"]] * 2
+
+
+def test_a_rank_that_catches_up_with_its_peers_is_not_put_off():
+    def on_rank_0():
+        return rank() == 0 and mcore_gradfix.apply()
+
+    assert train(on_rank_0, [on_rank_1(mcore_gradfix.apply)], wait=2.5) == [["active"]] * 2
+
+
+def test_a_rank_that_drops_its_sync_rules_alone_keeps_them():
+    def work():
+        mcore_gradfix.apply(only=[], sync={"unreduced.weight": "sum"})
+        toy = Toy({**SOUND, "unreduced": Weight(partial)})
+        toy.train()
+        agreement._PATIENCE_SECONDS = WAIT
+        if rank() == 1:
+            mcore_gradfix.apply(only=[])
+        toy.train(2)
+        return toy.model["unreduced"].detach()
+
+    first, second = run_ranks(work, 2, timeout=60)
+    assert first.equal(second)
