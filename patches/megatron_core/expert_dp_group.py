@@ -95,12 +95,7 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
     hooks=(
-        Hook(
-            "megatron.core.transformer.moe.moe_layer",
-            "MoELayer.__init__",
-            _on_layer_init,
-            takes=("config",),
-        ),
+        Hook("megatron.core.transformer.moe.moe_layer", "MoELayer.__init__", _on_layer_init),
         Hook(_CHECKPOINTING, "load", _on_load, optional=True, takes=_LOADED),
         Hook(
             _OPTIMIZER,
