@@ -35,7 +35,9 @@ class LossForm:
         if self.has_count is None and self.last_stage is not None:
             import torch
 
-            torch.cuda.synchronize()  # the gradient has now arrived, so the answer was written
+            # Once the gradient has arrived, the answer was written. Not the whole device, whose
+            # other streams may hold a transfer that waits for this pass.
+            torch.cuda.current_stream().synchronize()
             self.has_count = True
             try:
                 self.has_count = Store().read(self._key) is not False
