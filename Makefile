@@ -28,6 +28,8 @@ MATRIX := $(filter-out $(QUICK) bridge@$(BASE), \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)))
 # megatron-core is meant for Python 3.12 from 0.17 on, so the newest stacks run on it too.
 ON_3_12 := all@$(BASE) bridge@bridge-1.6.5-mcore-0.19.2 core@mcore-0.21.0 deepspeed@deepspeed-0.20.3
+# Which cases of the layout matrix run on stacks other than the first, by marker. Empty means all.
+LAYOUTS ?=
 BENCHMARKS := correctness training cost peers sweep
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 # Made first, or make would put off each suite that waits for its stack and lose the order.
@@ -58,7 +60,7 @@ bridge@%: $(VENV)/stacks/%
 		tests/cpu/test_against_transformers.py
 
 layouts@%: $(VENV)/stacks/%
-	$(call pytest,$*) tests/matrix
+	$(call pytest,$*) tests/matrix $(if $(filter-out $(BASE),$*),-m '$(LAYOUTS)')
 
 swift@%: $(VENV)/stacks/%
 	$(call pytest,$*) tests/ms_swift

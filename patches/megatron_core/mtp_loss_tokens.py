@@ -33,6 +33,7 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
     import torch
     from megatron.core import parallel_state
 
+    losses: Any
     (reference, losses), _latest = _latest or (lambda: None, None), None
     model = reference()
     group = getattr(model, "cp_group", None)

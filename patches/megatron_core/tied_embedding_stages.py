@@ -49,6 +49,7 @@ def _copies_that_join_the_sum(reduction: Any) -> list[str]:
     import torch
 
     joined: list[str] = []
+    name = ""
     collectives = {
         "get_rank": lambda *_: 0,
         "get_process_group_ranks": lambda _: [0, 1],

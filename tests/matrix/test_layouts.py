@@ -44,9 +44,9 @@ def cases():
                 Layout(tp, True, ep, dp=max(1, ep * etp // tp), etp=etp) for ep, etp in sizes
             ]
         for layout in layouts:
-            yield pytest.param(
-                model, lora, layout, id=f"{model}, {'LoRA' if lora else 'full'}, {layout}"
-            )
+            name = f"{model}, {'LoRA' if lora else 'full'}, {layout}"
+            marks = [pytest.mark.tp4] if tp == 4 else []
+            yield pytest.param(model, lora, layout, id=name, marks=marks)
 
 
 @functools.cache
