@@ -25,8 +25,6 @@ class Formula:
 
 def formula_of(node: Any) -> Formula | None:
     """`None` if the graph has any other shape."""
-    import torch
-
     found = Formula()
     while node is not None and node.name() in ("MulBackward0", "DivBackward0"):
         (left, _), (right, _) = node.next_functions
@@ -34,13 +32,8 @@ def formula_of(node: Any) -> Formula | None:
         if right is not None and (left is not None or divides):
             return None
         operand, node = (node._saved_other, left) if right is None else (node._saved_self, right)
-        # Autograd keeps a Python number as it is, or as a float64 tensor on the host.
-        if not isinstance(operand, torch.Tensor) or (
-            operand.dtype,
-            operand.dim(),
-            operand.is_cpu,
-        ) == (torch.float64, 0, True):
-            found.constant *= float(operand) ** (-1 if divides else 1)
+        if (number := _python_number(operand)) is not None:
+            found.constant *= number ** (-1 if divides else 1)
         elif operand.dim():
             found.mask, found.losses = operand, node
             return None if divides else found
@@ -51,6 +44,17 @@ def formula_of(node: Any) -> Formula | None:
         else:
             found.ratio = operand
     return None
+
+
+def _python_number(operand: Any) -> float | None:
+    """Autograd keeps one as it is, or as a float64 tensor on the host."""
+    import torch
+
+    if not isinstance(operand, torch.Tensor):
+        return float(operand)
+    if (operand.dtype, operand.dim(), operand.is_cpu) != (torch.float64, 0, True):
+        return None
+    return float(operand.tolist())  # `item` fails on such a tensor under a dispatch mode
 
 
 def summed_over(group: Any, *counts: Any) -> Any:

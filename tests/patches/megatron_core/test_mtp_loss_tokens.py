@@ -1,12 +1,13 @@
 import pytest
 import torch
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
+from torch.utils.flop_counter import FlopCounterMode
 
 import mcore_gradfix
 from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
 from rigs.mtp import gpt_mtp_job
-from tests.patches.runs import patched, unpatched
+from tests.patches.runs import patched, run_with, unpatched
 from tests.support import older_than
 
 NAME = "mtp_loss_tokens"
@@ -30,6 +31,16 @@ def test_without_cp_nothing_changes():
     after = patched(JOBS[False], Layout(dp=2), only=NAME)
     assert not after.wrong
     assert after.is_identical_to(unpatched(JOBS[False], Layout(dp=2)))
+
+
+def test_it_works_under_a_dispatch_mode_such_as_a_flop_counter():
+    def take_step(build):
+        mcore_gradfix.apply(strict=True)
+        trainer = build()
+        with FlopCounterMode(display=False):
+            return trainer.step()
+
+    assert not run_with(JOBS[False], Layout(cp=2), take_step).wrong
 
 
 def test_an_unknown_copy_of_the_loss_is_warned_about():
