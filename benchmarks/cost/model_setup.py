@@ -37,14 +37,15 @@ class HookClock:
 
         return counted
 
-    def wrapping(self, hook: Hook, context: Context) -> Wrapping:
+    def wrapping(self, hook: Hook, context: Context, acts: Any) -> Wrapping:
         # Hooks remember what they learn about a wrapped function, so it must stay the same one.
         uncounted = functools.cache(functools.partial(self._counting, sign=-1))
 
         def wrapper(context: Context, wrapped: Any, /, *args: Any, **kwargs: Any) -> Any:
             return hook.wrapper(context, uncounted(wrapped), *args, **kwargs)
 
-        return Wrapping(dataclasses.replace(hook, wrapper=self._counting(wrapper, 1)), context)
+        counted = dataclasses.replace(hook, wrapper=self._counting(wrapper, 1))
+        return Wrapping(counted, context, self._counting(acts, 1))
 
 
 def measure(layers: int) -> dict[str, float]:

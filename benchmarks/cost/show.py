@@ -33,11 +33,12 @@ REASONS = {
         True,
         "`moe_aux_loss_tokens` sums the unpadded tokens, in each router",
     ),
-    ("allreduce SUM", "mtp_loss_tokens._summed_over"): (
+    ("allreduce SUM", "_mtp.summed_over"): (
         True,
         "`mtp_loss_tokens` sums the token counts over CP",
     ),
-    ("allgather", "megatron_utils.reconstruct_tensor_cp"): (
+    # Megatron gathers through a deprecated function of torch, whose decorator counts as the caller.
+    ("allgather", "typing_extensions.wrapper"): (
         False,
         "`mtp_cp_positions` fetches the rotary positions that the other CP rank holds",
     ),
