@@ -54,7 +54,8 @@ def _python_number(operand: Any) -> float | None:
         return float(operand)
     if (operand.dtype, operand.dim(), operand.is_cpu) != (torch.float64, 0, True):
         return None
-    return float(operand.tolist())  # `item` fails on such a tensor under a dispatch mode
+    number: Any = operand.tolist()  # `item` fails on such a tensor under a dispatch mode
+    return float(number)
 
 
 def summed_over(group: Any, *counts: Any) -> Any:
