@@ -36,7 +36,7 @@ TO_THE_HOST = {
 def blocks(func, args, kwargs):
     """Whether this call would make the host wait on a GPU."""
     name = getattr(func, "__name__", "")
-    if name == "__float__" and args[0].dtype is torch.float64:
+    if name == "tolist" and (args[0].dtype, args[0].dim()) == (torch.float64, 0):
         return False  # a Python number, which autograd keeps on the host
     keys = args[1] if name == "__getitem__" else ()
     slices = [k for k in (keys if isinstance(keys, tuple | list) else [keys]) if type(k) is slice]
