@@ -17,7 +17,8 @@ from .options import RunOptions
 T = TypeVar("T")
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?:    .*\n)*', re.M)
-_PASSES_ON = re.compile(r"/torch/|mcore_gradfix/cpu/device\.py")  # so the fault is their caller's
+# Frames that hand a call on as it came, so that the fault is their caller's.
+_PASSES_ON = re.compile(r"/torch/|mcore_gradfix/cpu/device\.py|wrapped.*\*args, \*\*kwargs\)")
 _OURS = f"{CheckError.__module__}.{CheckError.__name__}: "
 _MAX_CAUSE = 400
 _IDLE_SECONDS = 8.0
@@ -78,7 +79,7 @@ def _cause(failure: str) -> str:
     cause = " ".join(failure[frames[-1].end() :].split())
     if cause.startswith(_OURS):
         return cause
-    frame = [frames[0], *(each for each in frames if not _PASSES_ON.search(each["file"]))][-1]
+    frame = [frames[0], *(each for each in frames if not _PASSES_ON.search(each[0]))][-1]
     place = "/".join(frame["file"].split(os.sep)[-3:])
     return f"{cause[:_MAX_CAUSE]} ({place}:{frame['line']})"
 

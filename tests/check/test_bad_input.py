@@ -84,6 +84,12 @@ def test_a_model_that_cannot_run(model_type, changes, flags, cause, tmp_path, ca
     assert_refused(capfd, cause, path, *flags.split())
 
 
+def test_a_patch_that_only_passed_a_call_on_is_not_blamed(tmp_path, capfd):
+    """mcore-bridge calls megatron-core 0.16's sparse attention with too few arguments."""
+    path = config_file(tmp_path, "deepseek_v32")
+    assert_refused(capfd, "'x' and 'qr' (core/transformer/attention.py:", path, "--dp", 2)
+
+
 def test_json_says_why_nothing_was_judged(tmp_path, capfd):
     code, output, _ = run_check(capfd, tmp_path, "--tp", 2, "--json")
     found = json.loads(output)
