@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?:    .*\n)*', re.M)
 # Frames that hand a call on as it came, so that the fault is their caller's.
-_PASSES_ON = re.compile(r"/torch/|mcore_gradfix/cpu/device\.py|wrapped.*\*args, \*\*kwargs\)")
+_PASSES_ON = re.compile(
+    r"/torch/|mcore_gradfix/cpu/device\.py|\b(wrapped|hook\.wrapper)\(.*\*args, \*\*kwargs\)"
+)
 _OURS = f"{CheckError.__module__}.{CheckError.__name__}: "
 _MAX_CAUSE = 400
 _IDLE_SECONDS = 8.0
