@@ -58,7 +58,8 @@ setup(
             *("datasets", "einops", "onnx", "onnxscript", "pillow", "pydantic", "triton"),
         ],
         "dev": [
-            *("build", "hypothesis", "matplotlib", "mypy", "pytest", "ruff", "setuptools>=64"),
+            *("build", "hypothesis", "import-linter", "matplotlib", "mypy", "pytest", "ruff"),
+            "setuptools>=64",
             *("hjson", "msgpack", "py-cpuinfo"),  # for the DeepSpeed releases that the tests add
         ],
     },

@@ -7,15 +7,15 @@ import re
 import sys
 from importlib.metadata import version
 
-import mcore_gradfix
 from mcore_gradfix import check, cpu
 
 cpu.preload(*check.STACK)
 
-from mcore_gradfix.check.difference import TOLERANCE, Difference  # noqa: E402
-from mcore_gradfix.check.language_model import language_model_job  # noqa: E402
-from mcore_gradfix.check.layout import Layout  # noqa: E402
-from rigs.compare import Comparison, run_on_layout, run_on_one_rank  # noqa: E402
+from mcore_gradfix.compare.comparison import Comparison  # noqa: E402
+from mcore_gradfix.compare.difference import TOLERANCE, Difference  # noqa: E402
+from mcore_gradfix.harness.jobs import run_on_layout  # noqa: E402
+from mcore_gradfix.harness.language_model import language_model_job  # noqa: E402
+from mcore_gradfix.harness.layout import Layout  # noqa: E402
 from rigs.tiny import tiny_config  # noqa: E402
 
 LAYOUT = Layout(tp=2, sp=True, ep=2)
@@ -51,9 +51,8 @@ def main() -> int:
     for title, lora in (("Full fine-tuning", False), ("LoRA on all linear layers", True)):
         print(flush=True)
         job = language_model_job(tiny_config("qwen4_exp"), lora)
-        reference = run_on_one_rank(job)
-        before = run_on_layout(job, LAYOUT, reference)
-        patched.append(run_on_layout(job, LAYOUT, reference, first=mcore_gradfix.apply))
+        before = run_on_layout(job, LAYOUT).comparison
+        patched.append(run_on_layout(job, LAYOUT, patches={}).comparison)
         print(table(title, before, patched[-1]))
 
     if any(run.loss.is_off or run.grad_norm.is_off or run.wrong_grads for run in patched):

@@ -6,6 +6,8 @@ mcore_gradfix.apply()
 
 from collections.abc import Iterable, Mapping
 
+from .frameworks import discover as _frameworks
+from .frameworks.megatron.overrides import Overrides as _Overrides
 from .guard import Finding, GuardError, GuardReport, Unjudged, Verdict
 from .guard import Guard as _Guard
 from .patches import discover as _discover
@@ -29,8 +31,8 @@ __all__ = [
     "status",
 ]
 
-_guard = _Guard()
-_engine = _Engine(_discover, _guard.patch)
+_guard, _sync = _Guard(), _Overrides()
+_engine = _Engine(_discover, _frameworks(), (_sync.patch, _guard.patch), _sync.release)
 
 
 def apply(

@@ -5,8 +5,8 @@ from typing import Any
 from mcore_bridge import get_mcore_model
 from torch import nn
 
-from mcore_gradfix.check.language_model import model_config, module_names
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.language_model import model_config, module_names
+from mcore_gradfix.harness.layout import Layout
 
 
 def build_model(hf_config: Any, layout: Layout, **overrides: Any) -> Any:

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mcore_gradfix.check.batches import IGNORED
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.batches import IGNORED
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 
 from .bridge import build_model
 from .mtp import mtp_job

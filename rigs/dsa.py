@@ -13,9 +13,9 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import dsa
 from torch import Tensor
 
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.shards import load_shards, random_weights
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
+from mcore_gradfix.harness.weights import load_shards, random_weights
 
 LENGTH, BATCH, HEADS, WIDTH = 8, 4, 2, 16
 QKV = torch.randn(3, LENGTH, BATCH, HEADS, 8, generator=torch.Generator().manual_seed(0))

@@ -9,9 +9,9 @@ from megatron.core.models.gpt import experimental_attention_variant_module_specs
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch import Tensor
 
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 
 VOCABULARY, LENGTH = 64, 16
 MOE: dict[str, Any] = {

@@ -8,8 +8,8 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from torch import Tensor, nn
 
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 
 from .gpt import gpt_config, te_layer
 

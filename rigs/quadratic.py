@@ -22,7 +22,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu import run_ranks
 
 FLAG = "average_in_collective"

@@ -13,12 +13,11 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job, Step, Trainer
+from mcore_gradfix.compare.difference import Difference, worst
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
-
-from .worst import worst
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job, Trainer
 
 WIDTH, EXPERTS, TOPK, LENGTH, COEFFICIENT = 8, 4, 2, 16, 0.3
 # Pairs add up to even numbers: from 0.20, seq_aux_loss rounds the mean length down.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu import run_ranks
 
 from .ulysses import UlyssesJob, step_and_measure

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.harness.trainer import Trainer
 
 
 class TrainerWithoutCount(Trainer):

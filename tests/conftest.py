@@ -21,6 +21,8 @@ def pytest_addoption(parser):
         default="cpu",
         help="run the tests that take the `device` fixture, and only those, on an accelerator",
     )
+    parser.addoption("--spot", action="store_true", help="run only what is marked for this stack")
+    parser.addoption("--full", action="store_true", help="run the tests marked `full` too")
     parser.addoption("--stack", help="a name in stacks/: fail unless its releases are on the path")
 
 
@@ -46,7 +48,11 @@ def pytest_collection_modifyitems(config, items):
 
     def runs_here(item):
         only_on = item.get_closest_marker("stack")
-        return (on_cpu or "device" in item.fixturenames) and (not only_on or stack in only_on.args)
+        if not (on_cpu or "device" in item.fixturenames) or (only_on and stack not in only_on.args):
+            return False
+        if item.get_closest_marker("full"):
+            return config.getoption("full")
+        return bool(only_on or item.get_closest_marker("spot") or not config.getoption("spot"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.shards import shard_of
-from mcore_gradfix.check.step import Step
-from rigs.compare import compare, drifted
+from mcore_gradfix.compare.comparison import compare, drifted
+from mcore_gradfix.compare.difference import Difference
+from mcore_gradfix.compare.shards import shard_of
+from mcore_gradfix.compare.step import Step
 
 WHOLE = torch.arange(1.0, 9.0).view(4, 2)
 REFERENCE = Step(0, 1.0, 1.0, {"sharded": WHOLE, "replicated": WHOLE}, {})

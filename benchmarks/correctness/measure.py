@@ -9,9 +9,9 @@ from typing import Any
 
 from benchmarks import results
 from mcore_gradfix import cpu
-from mcore_gradfix.check.difference import TOLERANCE
-from mcore_gradfix.check.runs import silence
+from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from mcore_gradfix.harness.output import silence
 from mcore_gradfix.patches import discover
 from rigs import python311, stacks
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mcore_gradfix.check.difference import Difference
-from rigs.worst import badness, worst
+from mcore_gradfix.compare.difference import Difference, badness, worst
 
 Patches = Mapping[str, Any]
 """The arguments of `apply()`."""

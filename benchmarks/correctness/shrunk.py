@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mcore_gradfix.check.configs.architecture import tiny_architecture
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.check.options import Options
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 from rigs.architectures import full_size_config
 
 

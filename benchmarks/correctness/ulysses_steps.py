@@ -2,7 +2,7 @@
 
 import mcore_gradfix
 from benchmarks import results
-from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from rigs import stacks

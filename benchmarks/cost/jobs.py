@@ -10,9 +10,9 @@ import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from mcore_gradfix.check import Layout
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.step import Job, Trainer
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.trainer import Job, Trainer
 from rigs.tiny import tiny_config
 
 from .turns import Step

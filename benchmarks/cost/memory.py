@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from mcore_gradfix.check.runs import silence
+from mcore_gradfix.harness.output import silence
 
 
 def tensor_allocations(step: Callable[[], object]) -> list[int]:

@@ -6,7 +6,7 @@ import importlib.util
 from typing import Any
 
 from mcore_gradfix import check, cpu
-from mcore_gradfix.check.runs import silence
+from mcore_gradfix.harness.output import silence
 
 from .. import results
 from .cases import Case, cases

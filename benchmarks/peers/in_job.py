@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.step import Step
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
 
 from ..cost.guard import timing_the_guard

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mcore_gradfix.check.step import Step
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
 
 from . import jobs, traces

@@ -9,13 +9,14 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.check import Layout
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.step import Job, Step, Trainer
+from mcore_gradfix.compare.comparison import compare
+from mcore_gradfix.compare.difference import worst
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
-from rigs.compare import compare
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.trainer import Job, Trainer
 from rigs.tiny import tiny_config
-from rigs.worst import worst
 
 from .cases import Case, Setup
 

@@ -7,8 +7,8 @@ import torch
 from megatron.core.utils import check_param_hashes_across_dp_replicas
 from torch import Tensor
 
-from mcore_gradfix.check.shards import parameters_by_global_name
-from rigs.compare import drifted
+from mcore_gradfix.compare.comparison import drifted
+from mcore_gradfix.harness.weights import parameters_by_global_name
 
 
 def hashes_differ(chunks: list[Any]) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from megatron.core import parallel_state
 
-from mcore_gradfix.check.step import Step
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
 
 from . import jobs

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 
 from . import text
 from .cases import CONTROL, ONE_RANK, RUNS, UNPATCHED, Case

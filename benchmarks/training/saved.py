@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.compare.difference import TOLERANCE
 
 from .. import results
 from .cases import ONE_RANK, PATCHED

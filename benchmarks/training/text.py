@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor
 
-from mcore_gradfix.check.batches import Batches
+from mcore_gradfix.harness.batches import Batches
 
 VOCABULARY = 128  # one token for each ASCII character
 SEQUENCES, LENGTH = 8, 64

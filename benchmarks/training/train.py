@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.shards import load_shards
-from mcore_gradfix.check.step import Job, Trainer
 from mcore_gradfix.cpu import run_ranks
-from rigs.compare import present_weights
+from mcore_gradfix.harness.jobs import present_weights
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job, Trainer
+from mcore_gradfix.harness.weights import load_shards
 from rigs.tiny import tiny_config
 
 from .cases import Case

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from mcore_gradfix.check.shards import shard_of
+from mcore_gradfix.compare.shards import shard_of
 
 from ..correctness.measured import norm_of
 

@@ -18,19 +18,19 @@ import transformers
 from torch import Tensor
 
 from .. import status
-from .batches import IGNORED, Batches
+from ..compare.diagnosis import NORM, Judge
+from ..compare.rounding import nudged, tolerances
+from ..compare.rows import Measures, Row, fold
+from ..compare.step import Step
+from ..harness.batches import IGNORED, Batches
+from ..harness.language_model import language_model_job
+from ..harness.layout import Layout
+from ..harness.trainer import Job, Trainer
+from ..harness.weights import load_shards, parameters_by_global_name, random_weight, random_weights
 from .configs.fields import LANGUAGE_SIDE
-from .diagnosis import NORM, Judge
 from .errors import CheckError
-from .language_model import language_model_job
-from .layout import Layout
 from .options import Options
-from .report import Row
-from .rounding import nudged, tolerances
-from .rows import Measures, fold
 from .runs import leaving_out, patches_that_acted, run
-from .shards import load_shards, parameters_by_global_name, random_weight, random_weights
-from .step import Job, Step, Trainer
 
 # Loading adds a constant to some norms, which would swamp a small gradient.
 _GAIN = 2.0**16

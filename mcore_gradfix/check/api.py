@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..harness import MEGATRON, STACK
+from ..harness.layout import Layout
 from ..patches import discover
 from ..patching.options import parse_options
 from . import host
 from .configs.source import read_config
 from .configs.validation import validate_file
 from .errors import CheckError
-from .layout import Layout, validate
+from .layout import validate
 from .options import Options, RunOptions
 from .report import Report
 
-MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
-STACK = (*MEGATRON, "peft", "mcore_bridge.model")
 _PATCH_ARGUMENTS = ("only", "skip", "enable", "average_in_collective", "sync")
 
 

@@ -7,16 +7,17 @@ from typing import Any
 
 from mcore_bridge import ModelConfig, hf_to_mcore_config
 
+from ..compare.rows import Row
+from ..harness.batches import Batches
+from ..harness.language_model import language_model_job
+from ..harness.layout import Layout
 from .against import against_transformers
-from .batches import Batches
 from .configs.architecture import tiny_architecture
 from .configs.fields import Fields
 from .errors import CheckError, first_line
 from .experiment import Experiment, Progress
-from .language_model import language_model_job
-from .layout import Layout
 from .options import AUXILIARY, Options
-from .report import Report, Row
+from .report import Report
 
 _SWIFT_DEFAULTS = {
     "calculate_per_token_loss": True,

@@ -7,14 +7,14 @@ from typing import Any
 from megatron.core.utils import get_attr_wrapped_model, unwrap_model
 from torch import Tensor
 
-from .batches import Batch, Batches
+from ..harness.batches import Batch, Batches
+from ..harness.layout import Layout
+from ..harness.trainer import Job
+from ..harness.weights import chunks_of
 from .errors import CheckError
 from .experiment import Experiment, Progress
-from .layout import Layout
 from .options import RunOptions
 from .report import Report
-from .shards import chunks_of
-from .step import Job
 
 
 def check(

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .. import PatchStatus, status
+from ..compare.diagnosis import LOSS, NORM, Judge
+from ..compare.rounding import BLIND, Tolerances, nudged, tolerances
+from ..compare.rows import Measures, fold, folded
+from ..compare.step import Step
+from ..harness.layout import Layout
+from ..harness.trainer import Job, Trainer
 from ..patching.introspection import installed_version
-from .diagnosis import LOSS, NORM, Judge
 from .errors import CheckError
-from .layout import Layout
 from .options import RunOptions
 from .report import Crash, Report
-from .rounding import BLIND, Tolerances, nudged, tolerances
-from .rows import Measures, fold, folded
 from .runs import RunCrashed, leaving_out, patches_that_acted, run
-from .step import Job, Step, Trainer
 
 Progress = Callable[[str], None]
 

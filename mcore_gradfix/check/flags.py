@@ -6,10 +6,11 @@ import math
 import os
 from typing import Any
 
+from ..harness.layout import Layout
 from ..launch.variables import NAME_LISTS, read_arguments
 from .configs.swift_args import AXES, EDGE_STAGES, SwiftArgs, read_swift_args
 from .errors import CheckError
-from .layout import MAX_RANKS, Layout
+from .layout import MAX_RANKS
 from .options import AUXILIARY, Options
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

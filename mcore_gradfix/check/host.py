@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import cpu
+from ..harness.output import silence
 from .errors import CheckError, first_line
 from .report import Report
-from .runs import silence
 
 
 def load_stack(modules: Sequence[str], verbose: bool) -> None:

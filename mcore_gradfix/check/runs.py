@@ -1,14 +1,13 @@
 """Run one part of a check on fresh ranks, and turn a crash into one clear message."""
 
-import contextlib
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from .. import PatchStatus, apply, revert
 from ..cpu import RankError, run_ranks
+from ..harness.output import silence
 from ..launch.variables import NAME_LISTS
 from ..patches import discover
 from .errors import CheckError
@@ -92,29 +91,3 @@ def _where_stuck(failure: str) -> str:
         calls = [call for file, call in _STUCK_FRAME.findall(stack) if not _PASSES_ON.search(file)]
         places += [f"rank {rank} in {call}" for call in calls[:1]]
     return f" ({', '.join(places)})" if places else ""
-
-
-@contextlib.contextmanager
-def silence(errors_too: bool) -> Iterator[None]:
-    """The frameworks print to standard output, where the report goes, and some do so from C."""
-    _flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    try:
-        with open(os.devnull, "w") as nowhere:
-            if errors_too:
-                os.dup2(nowhere.fileno(), 2)
-            os.dup2(2, 1)
-            # Under pytest or in a notebook, these are not the descriptors.
-            stream = nowhere if errors_too else sys.stderr
-            with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
-                yield
-    finally:
-        _flush()
-        for descriptor, copy in saved.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)
-
-
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()

@@ -4,7 +4,8 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from .report import FORWARD_DIFFERS, Change, Measure, Report, Row
+from ..compare.rows import FORWARD_DIFFERS, Measure, Row
+from .report import Change, Report
 
 _WIDTH = 100
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sync import Sync
+from ..frameworks.megatron.sync import Sync
 from .sketch import WIDTH
 
 # Parts of a large batch's gradient can be close, and bf16 kernels that are not deterministic

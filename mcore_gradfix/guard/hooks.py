@@ -5,14 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ..patching import Context, Hook
-from ..patching.models import (
+from ..frameworks.megatron.models import (
     AFTER_REDUCTIONS,
     REDUCTION,
     REDUCTION_MODULE,
     are_whole_chunks,
     service,
 )
+from ..patching import Context, Hook
 from .ledger import Ledger
 from .report import GuardReport
 

@@ -1,11 +1,11 @@
 """This rank's trainable parameters, and what the model says about each."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..patching.models import unwrapped
-from ..patching.sharding import placed_parameters
+from ..frameworks.megatron.gradients import scattered_ranges
+from ..frameworks.megatron.models import unwrapped
+from ..frameworks.megatron.sharding import placed_parameters
 from .causes import Cause, Note
 from .grid import Grid
 
@@ -40,7 +40,7 @@ def trainable(model: list[Any], grid: Grid) -> list[Entry]:
     stages, first_stage = grid.pp.size(), grid.pp.rank()
     for number, chunk in enumerate(model):
         stage = number * stages + first_stage if stages * len(model) > 1 else None
-        scattered = dict(_scattered_ranges(chunk))
+        scattered = dict(scattered_ranges(chunk))
         for name, parameter, layer, is_shard, in_experts in placed_parameters(unwrapped(chunk)):
             if id(parameter) in entries or not parameter.requires_grad:
                 continue
@@ -63,29 +63,3 @@ def trainable(model: list[Any], grid: Grid) -> list[Entry]:
                 not tags.get("allreduce", True),
             )
     return list(entries.values())
-
-
-def _scattered_ranges(ddp: Any) -> Iterator[tuple[int, range]]:
-    """By parameter id. After a reduce-scatter, the rest of a bucket holds stale values."""
-    scatters = {
-        id(bucket): (
-            group.num_optimizer_shards is not None
-            if hasattr(group, "num_optimizer_shards")
-            else group.ddp_config.use_distributed_optimizer
-        )
-        for group in (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
-        for bucket in group.buckets
-    }
-    for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
-        ranks, rank = buffer.data_parallel_group.size(), buffer.data_parallel_group.rank()
-        shares = {
-            number: (bucket.offset, bucket.grad_data.numel() // ranks)
-            for number, bucket in enumerate(buffer.buckets)
-            if ranks > 1 and scatters[id(bucket)]
-        }
-        for parameter, (start, end, number) in buffer.param_index_map.items() if shares else ():
-            if number in shares:
-                offset, share = shares[number]
-                first = offset + rank * share
-                kept = range(max(first, start) - start, min(first + share, end) - start)
-                yield id(parameter), kept or range(0)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..frameworks.megatron.summing import megatron_sums_without_sp
+from ..frameworks.megatron.sync import Sync, reduction_of
 from ..patching.exchange import gather
-from ..patching.summing import megatron_sums_without_sp
-from ..sync import Sync, reduction_of
 from . import aliasing, norm, replicas, tensor_parallel
 from .causes import Cause, Note
 from .grid import Grid

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..patching.optimizers import parameters_and_copies
+from ..frameworks.megatron.optimizers import parameters_and_copies
 from .causes import Cause, Note
 from .inventory import Entry
 from .memory import Kind, Memory

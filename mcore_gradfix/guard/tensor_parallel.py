@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sync import Sync, has_policy, is_pinned
+from ..frameworks.megatron.sync import Sync, has_policy, is_pinned
 from .causes import Cause, Note
 from .evidence import Gradient, Gradients, compare_gradients, compare_weights, observed_reduction
 from .inventory import Entry

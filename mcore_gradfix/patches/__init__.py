@@ -25,5 +25,6 @@ def discover() -> list[Patch]:
 
 def _load(name: str) -> Patch:
     patch: Patch = importlib.import_module(name).PATCH
-    folder = importlib.import_module(name.rpartition(".")[0])
-    return dataclasses.replace(patch, oldest=getattr(folder, "OLDEST", None))
+    folder = vars(importlib.import_module(name.rpartition(".")[0]))
+    framework = folder.get("FRAMEWORK", "megatron")
+    return dataclasses.replace(patch, oldest=folder.get("OLDEST"), framework=framework)

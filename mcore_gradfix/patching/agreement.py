@@ -22,7 +22,6 @@ _WAIT_SECONDS = 5.0
 """For a rank that is set up otherwise. It may be about to change."""
 _PATIENCE_SECONDS = 20.0
 """For one that is only slow. Far below the time after which its peers' collectives give up."""
-_GROUPS = ("tp_group", "dp_cp_group", "pp_group")  # whose ranks all wrap this model
 
 
 @dataclass
@@ -105,7 +104,7 @@ def attend(
     def difference(rank: int) -> str | None:
         entry = _read(rank)
         if (theirs := entry.get("choices")) is None:
-            return f"rank {rank} has not applied any patches to a Megatron model, or cannot say so"
+            return f"rank {rank} has not applied any patches to a model, or cannot say so"
         if theirs != choices:
             return f"rank {rank} differs in {_apart(theirs, choices)}"
         return entry.get(name)
@@ -140,9 +139,9 @@ def all_ask_for(ranks: Sequence[int], wanted: Any, has_it: Callable[[list[str]],
     return call.refusal is None or call.refusal.store_failed
 
 
-def compare_with_neighbours(context: Context, model: Any) -> None:
+def compare_with_neighbours(context: Context, groups: Iterable[Any]) -> None:
     """Going round each ring, some rank that has our patches is followed by one that does not."""
-    if not (neighbours := _neighbours(model)):
+    if not (neighbours := _neighbours(groups)):
         return
     try:
         if (choices := _entry.choices) is None:
@@ -171,38 +170,24 @@ def _apart(theirs: list[str], ours: list[str]) -> str:
     return ", ".join(sorted({*theirs} ^ {*ours}))
 
 
-def _groups(model: Any) -> list[Any]:
+def _neighbours(groups: Iterable[Any]) -> set[int]:
     import torch.distributed as dist
 
-    groups = (vars(model).get(name) for name in _GROUPS)
-    return [group for group in groups if isinstance(group, dist.ProcessGroup)]
-
-
-def _neighbours(model: Any) -> set[int]:
-    import torch.distributed as dist
-
-    groups = (group for group in _groups(model) if group.size() > 1)
-    return {dist.get_global_rank(group, (group.rank() + 1) % group.size()) for group in groups}
-
-
-def ranks_of(model: Any) -> Sequence[int]:
-    """FSDP's wrappers do not keep their groups, and span the job."""
-    import torch.distributed as dist
-
-    groups = _groups(model)
-    return ranks_on(groups) if len(groups) == len(_GROUPS) else range(dist.get_world_size())
+    rings = (group for group in groups if group is not None and group.size() > 1)
+    return {dist.get_global_rank(ring, (ring.rank() + 1) % ring.size()) for ring in rings}
 
 
 def ranks_on(axes: Iterable[Any]) -> Sequence[int]:
     """The ranks of the grid that these groups of this rank span.
 
-    A rank knows only its own groups, but Megatron lays the others out in parallel to them. Where
-    that is not so, ranks get different answers, and a roll call among them fails.
+    A rank knows only its own groups, but frameworks lay the others out in parallel to them. Where
+    that is not so, ranks get different answers, and a roll call among them fails. With a group
+    that is not known, they are taken to span the job.
     """
     import torch.distributed as dist
 
     own, world = _rank(), dist.get_world_size()
-    members = [dist.get_process_group_ranks(axis) for axis in axes]
-    if math.prod(map(len, members)) == world:
+    members = [range(world) if a is None else dist.get_process_group_ranks(a) for a in axes]
+    if math.prod(map(len, members)) >= world:
         return range(world)
     return sorted({own + sum(at) - own * len(at) for at in itertools.product(*members)})

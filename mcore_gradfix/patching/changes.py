@@ -1,7 +1,7 @@
 """`apply()` and `revert()` in a running job, where one rank must not change its patches alone.
 
-Patches add collectives, and move parameters between Megatron's. A rank that gained or lost one by
-itself would hang its peers. So once a model spans several ranks, a change waits for all of them.
+Patches add collectives, and move parameters between a framework's. A rank that gained or lost one
+by itself would hang its peers. So once a model spans several ranks, a change waits for them all.
 """
 
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 
 from . import agreement
 from .context import Context
-from .declaration import Hook
+from .declaration import Hook, service
+from .framework import Framework
 from .installation import Installation
-from .models import AFTER_REDUCTIONS, REDUCTION_MODULE, existing_models, service
 from .options import Options
 
 
@@ -21,13 +21,16 @@ class Changes:
 
     def __init__(
         self,
+        frameworks: Sequence[Framework],
         choices: Callable[[Options | None], list[str]],
         adopt: Callable[[Options | None], None],
     ) -> None:
-        self._choices, self._adopt = choices, adopt
+        self._frameworks, self._choices, self._adopt = frameworks, choices, adopt
         self._put_off: tuple[Options | None, Callable[[], bool]] | None = None
-        hook = Hook(REDUCTION_MODULE, AFTER_REDUCTIONS, self._after_reductions)
-        self._second_try = Installation(service("all patches", hooks=(hook,)))
+        hooks = (
+            Hook(*each.end_of_step, self._at_end_of_step, optional=True) for each in frameworks
+        )
+        self._second_tries = [Installation(service("all patches", hooks=(h,))) for h in hooks]
 
     def request(self, present: Options | None, wanted: Options | None) -> None:
         self._forget()
@@ -36,7 +39,8 @@ class Changes:
             self._adopt(wanted)
             return
         self._put_off = wanted, all_ask
-        self._second_try.turn_on()
+        for each in self._second_tries:
+            each.turn_on()
         self._warn(
             f"{_call(wanted)} is put off to the end of the next step, since other ranks of the "
             "model have not called it"
@@ -46,16 +50,17 @@ class Changes:
         """`None` if the change is nobody else's business."""
         if _joint(present, has_tp=True) == _joint(wanted, has_tp=True):
             return None
-        models = existing_models()
-        ranks: Sequence[int] = max(map(agreement.ranks_of, models), key=len, default=())
-        has_tp = any(getattr(model.config, "tensor_model_parallel_size", 1) > 1 for model in models)
+        grids = [f.groups(model) for f in self._frameworks for model in f.existing_models()]
+        spans = (agreement.ranks_on(grid.values()) for grid in grids)
+        ranks: Sequence[int] = max(spans, key=len, default=())
+        has_tp = any("tp" in g and (g["tp"] is None or g["tp"].size() > 1) for g in grids)
         if len(ranks) < 2 or _joint(present, has_tp) == (joint := _joint(wanted, has_tp)):
             return None
         return functools.partial(
             agreement.all_ask_for, ranks, joint, lambda theirs: _joint(theirs, has_tp) == joint
         )
 
-    def _after_reductions(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    def _at_end_of_step(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
         """A rank that was only slow has called it by now, and all are at the same point."""
         result = wrapped(*args, **kwargs)
         if put_off := self._put_off:
@@ -72,7 +77,8 @@ class Changes:
 
     def _forget(self) -> None:
         self._put_off = None
-        self._second_try.turn_off()
+        for each in self._second_tries:
+            each.turn_off()
 
     def _warn(self, message: str) -> None:
         Context("all patches").warn(message)  # a new one, so that a repeat is logged too

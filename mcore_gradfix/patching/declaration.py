@@ -65,7 +65,14 @@ class Patch:
     """Versions say nothing about this package, so a missing module means that it has no fault."""
     acts_on_sound_jobs: bool = False
     """Its acting is no sign of a fault, so `check` spends no run on asking what it fixed."""
+    framework: str | None = None
+    """Whose models it gets, by its name in `frameworks`. Its folder sets it, as `FRAMEWORK`."""
 
     @property
     def required_modules(self) -> set[str]:
         return {*self.modules, *(hook.module for hook in self.hooks if not hook.optional)}
+
+
+def service(name: str, package: str = "", **fields: Any) -> Patch:
+    """Hooks that are installed as a patch is, but mend no fault of their own."""
+    return Patch(name, "", "", (), package, Releases("0", "0"), **fields)

@@ -3,35 +3,43 @@
 import atexit
 import functools
 import graphlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import agreement
 from .changes import Changes
 from .context import GradfixError
 from .declaration import Patch
+from .framework import Framework, Lifecycle, revisit_models, stepped
 from .installation import Installation
 from .introspection import installed_version
-from .models import existing_models, model_watch, revisit_models
 from .options import Options
-from .overrides import Overrides
 from .status import PatchStatus, State
-
-_PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge")
 
 
 class Engine:
-    def __init__(self, discover: Callable[[], Iterable[Patch]], guard: Patch | None = None) -> None:
-        self._discover = discover
-        self._overrides = Overrides()
-        # These are hooked as patches are, but each is turned on by the option of its name.
-        self._services = [Installation(each) for each in (self._overrides.patch, guard) if each]
-        self._watch = Installation(
-            model_watch(self._restore, self._visit, self._before_first_reduction, self.announce)
-        )
+    """`services` are hooked as patches are, but each is turned on by the option of its name.
+
+    `reset` takes back what they did to a model, or to all if it is given `None`.
+    """
+
+    def __init__(
+        self,
+        discover: Callable[[], Iterable[Patch]],
+        frameworks: Sequence[Framework] = (),
+        services: Iterable[Patch] = (),
+        reset: Callable[[Any], None] = lambda _: None,
+    ) -> None:
+        self._discover, self._frameworks, self._reset = discover, frameworks, reset
+        self._services = [Installation(each) for each in services]
+        self._lifecycles = {each.name: self._lifecycle_of(each) for each in frameworks}
         self._options: Options | None = None
-        self._changes = Changes(self._choices, self._adopt)
+        self._changes = Changes(frameworks, self._choices, self._adopt)
         atexit.register(self.announce)  # for a job that never takes a training step
+
+    def _lifecycle_of(self, framework: Framework) -> Installation:
+        stages = (functools.partial(each, framework) for each in (self._visit, self._in_step))
+        return Installation(framework.lifecycle(Lifecycle(self._restore, *stages)))
 
     @functools.cached_property
     def patches(self) -> dict[str, Patch]:
@@ -47,7 +55,7 @@ class Engine:
     @property
     def _all(self) -> list[Installation]:
         """In the order of their fixes: the user's `sync` has the last word."""
-        return [*self._installations, *self._services, self._watch]
+        return [*self._installations, *self._services, *self._lifecycles.values()]
 
     def apply(self, options: Options) -> None:
         self._changes.request(self._options, options)
@@ -56,7 +64,7 @@ class Engine:
         self._changes.request(self._options, None)
 
     def _adopt(self, options: Options | None) -> None:
-        self._options = options
+        changed, self._options = options != self._options, options
         if options is None:
             agreement.withdraw()
             for each in reversed(self._all):
@@ -65,7 +73,7 @@ class Engine:
             return
         # What one patch has to raise must not keep the others from being applied.
         errors = []
-        for step in self._steps_to_apply(options):
+        for step in self._steps_to_apply(options, changed):
             try:
                 step()
             except GradfixError as error:
@@ -73,16 +81,15 @@ class Engine:
         if errors:
             raise GradfixError("\n".join(dict.fromkeys(errors)))
 
-    def _steps_to_apply(self, options: Options) -> Iterable[Callable[[], None]]:
+    def _steps_to_apply(self, options: Options, changed: bool) -> Iterable[Callable[[], None]]:
         wanted = [each for each in self._installations if options.runs_hooks(each.patch.name)]
-        services = [each for each in self._services if getattr(options, each.patch.name)]
-        if services or any(e.patch.fix_model or e.patch.package in _PACKAGES for e in wanted):
-            wanted += [*services, self._watch]
+        wanted += [each for each in self._services if getattr(options, each.patch.name)]
+        served = {each.patch.framework for each in wanted}
+        wanted += [each for name, each in self._lifecycles.items() if name in served]
         working_before = [each for each in wanted if each.working]
-        changed = options != self._watch.context.options
         if changed:
             agreement.withdraw()
-            self._overrides.release_all()
+            self._reset(None)
         for each in self._all:
             each.context.options = options
             yield each.turn_on if each in wanted else each.turn_off
@@ -92,11 +99,12 @@ class Engine:
         newcomers = [each for each in wanted if each.installed and each not in working_before]
         for each in newcomers:
             yield each.catch_up
-        if self._watch.installed and (newcomers or changed):
-            revisit_models()
-            for model in existing_models():
-                agreement.publish(self._choices(self._options))
-                yield from self._fixes_for(model)
+        for framework in self._frameworks:
+            if self._lifecycles[framework.name].installed and (newcomers or changed):
+                revisit_models()
+                for model in framework.existing_models():
+                    agreement.publish(self._choices(self._options))
+                    yield from self._fixes_for(framework, model)
 
     def status(self) -> dict[str, PatchStatus]:
         found = {}
@@ -106,8 +114,8 @@ class Engine:
             state, why = each.state()
             if patch.found_by_feature and state is State.NOT_NEEDED:
                 version = None  # of a package that only shares the name
-            if patch.fix_model and state is State.ACTIVE:
-                state, why = self._watch.state()
+            if patch.fix_model and patch.framework and state is State.ACTIVE:
+                state, why = self._lifecycles[patch.framework].state()
             found[patch.name] = PatchStatus(
                 name=patch.name,
                 state=state,
@@ -125,10 +133,13 @@ class Engine:
             )
         return found
 
-    def _fixes_for(self, model: Any) -> Iterable[Callable[[], None]]:
-        yield functools.partial(self._overrides.release, model)
-        for each in self._all:
+    def _fixes_for(self, framework: Framework, model: Any) -> Iterable[Callable[[], None]]:
+        yield functools.partial(self._reset, model)
+        for each in self._patches_on(framework):
             yield functools.partial(each.fix, model)
+
+    def _patches_on(self, framework: Framework) -> list[Installation]:
+        return [each for each in self._all if each.patch.framework == framework.name]
 
     def _restore(self) -> None:
         for each in self._all:
@@ -142,27 +153,33 @@ class Engine:
         for name in ("average_in_collective", "guard", "guard_every"):
             if (value := getattr(options, name)) is not None:
                 choices.append(f"{name}={value}")
-        choices += [f"sync[{pattern!r}]={policy.value}" for pattern, policy in options.sync]
+        choices += [f"sync[{pattern!r}]={policy}" for pattern, policy in options.sync]
         choices += [
             f"{each.patch.name} unsupported"
             for each in self._services
             if each.on and not each.installed
         ]
         if options.guard:  # patches act by what is installed
-            choices += [f"{package} {installed_version(package)}" for package in _PACKAGES]
+            packages = ["mcore-gradfix", *(p for each in self._frameworks for p in each.packages)]
+            choices += [f"{package} {installed_version(package)}" for package in packages]
         return choices
 
-    def _before_first_reduction(self, model: Any) -> None:
-        self._visit(model)
-        agreement.compare_with_neighbours(self._watch.context, model)
+    def _in_step(self, framework: Framework, models: list[Any]) -> None:
+        if new := [model for model in models if model not in stepped]:
+            context = self._lifecycles[framework.name].context
+            for model in new:
+                self._visit(framework, model)
+                agreement.compare_with_neighbours(context, framework.groups(model).values())
+                stepped.add(model)
+            self.announce()  # only now are all the pipeline chunks counted
 
-    def _visit(self, model: Any) -> None:
+    def _visit(self, framework: Framework, model: Any) -> None:
         agreement.publish(self._choices(self._options))
         self._restore()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
         for each in self._all:
             each.warn_if_unsupported()
-        for fix in self._fixes_for(model):
+        for fix in self._fixes_for(framework, model):
             fix()
 
     def announce(self) -> None:

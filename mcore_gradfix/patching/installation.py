@@ -141,7 +141,10 @@ class Installation:
         if not missing:
             return State.WAITING, f"{awaited[0]} is not imported yet"
         package = self.patch.package
-        if not module_exists(missing[0].partition(".")[0]):
+        # Distributions may share a namespace, each with the folder that it is named for.
+        folder = package.replace("-", ".")
+        root = folder if f"{missing[0]}.".startswith(f"{folder}.") else missing[0].partition(".")[0]
+        if not module_exists(root):
             return State.NOT_NEEDED, f"{package} is not installed"
         if self.patch.found_by_feature:
             return State.NOT_NEEDED, f"this {package} has no {missing[0]}"

@@ -128,7 +128,7 @@ def _cached(ask: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def live_instances(cls: type) -> list[Any]:
-    """Every Megatron object of this class that the process has built and still holds."""
+    """Every object of this class that the process has built and still holds."""
     distributed: ModuleType | None = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return []  # none can exist yet, which spares the usual job a walk over its heap

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..sync import Sync
-
 if TYPE_CHECKING:
     from .declaration import Patch
 
 GUARD_MODES = ("warn", "raise")
+_SYNC_POLICIES = ("sum", "average", "none")
 _FLAG_PATCH = "average_in_collective"
 _NOT_OPTED_IN = "opt-in, and not named in enable"
 
@@ -23,7 +22,7 @@ class Options:
     strict: bool = False
     average_in_collective: bool | None = None
     guard: str | None = None
-    sync: tuple[tuple[str, Sync], ...] = ()
+    sync: tuple[tuple[str, str], ...] = ()
     """Patterns of parameter names, each with its policy. The last that matches holds."""
     guard_every: int | None = None
 
@@ -85,20 +84,19 @@ def _check_guard(guard: object, every: object) -> None:
         raise ValueError("guard_every needs the guard, which is off: set guard to warn or raise")
 
 
-def _sync_rules(sync: object) -> tuple[tuple[str, Sync], ...]:
+def _sync_rules(sync: object) -> tuple[tuple[str, str], ...]:
     if sync is None:
         return ()
     if not isinstance(sync, Mapping):
         raise TypeError(f"sync must be a dict such as {{'*.norm.weight': 'sum'}}, not {sync!r}")
-    policies = [policy.value for policy in Sync]
     for pattern, policy in sync.items():
         if not isinstance(pattern, str) or not pattern:
             raise TypeError(f"a key of sync must be a pattern of parameter names, not {pattern!r}")
-        if policy not in policies:
+        if policy not in _SYNC_POLICIES:
             raise ValueError(
-                f"sync for {pattern!r} must be one of {', '.join(policies)}, not {policy!r}"
+                f"sync for {pattern!r} must be one of {', '.join(_SYNC_POLICIES)}, not {policy!r}"
             )
-    return tuple((pattern, Sync(policy)) for pattern, policy in sync.items())
+    return tuple(sync.items())
 
 
 def _names(argument: str, value: object, patches: Mapping[str, Patch]) -> set[str]:

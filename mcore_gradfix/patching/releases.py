@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Earlier releases have other configs and process groups, on which our hooks would crash.
-OLDEST_MEGATRON = "0.16"
-
 
 @dataclass(frozen=True)
 class Releases:
@@ -18,9 +15,6 @@ class Releases:
     def __contains__(self, version: str) -> bool:
         found = _release(version)
         return found is not None and _release(self.first) <= found <= _release(self.last)
-
-
-EVERY_MEGATRON = Releases("0.16.0", "0.21.0")
 
 
 def is_older(version: str, than: str) -> bool:

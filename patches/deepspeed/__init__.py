@@ -1,1 +1,3 @@
 """Faults in DeepSpeed."""
+
+FRAMEWORK = "deepspeed"

@@ -59,7 +59,6 @@ def _sparse_allreduce(
     sparse = (m.weight for m in engine.module.modules() if _has_sparse_gradient(engine, m))
     what = f"with sparse gradients reduced without the predivide factor (removed x{factor:g})"
     context.changed_in(engine, what, sparse)
-    context.announce()
     with overridden(engine, "gradient_predivide_factor", lambda: 1.0):
         return wrapped(engine, *args, **kwargs)
 

@@ -83,7 +83,6 @@ def _allreduce_bucket(
     sp = engine.sequence_parallel_size
     dense = (p for p in engine.module.parameters() if getattr(p, "allreduce", True))
     context.changed_in(engine, f"summed over Ulysses ranks, not averaged (removed /{sp})", dense)
-    context.announce()
     if "dp_world_size" in parameter_names(wrapped):
         return wrapped(engine, bucket, dp_group, engine.dp_world_size)
     return wrapped(engine, bucket, dp_group).mul_(sp)

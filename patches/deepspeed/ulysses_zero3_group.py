@@ -61,7 +61,6 @@ def _convert(context: Context, wrapped: Any, offload: Any, *args: Any, **kwargs:
     elif is_ours_to_partition:
         what = "partitioned over Ulysses ranks too (ranks would diverge)"
         context.changed_in(offload, what, module.parameters())
-        context.announce()
 
 
 def _count_misfits(module: Any, mpu: Any) -> int:

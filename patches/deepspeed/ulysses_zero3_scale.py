@@ -69,7 +69,6 @@ def _avg_scatter(context: Context, wrapped: Any, optimizer: Any, *args: Any, **k
         return partitions
     what = f"summed over Ulysses ranks, not averaged (removed /{sp})"
     context.changed_in(optimizer, what, optimizer.module.parameters())
-    context.announce()
     return [partition * sp for partition in partitions]
 
 

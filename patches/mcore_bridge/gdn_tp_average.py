@@ -6,8 +6,8 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
-from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence
 

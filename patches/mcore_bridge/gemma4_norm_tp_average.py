@@ -6,8 +6,8 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
-from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 _MODULE, _MODEL = "mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel"
 _NORM = "per_layer_projection_norm"

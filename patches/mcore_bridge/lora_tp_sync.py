@@ -14,9 +14,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
 from mcore_gradfix.patching import Context, Hook, Patch, Releases
-from mcore_gradfix.patching.models import revisit_models
-from mcore_gradfix.sync import Sync, has_policy, set_sync, sync_of
+from mcore_gradfix.patching.framework import revisit_models
 
 from ._gated_delta_net import linears_on_whole_sequence
 

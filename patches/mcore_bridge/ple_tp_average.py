@@ -7,8 +7,8 @@ result. Every rank therefore has the complete gradient, yet the parameters are t
 import sys
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions
-from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 _MODULE, _LAYER = "mcore_bridge.model.modules.ple", "Qwen4ExpTextPLELayer"
 _GATHER_THEN_SCATTER = (

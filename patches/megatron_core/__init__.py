@@ -1,5 +1,5 @@
 """Faults in megatron-core."""
 
-from mcore_gradfix.patching.releases import OLDEST_MEGATRON
+from mcore_gradfix.frameworks.megatron.releases import OLDEST_MEGATRON
 
 OLDEST = OLDEST_MEGATRON

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -23,7 +24,6 @@ from mcore_gradfix.patching import (
     call_with,
     defined,
 )
-from mcore_gradfix.patching.models import unwrapped
 from mcore_gradfix.patching.trial import Blank
 
 from . import _dsa, _mtp, _router, _schedule

@@ -7,6 +7,7 @@ from 0.19 only its adapters are. So no release makes the whole patch needless.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -17,7 +18,6 @@ from mcore_gradfix.patching import (
     mentions,
     target,
 )
-from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 from . import _dsa, _schedule
 from ._attached import scale_attached_loss

@@ -7,10 +7,10 @@ All heads share that norm and TP splits the heads, so each rank's gradient is pa
 import weakref
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import REDUCTION, REDUCTION_MODULE
+from mcore_gradfix.frameworks.megatron.summing import megatron_sums_without_sp, sum_over_tp
+from mcore_gradfix.frameworks.megatron.sync import Sync, is_pinned, set_sync, sync_of
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported
-from mcore_gradfix.patching.models import REDUCTION, REDUCTION_MODULE
-from mcore_gradfix.patching.summing import megatron_sums_without_sp, sum_over_tp
-from mcore_gradfix.sync import Sync, is_pinned, set_sync, sync_of
 
 _norms: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.optimizers import parameters_and_copies
 from mcore_gradfix.patching import (
     Context,
     Patch,
@@ -20,7 +21,6 @@ from mcore_gradfix.patching import (
     parameter_names,
     target,
 )
-from mcore_gradfix.patching.optimizers import parameters_and_copies
 
 from ._experts import moe_layers
 from ._fsdp import is_megatron_fsdp

@@ -13,6 +13,7 @@ import itertools
 import weakref
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE, WRAPPER, WRAPPER_MODULE
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -25,7 +26,6 @@ from mcore_gradfix.patching import (
     overridden,
     target,
 )
-from mcore_gradfix.patching.models import REDUCTION_MODULE, WRAPPER, WRAPPER_MODULE
 from mcore_gradfix.patching.store import Store, StoreError
 from mcore_gradfix.patching.trial import Blank
 

@@ -8,6 +8,7 @@ shard of the sequence under SP and is never summed. mcore-bridge replaces all of
 import functools
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -20,7 +21,6 @@ from mcore_gradfix.patching import (
     target,
 )
 from mcore_gradfix.patching.trial import Inert
-from mcore_gradfix.sync import Sync, set_sync, sync_of
 
 _LAYER, _CLASS = "peft.tuners.lora.tp_layer", "LoraParallelLinear"
 

@@ -20,7 +20,7 @@ def _probe() -> None:
 def _scale_and_reduce_grad(context: Context, wrapped: Any, model: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
-    from mcore_gradfix._ignored import all_reduce_gradients, ignored_parameters
+    from mcore_gradfix.frameworks.fsdp2.parameters import all_reduce_gradients, ignored_parameters
 
     result = wrapped(model)
     by_replicas: dict[tuple[Any, ...], list[Any]] = {}

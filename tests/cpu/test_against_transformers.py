@@ -3,7 +3,7 @@
 import pytest
 
 from mcore_gradfix.check import Layout, check_model
-from mcore_gradfix.check.difference import TOLERANCE
+from mcore_gradfix.compare.difference import TOLERANCE
 from tests.check.inputs import config_file
 
 

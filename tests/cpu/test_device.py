@@ -2,8 +2,8 @@ import pytest
 import torch
 from megatron.core import tensor_parallel
 
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
 from tests.support import run_python
 
 QUESTIONS = "(torch.cuda.is_available(), torch.ones(1).is_cuda, torch.ones(1).type())"

@@ -5,9 +5,9 @@ import time
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.patching import agreement
 from rigs.gpt import gated_delta_net_job
 from rigs.stacks import BASE

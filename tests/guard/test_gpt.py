@@ -7,9 +7,9 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix import GuardReport
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.sync import Sync, set_sync
-from rigs.compare import present_weights
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
+from mcore_gradfix.harness.jobs import present_weights
+from mcore_gradfix.harness.layout import Layout
 from rigs.gpt import MOE
 from tests.support import older_than
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import mla_job
 from rigs.stacks import BASE
 from tests.patches.runs import one_rank

@@ -14,8 +14,8 @@ from megatron.core.transformer import TransformerConfig
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, GuardReport
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
 
 from .toy import (

@@ -11,9 +11,9 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, GuardReport
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
-from rigs.compare import present_weights
+from mcore_gradfix.harness.jobs import present_weights
+from mcore_gradfix.harness.layout import Layout
 
 from .gpt import BF16_WITH_DROPOUT, builder
 from .toy import (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import mcore_gradfix
 from mcore_gradfix import GuardReport
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
 from tests.patching.stores import Failing
 

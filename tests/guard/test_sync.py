@@ -9,7 +9,7 @@ from torch import nn
 
 import mcore_gradfix
 from mcore_gradfix import GuardReport
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 from rigs.gpt import MOE
 
 from .gpt import builder

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 
 from .toy import (
     AVERAGE,

@@ -16,8 +16,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
 
 TP2 = Layout(tp=2, sp=True)
 SUM = {"sequence_parallel": True}

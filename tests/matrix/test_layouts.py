@@ -11,11 +11,12 @@ import itertools
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.compare.comparison import compare, drifted
 from mcore_gradfix.cpu import run_ranks
-from rigs.compare import compare, drifted, present_weights
+from mcore_gradfix.harness.jobs import present_weights
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.tiny import tiny_config
 
 AUXILIARY = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01}

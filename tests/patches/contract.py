@@ -17,6 +17,7 @@ import mcore_gradfix
 from benchmarks.correctness.catalogue import SUITES
 from mcore_gradfix import apply, revert, status
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.frameworks import discover as frameworks
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching import target
 from mcore_gradfix.patching.engine import Engine
@@ -101,7 +102,7 @@ class Contract:
 
     def backport(self):
         """By default the fix is a second copy of the patch, which has set the right state."""
-        engine = Engine(lambda: [dataclasses.replace(PATCHES[self.patch], after=())])
+        engine = Engine(lambda: [dataclasses.replace(PATCHES[self.patch], after=())], frameworks())
         engine.apply(parse_options(engine.patches, self.patch, None, None, False, None))
 
     @property

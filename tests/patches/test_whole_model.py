@@ -2,8 +2,8 @@
 
 import pytest
 
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
 from rigs.tiny import tiny_config
 
 from .runs import patched

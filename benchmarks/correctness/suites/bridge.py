@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 from rigs import qsa
 from rigs.bridge_mtp import bridge_mtp_job
 from rigs.npu_branch import take_npu_branch

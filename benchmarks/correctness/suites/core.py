@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Step, Trainer
+from mcore_gradfix.compare.difference import Difference, worst
+from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs import dsa, gpt, routers
 from rigs.mtp import gpt_mtp_job
 from rigs.quadratic import Setup, Shard
 from rigs.routers import Loss
 from rigs.uncounted import TrainerWithoutCount
-from rigs.worst import worst
 
 from ..catalogue import TP_SIZES
 from ..measured import Measured, Patches, against, norm_of

@@ -1,6 +1,6 @@
 """Transformer Engine's fault."""
 
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 from rigs.gpt import all_to_all_job
 
 from ..measured import Measured, Patches

@@ -1,6 +1,6 @@
 """mcore-bridge cannot build Gemma 4 on the base stack's transformers."""
 
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 
 from ..measured import Measured, Patches
 from ..shrunk import shrunk_job

@@ -12,9 +12,9 @@ import torch
 from mcore_bridge.model.register import MODEL_MAPPING
 from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, dynamic_module_utils
 
+from ...harness.layout import Layout
 from ...patching.introspection import installed_version
 from ..errors import CheckError
-from ..layout import Layout
 from ..options import Options
 from ..report import Change
 from . import fields as f

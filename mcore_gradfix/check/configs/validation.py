@@ -1,7 +1,7 @@
 """Refuse a config that is malformed, or that the layout does not divide at its real size."""
 
+from ...harness.layout import Layout
 from ..errors import CheckError
-from ..layout import Layout
 from . import fields as f
 
 _MAX_LAYERS = 10_000  # transformers makes lists of that length

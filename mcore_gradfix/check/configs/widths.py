@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..layout import Layout
+from ...harness.layout import Layout
 from . import fields as f
 
 _HEAD_WIDTH = 16

@@ -10,10 +10,10 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix import Verdict
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.compare.comparison import compare
 from mcore_gradfix.cpu import run_ranks
-from rigs.compare import compare
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.tiny import tiny_config
 from tests.matrix.test_layouts import DENSE, MOE, assert_judged_sound, cases, job_and_reference
 

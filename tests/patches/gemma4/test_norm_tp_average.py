@@ -4,7 +4,7 @@ import pytest
 from mcore_bridge.model.mm_gpts.gemma4 import Gemma4TextGPTModel
 
 from mcore_gradfix.check import Layout, check_model
-from mcore_gradfix.sync import Sync, set_sync
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
 from tests.check.inputs import config_file, fixes
 
 NAME = "gemma4_norm_tp_average"

@@ -10,8 +10,8 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import MegatronModule
 
-from mcore_gradfix.check.language_model import model_config
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.harness.language_model import model_config
+from mcore_gradfix.harness.trainer import Job
 from rigs.tiny import tiny_config
 
 LENGTH = 16

@@ -9,11 +9,11 @@ import torch
 
 import mcore_gradfix
 from benchmarks.correctness.shrunk import shrunk_job
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs import qsa
 from rigs.tiny import tiny_config
 from tests.patches.runs import one_rank

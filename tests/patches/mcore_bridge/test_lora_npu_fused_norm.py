@@ -10,9 +10,9 @@ from megatron.core.extensions.transformer_engine import TELayerNormColumnParalle
 from torch.nn.functional import rms_norm
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
 from rigs.npu_branch import take_npu_branch
 from rigs.tiny import tiny_config
 from tests.patches.runs import patched, run_with

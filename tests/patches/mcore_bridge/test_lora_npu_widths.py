@@ -47,7 +47,7 @@ def build(case, device):
     from megatron.core.extensions import transformer_engine as te
     from megatron.core.transformer import MegatronModule, TransformerConfig
 
-    from mcore_gradfix.check.layout import Layout
+    from mcore_gradfix.harness.layout import Layout
 
     take_npu_branch(case.npu_branch)
     if case.patched:

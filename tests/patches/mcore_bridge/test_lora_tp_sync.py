@@ -7,10 +7,10 @@ from mcore_bridge.tuners import lora
 from megatron.core.distributed import finalize_model_grads
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import add_lora, language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.harness.language_model import add_lora, language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.bridge import build_model, linear_layers
 from rigs.tiny import tiny_config
 from tests.patches.runs import endings, one_rank, patched, run_with, unpatched

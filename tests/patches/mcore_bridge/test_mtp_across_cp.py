@@ -12,9 +12,9 @@ from megatron.core.packed_seq_params import PackedSeqParams
 
 import mcore_gradfix
 from mcore_gradfix.check import Layout
-from mcore_gradfix.check.batches import Batches
-from mcore_gradfix.check.language_model import language_model_job
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.language_model import language_model_job
 from rigs.tiny import tiny_config
 from tests.support import older_than
 

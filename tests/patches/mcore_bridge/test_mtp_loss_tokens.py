@@ -1,6 +1,6 @@
 import pytest
 
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 from rigs.bridge_mtp import bridge_mtp_job
 from tests.patches.runs import patched, unpatched
 

@@ -4,10 +4,10 @@ import pytest
 from mcore_bridge.model.modules.ple import Qwen4ExpTextPLELayer
 
 import mcore_gradfix
-from mcore_gradfix.check.language_model import language_model_job
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 from rigs.tiny import tiny_config
 from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
 

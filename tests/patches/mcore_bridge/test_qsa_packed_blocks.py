@@ -7,7 +7,7 @@ import torch
 from mcore_bridge.model.modules.kernels import qsa_block_sparse_attn, qsa_kernels
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import Difference
+from mcore_gradfix.compare.difference import Difference
 from mcore_gradfix.cpu import run_ranks
 from rigs.qsa import (
     BLOCK,

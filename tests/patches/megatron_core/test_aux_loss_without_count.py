@@ -5,12 +5,12 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Job
+from mcore_gradfix.compare.comparison import compare
+from mcore_gradfix.compare.difference import Difference
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Job
 from rigs import dsa, gpt, routers
-from rigs.compare import compare
 from rigs.mtp import gpt_mtp_job
 from rigs.routers import Loss
 from rigs.uncounted import TrainerWithoutCount

@@ -7,10 +7,10 @@ import pytest
 from megatron.core.transformer.experimental_attention_variant import dsa
 
 import mcore_gradfix
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.compare.difference import Difference
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call
 from rigs.stacks import BASE
 from tests.support import older_than

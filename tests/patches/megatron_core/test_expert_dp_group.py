@@ -1,9 +1,9 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import MOE, gpt_job
 from tests.patches.runs import one_rank, patched, run_with, unpatched
 from tests.support import older_than

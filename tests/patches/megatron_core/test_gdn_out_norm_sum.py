@@ -7,9 +7,9 @@ mcore-bridge compares with one rank.
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import gated_delta_net_job
 from tests.support import older_than
 

@@ -4,7 +4,7 @@ import pytest
 from megatron.core.extensions.transformer_engine import TELinear
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
+from mcore_gradfix.harness.layout import Layout
 from rigs.gpt import MOE, gpt_job, native_mlp, training
 from tests.patches.runs import patched, run_with, unpatched
 from tests.support import older_than

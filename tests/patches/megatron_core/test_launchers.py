@@ -7,8 +7,8 @@ import torch
 from megatron.core.distributed import DistributedDataParallel
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
 from rigs.gpt import gpt_job
 from rigs.quadratic import FLAG, Setup

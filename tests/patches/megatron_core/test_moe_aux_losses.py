@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError
+from mcore_gradfix.harness.layout import Layout
 from rigs.routers import Loss, run
 from tests.support import older_than
 

@@ -4,8 +4,8 @@ from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch.utils.flop_counter import FlopCounterMode
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.harness.layout import Layout
 from rigs.mtp import gpt_mtp_job
 from tests.patches.runs import patched, run_with, unpatched
 from tests.support import older_than

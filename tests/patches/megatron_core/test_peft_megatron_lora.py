@@ -3,11 +3,11 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.step import Trainer
+from mcore_gradfix.compare.comparison import compare
 from mcore_gradfix.cpu import RankError, run_ranks
-from mcore_gradfix.sync import Sync, set_sync
-from rigs.compare import compare
+from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import gpt_job, native_mlp, with_peft_lora
 from tests.patches.runs import endings
 from tests.support import older_than

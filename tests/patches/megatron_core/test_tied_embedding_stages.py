@@ -3,8 +3,8 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.check.layout import Layout
 from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.harness.layout import Layout
 from tests.guard.gpt import builder
 
 PP2 = Layout(pp=2)

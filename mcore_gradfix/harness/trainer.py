@@ -1,7 +1,7 @@
 """One training step through Megatron's own DDP, schedule, `finalize_model_grads` and optimizer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
+from ..compare.step import Step
 from .layout import Layout
-from .shards import (
+from .weights import (
     chunks_of,
     load_shards,
     parameters_by_global_name,
@@ -40,19 +41,6 @@ class Job:
     overlap_grad_reduce: bool = False
     batch_shape: tuple[int, int] | None = None
     """Sequences and their length. It sizes pipeline messages, unless lengths may vary."""
-
-
-@dataclass(frozen=True)
-class Step:
-    """What one rank computed."""
-
-    rank: int
-    loss: float
-    grad_norm: float
-    grads: dict[str, Tensor]
-    weights: Mapping[str, Tensor]
-    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """See `stacked_sections`."""
 
 
 class Trainer:

@@ -5,15 +5,15 @@ layers around it, and adapters and their copies come later.
 """
 
 import sys
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-from .. import sync
-from .context import Context
-from .declaration import Hook, Patch, Unsupported
-from .introspection import live_instances, mentions, target
-from .releases import EVERY_MEGATRON, OLDEST_MEGATRON
+from ...patching import declaration
+from ...patching.context import Context
+from ...patching.declaration import Hook, Patch, Unsupported
+from ...patching.framework import Lifecycle
+from ...patching.introspection import mentions
+from . import sync
+from .releases import OLDEST_MEGATRON
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
@@ -23,18 +23,6 @@ REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
 REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
 # The last helper that it calls, before it divides by the number of tokens.
 AFTER_REDUCTIONS = "reset_model_temporary_tensors"
-
-_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def revisit_models() -> None:
-    """Have every model looked at again on its next step, because layers or patches were added."""
-    _stepped.clear()
-
-
-def existing_models() -> list[Any]:
-    wrapper = target(WRAPPER_MODULE, WRAPPER)
-    return live_instances(wrapper) if isinstance(wrapper, type) else []
 
 
 def unwrapped(model: Any) -> Any:
@@ -50,42 +38,33 @@ def are_whole_chunks(model: list[Any]) -> bool:
 
 
 def service(name: str, **fields: Any) -> Patch:
-    """Hooks on megatron-core that are installed as a patch is, but mend no fault of their own."""
-    return Patch(
-        name=name,
-        fault="",
-        trigger="",
-        upstream=(),
-        package="megatron-core",
-        affected=EVERY_MEGATRON,
-        oldest=OLDEST_MEGATRON,
-        **fields,
+    return declaration.service(
+        name, "megatron-core", oldest=OLDEST_MEGATRON, framework="megatron", **fields
     )
 
 
-def model_watch(
-    before_building: Callable[[], None],
-    when_wrapped: Callable[[Any], None],
-    before_first_reduction: Callable[[Any], None],
-    announce: Callable[[], None],
-) -> Patch:
-    """Hooks that call these at each stage of a model's life."""
+def groups(model: Any) -> dict[str, Any]:
+    """FSDP's wrappers do not keep theirs."""
+    from torch.distributed import ProcessGroup
 
+    found = {axis: vars(model).get(f"{axis}_group") for axis in ("tp", "dp_cp", "pp")}
+    return {
+        axis: group if isinstance(group, ProcessGroup) else None for axis, group in found.items()
+    }
+
+
+def lifecycle(stages: Lifecycle) -> Patch:
     def on_build(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> None:
-        before_building()
+        stages.before_building()
         wrapped(*args, **kwargs)
 
     def on_wrap(_: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         wrapped(model, *args, **kwargs)
-        when_wrapped(model)
+        stages.when_ready(model)
 
     def on_reduce(_: Context, wrapped: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
-        new_chunks = [chunk for chunk in model if chunk not in _stepped]
-        if are_whole_chunks(new_chunks):
-            for chunk in new_chunks:
-                before_first_reduction(chunk)
-                _stepped.add(chunk)
-            announce()  # only now are all the pipeline chunks counted
+        if are_whole_chunks(model):
+            stages.in_step(model)
         return wrapped(model, *args, **kwargs)
 
     return service(

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from ..sync import ALWAYS_SUM_TAG
-from .declaration import Unsupported
-from .introspection import defined
+from ...patching.declaration import Unsupported
+from ...patching.introspection import defined
+from ...patching.trial import Blank, Trial
 from .models import REDUCTION, REDUCTION_MODULE
-from .trial import Blank, Trial
+from .sync import ALWAYS_SUM_TAG
 
 
 def megatron_sums_without_sp() -> bool | None:

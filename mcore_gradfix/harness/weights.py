@@ -13,6 +13,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from ..compare.shards import shard_of
+
 Chunks = nn.Module | Sequence[nn.Module]
 """A model, or one rank's virtual pipeline stages of it."""
 
@@ -76,27 +78,6 @@ def _stacked_children(module: Any) -> Iterator[tuple[nn.Module, tuple[int, ...]]
         qkv = (module.qk_dim, module.qk_dim, module.v_dim)
         yield module.conv1d, qkv
         yield module.in_proj, (*qkv, module.v_dim, module.num_value_heads, module.num_value_heads)
-
-
-def shard_number(whole: Tensor, shard: Tensor, rank: int) -> int:
-    """Ranks with the same number hold replicas: TP and ETP vary fastest."""
-    return rank % (whole.numel() // shard.numel())
-
-
-def shard_of(
-    whole: Tensor, name: str, shape: torch.Size, rank: int, sections: Sequence[int] = (1,)
-) -> Tensor:
-    """The part of `whole` that has `shape` on global rank `rank`."""
-    if whole.shape == shape:
-        return whole
-    split = [dim for dim, (a, b) in enumerate(zip(shape, whole.shape, strict=False)) if a != b]
-    if len(shape) != whole.dim() or len(split) != 1 or whole.shape[split[0]] % shape[split[0]]:
-        raise ValueError(f"{name} is {list(shape)}, which is no shard of {list(whole.shape)}")
-    dim = split[0]
-    ranks = whole.shape[dim] // shape[dim]
-    sizes = [len(whole) * size // sum(sections) for size in sections]
-    stacked = whole.split(sizes) if dim == 0 else (whole,)
-    return torch.cat([part.chunk(ranks, dim)[rank % ranks] for part in stacked], dim)
 
 
 def random_weights(model: Chunks) -> dict[str, Tensor]:

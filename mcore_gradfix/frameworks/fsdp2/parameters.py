@@ -1,4 +1,4 @@
-"""The parameters that torch's FSDP2 ignores, and reducing their gradients. Imports torch."""
+"""The parameters that torch's FSDP2 ignores, and reducing their gradients."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

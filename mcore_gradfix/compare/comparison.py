@@ -3,21 +3,14 @@
 The proofs use this and not `check`'s judge, whose tolerances adapt to the model.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from mcore_gradfix.check.difference import Difference
-from mcore_gradfix.check.layout import Layout
-from mcore_gradfix.check.shards import parameters_by_global_name, shard_of
-from mcore_gradfix.check.step import Job, Step, Trainer
-from mcore_gradfix.cpu import run_ranks
-
-from .worst import worst
-
-IDLE = 3.0
-"""Seconds after which ranks that all do nothing count as hung."""
+from .difference import Difference, worst
+from .shards import shard_of
+from .step import Step
 
 
 @dataclass(frozen=True)
@@ -29,22 +22,6 @@ class Comparison:
     @property
     def wrong_grads(self) -> dict[str, Difference]:
         return {name: found for name, found in self.grads.items() if found.is_off}
-
-
-def run_on_one_rank(job: Job) -> Step:
-    return run_ranks(lambda: Trainer(job, Layout(), weights=None).step(), 1)[0]
-
-
-def run_on_layout(
-    job: Job, layout: Layout, reference: Step, first: Callable[[], object] = lambda: None
-) -> Comparison:
-    """Run `first()` and then a step on each rank, from `reference`'s weights."""
-
-    def work() -> Step:
-        first()
-        return Trainer(job, layout, reference.weights).step()
-
-    return compare(run_ranks(work, layout.world_size, idle=IDLE), reference)
 
 
 def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
@@ -62,10 +39,6 @@ def compare(ranks: Sequence[Step], reference: Step) -> Comparison:
         grad_norm=worst([Difference.between(r.grad_norm, reference.grad_norm) for r in ranks]),
         grads={name: worst(differences) for name, differences in found.items()},
     )
-
-
-def present_weights(trainer: Trainer) -> dict[str, Tensor]:
-    return {n: p.detach().clone() for n, p in parameters_by_global_name(trainer.chunks).items()}
 
 
 def drifted(ranks: Sequence[Mapping[str, Tensor]], whole: Mapping[str, Tensor]) -> set[str]:

@@ -1,5 +1,6 @@
 """How far one quantity is from its one-rank value."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -36,3 +37,12 @@ class Difference:
 
 def _norm(value: Tensor | float) -> float:
     return float(value.double().norm()) if isinstance(value, Tensor) else abs(value)
+
+
+def badness(found: Difference) -> tuple[bool, float]:
+    """A NaN compares with nothing, so being off comes first."""
+    return found.is_off, found.error
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    return max(differences, key=badness)

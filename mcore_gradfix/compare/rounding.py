@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..check.errors import CheckError
+from ..harness.layout import Layout
 from .difference import TOLERANCE, Difference
-from .errors import CheckError
-from .layout import Layout
 from .step import Step
 
 BLIND = 0.25

@@ -5,8 +5,50 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from .report import Fix, Measure, Row
+FORWARD_DIFFERS = "forward differs"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One row in one run, where it is furthest from the reference."""
+
+    ratio: float
+    """The norm over the reference's norm."""
+    error: float
+    """The norm of the difference over the reference's norm."""
+    tolerance: float
+    tensor: str
+    rank: int
+    wrong_tensors: int
+    replicas_agree: bool
+    diagnosis: str | None
+    """What is wrong, in words, or `None` if nothing is."""
+
+    @property
+    def ok(self) -> bool:
+        return self.diagnosis is None
+
+
+@dataclass(frozen=True)
+class Fix:
+    patch: str
+    diagnosis: str
+    """What is wrong when only this patch is left out."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The loss, the gradient norm, or one parameter in all layers and experts."""
+
+    name: str
+    tensors: int
+    unpatched: Measure | None
+    """`None` if that run crashed."""
+    patched: Measure | None
+    fixes: tuple[Fix, ...] = ()
+
 
 Measures = Mapping[str, Measure]
 

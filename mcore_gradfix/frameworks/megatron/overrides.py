@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .. import sync
-from ..sync import Sync
-from . import agreement
-from .context import Context
-from .declaration import Hook
+from ...patching import agreement
+from ...patching.context import Context
+from ...patching.declaration import Hook
+from . import sync
 from .models import REDUCTION, REDUCTION_MODULE, are_whole_chunks, service, unwrapped
 from .sharding import placed_parameters
 from .summing import megatron_sums_without_sp, sum_over_tp
+from .sync import Sync
 
 _CHANGES = {Sync.SUM: "summed", Sync.AVERAGE: "averaged", Sync.NONE: "not reduced"}
 
@@ -29,13 +29,13 @@ class Overrides:
         )
 
     def release(self, model: Any) -> None:
-        """Put the tags back, so that patches see the model as built and an old rule lapses."""
-        for parameter in self._pinned.pop(model, {}).values():
-            sync.unpin(parameter)
+        """Put the tags back, so that patches see the model as built and an old rule lapses.
 
-    def release_all(self) -> None:
-        for model in list(self._pinned):
-            self.release(model)
+        `None` stands for every model.
+        """
+        for each in [*self._pinned] if model is None else [model]:
+            for parameter in self._pinned.pop(each, {}).values():
+                sync.unpin(parameter)
 
     def _pin(self, context: Context, model: Any) -> None:
         matches = list(self._matches(context, model))  # all are checked before any is changed
@@ -56,7 +56,7 @@ class Overrides:
             if not rules:
                 continue
             self._matched.update(pattern for pattern, _ in rules)
-            pattern, policy = rules[-1]
+            pattern, policy = rules[-1][0], Sync(rules[-1][1])
             if config.tensor_model_parallel_size > 1:
                 if policy is not Sync.NONE and (is_shard or (in_experts and experts_differ)):
                     raise ValueError(
@@ -106,7 +106,7 @@ class Overrides:
         from megatron.core import parallel_state
         from torch.distributed import get_process_group_ranks
 
-        from .exchange import union
+        from ...patching.exchange import union
 
         matched, stages = self._matched, getattr(chunk, "pp_group", None)
         if config.pipeline_model_parallel_size > 1:

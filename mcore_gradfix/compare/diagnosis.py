@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..harness.layout import Layout, coordinates
 from .difference import TOLERANCE, Difference
-from .layout import Layout, coordinates
-from .report import FORWARD_DIFFERS, Measure
 from .rounding import Tolerances
+from .rows import FORWARD_DIFFERS, Measure
 from .shards import shard_number, shard_of
 from .step import Step
 

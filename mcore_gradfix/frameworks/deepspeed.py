@@ -1,0 +1,61 @@
+"""DeepSpeed: its engine, that engine's groups, and where each ZeRO stage keeps gradients."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..patching import Context, Hook, Patch
+from ..patching.declaration import service
+from ..patching.framework import Framework, GradientPart, Lifecycle
+
+_MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
+_UPDATE = f"{_ENGINE}._take_model_step"  # the pipeline engine calls this, and never `step`
+
+
+def _lifecycle(stages: Lifecycle) -> Patch:
+    def on_init(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+        stages.before_building()
+        wrapped(engine, *args, **kwargs)
+        stages.when_ready(engine)
+
+    def on_update(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        stages.in_step([engine])
+        return wrapped(engine, *args, **kwargs)
+
+    hooks = Hook(_MODULE, f"{_ENGINE}.__init__", on_init), Hook(_MODULE, _UPDATE, on_update)
+    return service("all patches", "deepspeed", hooks=hooks)
+
+
+def _groups(engine: Any) -> dict[str, Any]:
+    """An engine spans the job, whatever else the user's `mpu` splits it into."""
+    import torch.distributed as dist
+
+    return {"dp": vars(engine).get("seq_data_parallel_group"), "world": dist.group.WORLD}
+
+
+def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
+    """Without a collective. Under fp16 they still carry the loss scale."""
+    for parameter in engine.module.parameters():
+        if not parameter.requires_grad:
+            continue
+        if hasattr(parameter, "ds_id"):  # ZeRO-3 pads the last ranks' parts
+            values = engine.optimizer.get_local_fp32_grad_for_param(parameter).reshape(-1)
+            start = parameter.ds_process_group.rank() * len(values)
+            yield GradientPart(parameter, start, values[: max(0, parameter.ds_numel - start)])
+        elif hasattr(parameter, "_hp_mapping"):  # ZeRO-1, ZeRO-2 and the bf16 optimizer
+            if (fragment := parameter._hp_mapping) is not None:
+                values = fragment.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
+                address = fragment.lp_fragment_address
+                yield GradientPart(parameter, address.start, values[: address.numel])
+        elif parameter.grad is not None:
+            yield GradientPart(parameter, 0, parameter.grad.to_dense().reshape(-1))
+
+
+FRAMEWORK = Framework(
+    name="deepspeed",
+    model=(_MODULE, _ENGINE),
+    lifecycle=_lifecycle,
+    end_of_step=(_MODULE, _UPDATE),
+    groups=_groups,
+    gradients=_reduced_gradients,
+    packages=("deepspeed",),
+)

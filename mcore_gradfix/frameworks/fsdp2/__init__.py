@@ -1,0 +1,1 @@
+"""torch's FSDP2. Each module here imports torch."""

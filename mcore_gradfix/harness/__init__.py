@@ -1,0 +1,8 @@
+"""Build a model, take a step and collect its gradients, on forked ranks.
+
+`layout`, `output` and `runs` import no framework. Before any other module, call
+`cpu.preload(*STACK)`, or `cpu.preload(*MEGATRON)` to do without mcore-bridge.
+"""
+
+MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
+STACK = (*MEGATRON, "peft", "mcore_bridge.model")
