@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
-from rigs.stacks import folder_of
+from rigs.stacks import BASE, folder_of, python_of
 
 from .results import ROOT
 
@@ -23,10 +23,11 @@ def require_built(stacks: Iterable[str]) -> None:
 
 
 def run_module(module: str, *arguments: str, stacks: Sequence[str] = ()) -> bool:
-    """Whether it succeeded. The last of `stacks` comes first on the path."""
+    """Whether it succeeded. The last of `stacks` comes first on the path, and the first
+    decides the interpreter."""
     start = time.monotonic()
     done = subprocess.run(
-        [sys.executable, "-m", module, *arguments],
+        [python_of(stacks[0] if stacks else BASE), "-m", module, *arguments],
         cwd=ROOT,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(_folders(reversed(stacks)))},
         timeout=_TIMEOUT,

@@ -15,6 +15,12 @@ def folder_of(stack: str) -> Path:
     return _ROOT / ".venv" / "stacks" / stack
 
 
+def python_of(stack: str) -> Path:
+    """megatron-core installs only on Python 3.12 from 0.17 on, which its stack's file then says."""
+    is_newer = "# Needs Python 3.12." in (_ROOT / "stacks" / f"{stack}.txt").read_text()
+    return _ROOT / ".venv" / ("3.12" if is_newer else "") / "bin" / "python"
+
+
 def pinned_in(stack: str) -> dict[str, str]:
     lines = (_ROOT / "stacks" / f"{stack}.txt").read_text().splitlines()
     return dict(line.split("==") for line in lines if "==" in line)

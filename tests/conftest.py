@@ -2,15 +2,14 @@ import os
 
 import pytest
 
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
-from rigs import python311, stacks
-from tests.support import older_than
+from rigs import stacks
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
 collect_ignore = ["guard", "patches/deepspeed", "patches/megatron_core"]
-collect_ignore += ["patches/gemma4"]  # it needs another transformers
+collect_ignore += ["patches/gemma4", "patches/xtuner"]  # each needs a stack of its own
 collect_ignore += ["matrix", "ms_swift"]  # these are slow
 
 
@@ -23,6 +22,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--spot", action="store_true", help="run only what is marked for this stack")
     parser.addoption("--full", action="store_true", help="run the tests marked `full` too")
+    parser.addoption("--rest", action="store_true", help="run only what would be left out")
     parser.addoption("--stack", help="a name in stacks/: fail unless its releases are on the path")
 
 
@@ -33,12 +33,10 @@ def pytest_configure(config):
         stacks.require(pins)
     except LookupError as error:
         raise pytest.UsageError(str(error)) from None
-    if not older_than("megatron-core", "0.19"):
-        python311.backfill()
     if "deepspeed" in pins:
         preload_deepspeed()
     elif config.getoption("device") == "cpu":
-        cpu.preload(*check.MEGATRON)
+        cpu.preload(*harness.MEGATRON)
     else:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerance is fp32's
 
@@ -46,25 +44,28 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     stack, on_cpu = config.getoption("stack") or stacks.BASE, config.getoption("device") == "cpu"
 
-    def runs_here(item):
-        only_on = item.get_closest_marker("stack")
-        if not (on_cpu or "device" in item.fixturenames) or (only_on and stack not in only_on.args):
-            return False
+    def is_chosen(item):
         if item.get_closest_marker("full"):
             return config.getoption("full")
-        return bool(only_on or item.get_closest_marker("spot") or not config.getoption("spot"))
+        is_marked = item.get_closest_marker("stack") or item.get_closest_marker("spot")
+        return bool(is_marked) or not config.getoption("spot")
+
+    def runs_here(item):
+        only_on = item.get_closest_marker("stack")
+        can_run = (on_cpu or "device" in item.fixturenames) and (not only_on or stack in only_on.args)
+        return can_run and is_chosen(item) != config.getoption("rest")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
 
 
-def pytest_sessionfinish(session):
+def pytest_sessionfinish(session, exitstatus):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    not_run = [*reporter.stats.get("skipped", ()), *reporter.stats.get("xfailed", ())]
-    # XTuner v1 is not on PyPI, so nothing can install it.
-    if any("patches/xtuner/" not in report.nodeid for report in not_run):
+    if reporter.stats.get("skipped") or reporter.stats.get("xfailed"):
         reporter.write_line("\nA skipped test proves nothing, so this run fails.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    elif session.config.getoption("rest") and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
 
 
 @pytest.fixture
