@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-from transformers import AutoConfig
-
 _DECODER = {
     "vocab_size": 128,
     "hidden_size": 32,
@@ -102,5 +100,12 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
+def has_experts(model_type: str) -> bool:
+    fields = _ARCHITECTURES[model_type]
+    return _EXPERTS.keys() <= fields.get("text_config", fields).keys()
+
+
 def tiny_config(model_type: str, **changes: Any) -> Any:
+    from transformers import AutoConfig
+
     return AutoConfig.for_model(model_type, **copy.deepcopy(_ARCHITECTURES[model_type]) | changes)
