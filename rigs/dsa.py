@@ -1,6 +1,7 @@
 """Megatron's real sparse attention alone, with the indexer's loss as the only one."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,14 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import dsa
 from torch import Tensor
 
+from mcore_gradfix.compare.step import Step
+from mcore_gradfix.harness.jobs import run_on_layout
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import Patches, Run, run_patched
 from mcore_gradfix.harness.trainer import Job
 from mcore_gradfix.harness.weights import load_shards, random_weights
+
+from .steps import step_of
 
 LENGTH, BATCH, HEADS, WIDTH = 8, 4, 2, 16
 QKV = torch.randn(3, LENGTH, BATCH, HEADS, 8, generator=torch.Generator().manual_seed(0))
@@ -69,16 +75,27 @@ class AttentionAlone(MegatronModule):  # type: ignore[misc]
         return 0 * output.sum(-1).flatten()
 
 
-def in_one_call() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """On one rank: the weights, and their gradients from the whole batch."""
-    Layout().initialize()
-    model = AttentionAlone(False, Layout())
-    load_shards(model, weights := random_weights(model))
-    model(slice(None)).sum().backward()
-    return weights, {name: parameter.grad for name, parameter in model.named_parameters()}
+@functools.cache
+def in_one_call() -> Step:
+    """The whole batch on one rank, without Megatron's schedule."""
+
+    def step() -> Step:
+        Layout().initialize()
+        model = AttentionAlone(False, Layout())
+        load_shards(model, weights := random_weights(model))
+        model(slice(None)).sum().backward()
+        grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+        assert all(grad.any() for grad in grads.values())
+        return replace(step_of(grads), weights=weights)
+
+    return run_patched(step, 1, None)[0]
 
 
 def dsa_job(per_token: bool) -> Job:
     """Two micro-batches."""
     build = functools.partial(AttentionAlone, per_token)
     return Job(build, lambda model, number: model(slice(2 * number, 2 * number + 2)))
+
+
+def run(layout: Layout, patches: Patches, per_token: bool = False) -> Run:
+    return run_on_layout(dsa_job(per_token), layout, patches, in_one_call())

@@ -8,6 +8,12 @@ import torch
 from mcore_bridge.model.modules.kernels import qsa_kernels
 from torch import Tensor
 
+from mcore_gradfix.compare.step import Step
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import Patches, Run, run_patched, run_step
+
+from .steps import step_of
+
 BLOCK, WIDTH = 4, 16
 OFF_THE_GRID, ON_THE_GRID = [0, 7, 31, 44], [0, 8, 32, 45]
 
@@ -46,3 +52,12 @@ def bridge_layer(bounds: Sequence[int]) -> Attend:
     layer = qsa_kernels.QSASparseCoreAttention(None, config)
     packing = SimpleNamespace(cu_seqlens_q=torch.tensor(bounds), cu_seqlens_q_padded=None)
     return lambda *tensors: layer(*tensors, packed_seq_params=packing)
+
+
+def run(layout: Layout, patches: Patches, bounds: Sequence[int] = OFF_THE_GRID) -> Run:
+    def step(attend: Attend) -> Step:
+        _, grads = output_and_grads(attend, bounds)
+        return step_of(dict(zip(("query", "key", "value"), grads, strict=True)))
+
+    (reference,) = run_patched(lambda: step(exactly_the_chosen), 1, None)
+    return run_step(lambda: step(bridge_layer(bounds)), layout.world_size, reference, patches)

@@ -5,9 +5,9 @@ then a known number times the same shard of the parameter.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -21,15 +21,20 @@ from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataPa
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
-import mcore_gradfix
+from mcore_gradfix import status
 from mcore_gradfix.compare.difference import TOLERANCE
-from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.compare.step import Step
+from mcore_gradfix.frameworks.megatron.gradients import reduced_gradients
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import Patches, Run, run_patched
+
+from .steps import step_of
 
 FLAG = "average_in_collective"
 MICRO_BATCHES = 2
 
 Shard = tuple[str, Tensor, Tensor]
-"""Its kind, "dense" or "expert", and two tensors of one shape."""
+"""Its kind, "dense" or "expert", then a flat part of a gradient, and its closed form."""
 
 
 def coefficient(rank: int) -> float:
@@ -76,6 +81,7 @@ class Setup:
     instances: int = 1
     per_token: bool = False
     fsdp: bool = False
+    torch_fsdp2: bool = False
     sharp: str | None = None
     ddp: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
@@ -130,8 +136,9 @@ class Setup:
 
     def wrap(self, ddp_config: Any, module: Any = None, **options: Any) -> Any:
         module = self.module() if module is None else module
-        if self.fsdp:
-            return FullyShardedDataParallel(module.config, ddp_config, module, [Square], **options)
+        if self.fsdp or self.torch_fsdp2:
+            wrapper = FullyShardedDataParallel if self.fsdp else TorchFullyShardedDataParallel
+            return wrapper(module.config, ddp_config, module, [Square], **options)
         return DistributedDataParallel(module.config, ddp_config, module, **options)
 
     def step(self, model: Any) -> list[Shard]:
@@ -142,22 +149,15 @@ class Setup:
         for remaining in reversed(range(MICRO_BATCHES)):
             with model.no_sync() if remaining else contextlib.nullcontext():
                 model(scale).backward()
-        return self._finalized(model, _fsdp_shards if self.fsdp else _ddp_shards)
-
-    def _finalized(self, model: Any, shards: Callable[[Any], Iterator[Shard]]) -> list[Shard]:
-        rank = torch.distributed.get_rank()
         finalize_model_grads([model], torch.tensor(tokens(rank)) if self.per_token else None)
-        return [
-            (kind, grad.double(), parameter.double() * self.closed_form(kind, rank))
-            for kind, parameter, grad in shards(model)
-        ]
-
-    def ratios(self, model: Any) -> dict[str, tuple[float, ...]]:
-        """Take a step. For dense and expert parameters, each gradient over the closed form."""
-        found: dict[str, list[float]] = {}
-        for kind, grad, expected in self.step(model):
-            found.setdefault(kind, []).extend((grad / expected).flatten().tolist())
-        return {kind: _extremes(values) for kind, values in found.items() if values}
+        experts = {id(p) for name, p in model.named_parameters() if ".experts." in name}
+        shards = []
+        for parameter, start, grad in reduced_gradients(model):
+            kind = "expert" if id(parameter) in experts else "dense"
+            local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            weight = local.detach().flatten()[start : start + len(grad)].double()
+            shards.append((kind, grad.double(), weight * self.closed_form(kind, rank)))
+        return shards
 
     def closed_form(self, kind: str, rank: int) -> float:
         """From Megatron's rank order, in which TP and EP vary fastest, and not from its groups."""
@@ -167,78 +167,58 @@ class Setup:
         divisor = sum(map(tokens, data_ranks)) if self.per_token else len(data_ranks)
         return sum(map(coefficient, replicas)) / divisor
 
-    def run(self, patch: Mapping[str, Any] | None = None, **config: Any) -> "Outcome":
-        """Wrap the model and take a step on each rank. `patch` holds `apply()`'s arguments."""
+    def run(
+        self, patches: Patches = None, build: Callable[[], Any] | None = None, **config: Any
+    ) -> "QuadraticRun":
+        """A step of the model that `build` wraps, or of one wrapped with `config`."""
 
-        def work() -> Outcome:
-            if patch is not None:
-                mcore_gradfix.apply(**patch)
+        def work() -> Any:
             self.initialize()
-            return self.outcome(self.wrap(self.ddp_config(**config)))
+            model = build() if build else self.wrap(self.ddp_config(**config))
+            return self.step(model), getattr(model.ddp_config, FLAG), status()
 
-        return Outcome.of(run_ranks(work, self.world))
-
-    def outcome(self, model: Any) -> "Outcome":
-        ratios = self.ratios(model)
-        return Outcome(ratios, getattr(model.ddp_config, FLAG), mcore_gradfix.status())
-
-    def step_on_torch_fsdp2(self) -> list[Shard]:
-        """As `step`, of one micro-batch, in Megatron's wrapper of torch's own FSDP2."""
-        rank, module = torch.distributed.get_rank(), self.module()
-        model = TorchFullyShardedDataParallel(module.config, self.ddp_config(), module, [Square])
-        model(torch.tensor(coefficient(rank))).backward()
-        return self._finalized(model, _fsdp_shards)
+        # Not `run_step`: a wrapper chooses its shards, so their closed form comes from the ranks.
+        ranks, flags, statuses = zip(*run_patched(work, self.world, patches), strict=True)
+        (flag,) = set(flags)
+        kinds, grads, expected = zip(*(shard for rank in ranks for shard in rank), strict=True)
+        return QuadraticRun([_joined(kinds, grads)], statuses, _joined(kinds, expected), flag)
 
 
-def _extremes(values: Sequence[float]) -> tuple[float, ...]:
-    """Python's `min` and `max` would pass over a NaN."""
-    return tuple(map(float, torch.tensor(values, dtype=torch.float64).aminmax()))
+def _joined(kinds: Sequence[str], parts: Sequence[Tensor]) -> Step:
+    pairs = list(zip(kinds, parts, strict=True))
+    return step_of(
+        {k: torch.cat([part for kind, part in pairs if kind == k]) for k in sorted({*kinds})}
+    )
 
 
-def _ddp_shards(ddp: Any) -> Iterator[Shard]:
-    """After a reduce-scatter only this rank's part of each bucket holds the result."""
-    for kind, buffers in (("dense", ddp.buffers), ("expert", ddp.expert_parallel_buffers)):
-        for buffer in buffers:
-            if not ddp.ddp_config.use_distributed_optimizer:
-                yield from ((kind, p.detach(), p.main_grad) for p in buffer.params)
-                continue
-            group = buffer.data_parallel_group
-            for bucket in buffer.buckets:
-                both = (bucket.param_data, bucket.grad_data)
-                parameter, grad = (data.chunk(group.size())[group.rank()] for data in both)
-                yield kind, parameter[parameter != 0], grad[parameter != 0]  # zeros are padding
+@dataclass(frozen=True)
+class QuadraticRun(Run):
+    """Its one step holds every rank's shards end to end, under "dense" and "expert"."""
 
-
-def _fsdp_shards(fsdp: Any) -> Iterator[Shard]:
-    for name, parameter in fsdp.named_parameters():
-        if parameter.to_local().numel():
-            kind = "expert" if ".experts." in name else "dense"
-            yield kind, parameter.to_local().detach(), parameter.grad.to_local()
-
-
-@dataclass
-class Outcome:
-    ratios: dict[str, tuple[float, ...]]
-    """The smallest and the largest, for each kind of parameter."""
     flag: bool
-    statuses: dict[str, mcore_gradfix.PatchStatus]
-
-    @property
-    def status(self) -> mcore_gradfix.PatchStatus:
-        return self.statuses[FLAG]
-
-    @classmethod
-    def of(cls, ranks: Sequence["Outcome"]) -> "Outcome":
-        assert len({rank.flag for rank in ranks}) == 1
-        ratios = {}
-        for kind in {kind for rank in ranks for kind in rank.ratios}:
-            values = [value for rank in ranks for value in rank.ratios.get(kind, ())]
-            ratios[kind] = _extremes(values)
-        return cls(ratios, ranks[0].flag, ranks[0].statuses)
+    """What `average_in_collective` came to be."""
 
     def has_ratio(self, kind: str, ratio: float) -> bool:
-        return all(abs(found / ratio - 1) <= TOLERANCE for found in self.ratios[kind])
+        """To the closed form, in every element."""
+        found = self.steps[0].grads[kind] / self.reference.grads[kind]
+        return len(found) > 0 and bool(((found / ratio - 1).abs() <= TOLERANCE).all())
 
     @property
     def is_right(self) -> bool:
-        return "dense" in self.ratios and all(self.has_ratio(kind, 1) for kind in self.ratios)
+        return all(self.has_ratio(kind, 1) for kind in {"dense", *self.reference.grads})
+
+
+def run(
+    layout: Layout,
+    patches: Patches,
+    wrapper: Literal["ddp", "megatron_fsdp", "torch_fsdp2"] = "ddp",
+    **setup_fields: Any,
+) -> QuadraticRun:
+    """The model has experts if `layout.ep` is above one, or if `ep` is given."""
+    fields: dict[str, Any] = {
+        "ep": layout.ep if layout.ep > 1 else None,
+        "fsdp": wrapper == "megatron_fsdp",
+        "torch_fsdp2": wrapper == "torch_fsdp2",
+        **setup_fields,
+    }
+    return Setup(layout.world_size, layout.tp, layout.cp, **fields).run(patches)

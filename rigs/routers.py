@@ -1,6 +1,7 @@
 """Megatron's real router under its real schedule, and the same losses written out in full."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +13,13 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-import mcore_gradfix
-from mcore_gradfix.compare.difference import Difference, worst
 from mcore_gradfix.compare.step import Step
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import Patches, Run, run_step
 from mcore_gradfix.harness.trainer import Job, Trainer
+
+from .steps import step_of
+from .uncounted import TrainerWithoutCount
 
 WIDTH, EXPERTS, TOPK, LENGTH, COEFFICIENT = 8, 4, 2, 16, 0.3
 # Pairs add up to even numbers: from 0.20, seq_aux_loss rounds the mean length down.
@@ -53,6 +55,9 @@ class Loss:
     @property
     def valid(self) -> Tensor:
         return torch.arange(LENGTH)[:, None] < (LENGTHS if self.padded else LENGTHS * 0 + LENGTH)
+
+    def job(self) -> Job:
+        return Job(self._build, self._token_losses, len(LENGTHS) // self.micro_batch_size)
 
     def _build(self, layout: Layout) -> RouterAlone:
         if self.kind == "z_loss":
@@ -119,52 +124,30 @@ class Loss:
         return EXPERTS * probs.sum((0, 1)) @ counts / (TOPK * tokens**2)
 
 
-@dataclass
-class Result:
-    difference: Difference
-    """From the closed form, on the worst rank."""
-    grad_norm: Difference
-    """As the optimizer reports it."""
-    grads: list[Tensor]
-    status: dict[str, mcore_gradfix.PatchStatus]
-
-    def is_times(self, factor: float) -> bool:
-        found = self.difference
-        return found.is_a_multiple and abs(found.ratio / factor - 1) <= 1e-4
-
-    def is_identical_to(self, other: "Result") -> bool:
-        return all(map(torch.equal, self.grads, other.grads))
-
-
 def run(
-    losses: Sequence[Loss],
-    layout: Layout,
-    patch: Mapping[str, Any] | None = None,
-    trainer: type[Trainer] = Trainer,
-) -> dict[Loss, Result]:
-    """One step for each loss, on the same ranks. The status is as it stands after that step."""
+    layout: Layout, patches: Patches, kind: str, counted: bool = True, **loss_fields: Any
+) -> Run:
+    trainer = Trainer if counted else TrainerWithoutCount
+    return run_several(layout, patches, {"router.weight": Loss(kind, **loss_fields)}, trainer)
 
-    def work() -> list[tuple[Step, dict[str, mcore_gradfix.PatchStatus]]]:
-        if patch is not None:
-            mcore_gradfix.apply(**patch)
-        found = []
-        for loss in losses:
-            job = Job(loss._build, loss._token_losses, len(LENGTHS) // loss.micro_batch_size)
-            step = trainer(job, layout, {"router.weight": WEIGHT}).step()
-            found.append((step, mcore_gradfix.status()))
-        return found
 
-    results = {}
-    for loss, ranks in zip(
-        losses, zip(*run_ranks(work, layout.world_size), strict=True), strict=True
-    ):
-        # With no count to weight them by, micro-batches weigh the same.
-        meant = replace(loss, per_token=loss.per_token and trainer is Trainer)
-        expected, grads = meant.closed_form(layout.dp), [s.grads["router.weight"] for s, _ in ranks]
-        results[loss] = Result(
-            worst(Difference.between(grad, expected) for grad in grads),
-            worst(Difference.between(step.grad_norm, float(expected.norm())) for step, _ in ranks),
-            grads,
-            ranks[0][1],
-        )
-    return results
+def run_several(
+    layout: Layout, patches: Patches, losses: Mapping[str, Loss], trainer: type[Trainer] = Trainer
+) -> Run:
+    """A router for each loss, on the same ranks. Its gradient goes by the loss's name."""
+
+    def step() -> Step:
+        steps = {
+            name: trainer(loss.job(), layout, {"router.weight": WEIGHT}).step()
+            for name, loss in losses.items()
+        }
+        found = step_of({name: each.grads["router.weight"] for name, each in steps.items()})
+        return replace(found, grad_norm=math.hypot(*(each.grad_norm for each in steps.values())))
+
+    # With no count to weight them by, micro-batches weigh the same.
+    counted = not issubclass(trainer, TrainerWithoutCount)
+    expected = {
+        name: replace(loss, per_token=loss.per_token and counted).closed_form(layout.dp)
+        for name, loss in losses.items()
+    }
+    return run_step(step, layout.world_size, step_of(expected), patches)

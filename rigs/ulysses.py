@@ -3,7 +3,9 @@
 Call `cpu.deepspeed.preload_deepspeed()` before importing this.
 """
 
+import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,13 @@ from deepspeed.sequence.layer import DistributedAttention
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mcore_gradfix.compare.step import Step
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import Patches, Run, run_patched, run_step
+
+from .steps import step_of
+
+LR = 8.0  # large, so that the rounding of a weight is small beside its update
 _VOCABULARY, _WIDTH, _HEADS, _LENGTH = 32, 32, 4, 16
 
 
@@ -120,13 +129,37 @@ class UlyssesJob:
             whole = sample((step * self.accumulation + micro_step) * self.dp + data_rank)
             engine.backward(engine(*whole.chunk(self.sp, 1)[sequence_rank].contiguous()))
 
-    def plain_gradients(self) -> dict[str, Tensor]:
-        """Of the first step's whole batch, by autograd alone, in one process and in fp32."""
+    def run(self, patches: Patches = None, build: Callable[[], Any] | None = None) -> Run:
+        """The first step of the engine that `build` returns, whose learning rate is `LR`."""
+
+        def step() -> Step:
+            engine = build() if build else self.engine(LR)
+            self.backward(engine, 0)
+            return step_of(step_and_measure(engine, LR))
+
+        reference = _plain_autograd(self.dp * self.accumulation, self.sparse, self.experts)
+        return run_step(step, self.sp * self.dp, reference, patches)
+
+
+def run(layout: Layout, patches: Patches, **job_fields: Any) -> Run:
+    """`layout.cp` is Ulysses' size."""
+    return UlyssesJob(layout.cp, layout.dp, **job_fields).run(patches)
+
+
+@functools.cache
+def _plain_autograd(samples: int, sparse: bool, experts: bool) -> Step:
+    """The first step's whole batch, in one process and in fp32."""
+
+    def step() -> Step:
         deepspeed.init_distributed("gloo")  # the MoE layer calls a collective even on one rank
-        model, samples = self.model(), self.dp * self.accumulation
+        model = TinyModel(None, sparse, experts)
         for number in range(samples):
             (model(*sample(number)) / samples).backward()
-        return {name: _grad(parameter) for name, parameter in model.named_parameters()}
+        grads = {name: _grad(parameter) for name, parameter in model.named_parameters()}
+        assert all(grad.any() for grad in grads.values())
+        return step_of(grads)
+
+    return run_patched(step, 1, None)[0]
 
 
 def _grad(parameter: Any) -> Tensor:
