@@ -1,14 +1,16 @@
+import importlib
 import os
+import pkgutil
 
 import pytest
 
-from mcore_gradfix import cpu, harness
+from mcore_gradfix import cpu, guard, harness, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from rigs import stacks
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
-collect_ignore = ["guard", "patches/deepspeed", "patches/megatron_core"]
+collect_ignore = ["frameworks", "guard", "patches/deepspeed", "patches/megatron_core"]
 collect_ignore += ["patches/gemma4", "patches/xtuner"]  # each needs a stack of its own
 collect_ignore += ["matrix", "ms_swift"]  # these are slow
 
@@ -39,6 +41,14 @@ def pytest_configure(config):
         cpu.preload(*harness.MEGATRON)
     else:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerance is fp32's
+    _warm_up()
+
+
+def _warm_up():
+    """Once here, what each of some thousand forked ranks would otherwise import and look up."""
+    status()
+    for found in pkgutil.walk_packages(guard.__path__, f"{guard.__name__}."):
+        importlib.import_module(found.name)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,7 +62,9 @@ def pytest_collection_modifyitems(config, items):
 
     def runs_here(item):
         only_on = item.get_closest_marker("stack")
-        can_run = (on_cpu or "device" in item.fixturenames) and (not only_on or stack in only_on.args)
+        can_run = (on_cpu or "device" in item.fixturenames) and (
+            not only_on or stack in only_on.args
+        )
         return can_run and is_chosen(item) != config.getoption("rest")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])

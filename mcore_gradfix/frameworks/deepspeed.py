@@ -34,6 +34,11 @@ def _groups(engine: Any) -> dict[str, Any]:
 
 def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
     """Without a collective. Under fp16 they still carry the loss scale."""
+    if hasattr(engine.optimizer, "fp32_groups_gradients"):  # the bf16 optimizer keeps them whole
+        optimizer = engine.optimizer
+        for group in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
+            yield from (GradientPart(p, 0, grad.view(-1)) for p, grad in zip(*group, strict=True))
+        return
     for parameter in engine.module.parameters():
         if not parameter.requires_grad:
             continue
@@ -41,11 +46,12 @@ def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
             values = engine.optimizer.get_local_fp32_grad_for_param(parameter).reshape(-1)
             start = parameter.ds_process_group.rank() * len(values)
             yield GradientPart(parameter, start, values[: max(0, parameter.ds_numel - start)])
-        elif hasattr(parameter, "_hp_mapping"):  # ZeRO-1, ZeRO-2 and the bf16 optimizer
+        elif hasattr(parameter, "_hp_mapping"):  # ZeRO-1 and ZeRO-2
             if (fragment := parameter._hp_mapping) is not None:
-                values = fragment.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
-                address = fragment.lp_fragment_address
-                yield GradientPart(parameter, address.start, values[: address.numel])
+                kept = "offload_gradient_dict" if fragment.use_offload else "gradient_dict"
+                of_group = getattr(fragment, kept)[fragment.param_group_index]
+                values = of_group[parameter._index_in_param_group].reshape(-1)
+                yield GradientPart(parameter, fragment.lp_fragment_address.start, values)
         elif parameter.grad is not None:
             yield GradientPart(parameter, 0, parameter.grad.to_dense().reshape(-1))
 

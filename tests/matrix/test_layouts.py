@@ -12,54 +12,45 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.compare.comparison import compare, drifted
-from mcore_gradfix.cpu import run_ranks
-from mcore_gradfix.harness.jobs import present_weights
-from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.jobs import present_weights, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.tiny import tiny_config
+from rigs.models import MODELS
 
-AUXILIARY = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01}
-DENSE = {
-    "dense": ("qwen3", {}, {}),
-    "tied": ("qwen3", {"tie_word_embeddings": True}, {}),
-    "MTP": ("qwen3", {}, {"mtp_num_layers": 1}),
-    "gated delta net": ("qwen3_5", {}, {}),
-}
-# Megatron refuses to train these at TP > 1 without SP.
-MOE = {
-    "MoE": ("qwen3_moe", {}, AUXILIARY),
-    "shared expert": ("qwen3_next", {}, AUXILIARY),
-    "MLA": ("deepseek_v3", {}, AUXILIARY),
-    "PLE": ("qwen4_exp", {}, AUXILIARY),
+# Between them: every kind of layer with a patch, both tunings, and every axis.
+SPOT = {
+    "tied, full, TP=2 DP=2",
+    "MTP, LoRA, TP=2+SP",
+    "MLA, LoRA, TP=2+SP EP=2",
+    "shared expert, full, TP=2+SP ETP=2",
+    "PLE, full, TP=2+SP",
 }
 
 
-def cases():
-    for model, lora, tp in itertools.product([*DENSE, *MOE], [False, True], [2, 4]):
-        if model in DENSE:
-            layouts = [Layout(tp, sp=True), Layout(tp, dp=4 // tp)]
-        else:
+def cases(on_spot=(), elsewhere=()):
+    """With the first marks for the few cases that stand for all, and the second for the others."""
+    for (name, model), lora, tp in itertools.product(MODELS.items(), [False, True], [2, 4]):
+        if model.has_experts:
             sizes = itertools.product([1, 2], [1] if lora else [1, 2])  # LoRA refuses ETP
             layouts = [
                 Layout(tp, True, ep, dp=max(1, ep * etp // tp), etp=etp) for ep, etp in sizes
             ]
+        else:
+            layouts = [Layout(tp, sp=True), Layout(tp, dp=4 // tp)]
         for layout in layouts:
-            name = f"{model}, {'LoRA' if lora else 'full'}, {layout}"
-            marks = [pytest.mark.tp4] if tp == 4 else []
-            yield pytest.param(model, lora, layout, id=name, marks=marks)
+            title = f"{name}, {'LoRA' if lora else 'full'}, {layout}"
+            marks = on_spot if title in SPOT else elsewhere
+            yield pytest.param(name, lora, layout, id=title, marks=marks)
+
+
+assert {case.id for case in cases()} > SPOT
 
 
 @functools.cache
 def job_and_reference(model, lora):
-    model_type, hf_changes, overrides = (DENSE | MOE)[model]
-    job = language_model_job(tiny_config(model_type, **hf_changes), lora, **overrides)
-
-    def work():
-        mcore_gradfix.apply(strict=True)  # seq_aux_loss is wrong on one rank too
-        return Trainer(job, Layout(), None).step()
-
-    return job, run_ranks(work, 1)[0]
+    job = MODELS[model].job(lora)
+    return job, run_on_one_rank(job, {"strict": True})  # seq_aux_loss is wrong on one rank too
 
 
 def assert_judged_sound(report):
@@ -71,7 +62,7 @@ def assert_judged_sound(report):
         assert all(".indexer." in name or ".experts." in name for name in each.parameters), each
 
 
-@pytest.mark.parametrize(("model", "lora", "layout"), list(cases()))
+@pytest.mark.parametrize(("model", "lora", "layout"), list(cases(on_spot=pytest.mark.spot)))
 def test_gradients_norm_and_replicas(model, lora, layout):
     job, reference = job_and_reference(model, lora)
 
@@ -87,12 +78,12 @@ def test_gradients_norm_and_replicas(model, lora, layout):
         return first, present_weights(trainer)
 
     def work():
-        mcore_gradfix.apply(strict=True, guard="raise")
         results = three_steps(False), three_steps(True)
         assert_judged_sound(mcore_gradfix.guard_report())
         return results
 
-    for ranks in zip(*run_ranks(work, layout.world_size), strict=True):
+    by_rank = run_patched(work, layout.world_size, {"strict": True, "guard": "raise"})
+    for ranks in zip(*by_rank, strict=True):
         steps, weights = zip(*ranks, strict=True)
         found = compare(steps, reference)
         assert not found.loss.is_off

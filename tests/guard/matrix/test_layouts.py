@@ -12,10 +12,9 @@ import mcore_gradfix
 from mcore_gradfix import Verdict
 from mcore_gradfix.compare.comparison import compare
 from mcore_gradfix.cpu import run_ranks
-from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.tiny import tiny_config
-from tests.matrix.test_layouts import DENSE, MOE, assert_judged_sound, cases, job_and_reference
+from rigs.models import MODELS
+from tests.matrix.test_layouts import assert_judged_sound, cases, job_and_reference
 
 # The others mend losses, and so what every rank computes alike, which the guard cannot see.
 SYNC_PATCHES = (
@@ -67,12 +66,10 @@ def without_expert_numbers(names):
     return {re.sub(r"(?<=weight)\d+$|(?<=local_experts\.)\d+", "", name) for name in names}
 
 
-@pytest.mark.parametrize(("model", "lora", "layout"), list(cases()))
+@pytest.mark.parametrize(("model", "lora", "layout"), list(cases(elsewhere=pytest.mark.full)))
 def test_every_fault_is_named_and_a_patched_bf16_job_is_found_sound(model, lora, layout):
     job, reference = job_and_reference(model, lora)
-    model_type, hf_changes, overrides = (DENSE | MOE)[model]
-    config = tiny_config(model_type, **hf_changes)
-    in_bf16 = language_model_job(config, lora, **overrides, **BF16_WITH_DROPOUT)
+    in_bf16 = MODELS[model].job(lora, **BF16_WITH_DROPOUT)
 
     def work():
         train_in_bf16(in_bf16, layout, reference.weights)
