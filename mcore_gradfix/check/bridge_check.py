@@ -14,25 +14,23 @@ from ..harness.layout import Layout
 from .against import against_transformers
 from .configs.architecture import tiny_architecture
 from .configs.fields import Fields
+from .declaration import fallbacks, given_for, settings
 from .errors import CheckError, first_line
 from .experiment import Experiment, Progress
-from .options import AUXILIARY, Options
+from .options import Options
 from .report import Report
 
-_SWIFT_DEFAULTS = {
-    "calculate_per_token_loss": True,
-    "recompute_granularity": "selective",
-    "recompute_modules": ["core_attn"],
-}
+_SWIFT_DEFAULTS = {"calculate_per_token_loss": True, "recompute_modules": ["core_attn"]}
 _NO_DROPOUT = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
 _PRECISION = ("bf16", "fp16", "params_dtype")
 
 
 def check(model: str, file: Fields, layout: Layout, options: Options, progress: Progress) -> Report:
+    given = {**given_for("config", options), **options.config}
     known = {field.name for field in dataclasses.fields(ModelConfig)}
-    if unknown := sorted(options.config.keys() - known):
+    if unknown := sorted(given.keys() - known):
         raise CheckError(f"the Megatron config has no field {', '.join(map(repr, unknown))}")
-    if taken := sorted(options.config.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
+    if taken := sorted(given.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
         raise CheckError(
             f"{', '.join(taken)} cannot be set in the Megatron config: a check has its own "
             "arguments for the layout and for bf16, and runs without dropout"
@@ -41,7 +39,7 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
         tiny = tiny_architecture(model, file, layout, options, Path(folder))
         converted = _converted(tiny.hf_config)
-        config = {**_SWIFT_DEFAULTS, **_auxiliary(converted), **options.config}
+        config = {**_SWIFT_DEFAULTS, **fallbacks(options, converted), **given}
         overrides = {**config, **_NO_DROPOUT, "bf16": options.bf16}
         batches = Batches(converted["padded_vocab_size"], options.packed, layout)
         job = language_model_job(
@@ -58,7 +56,7 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
         return Experiment(job, layout, options, progress).report(
             model,
             model_type=file["model_type"],
-            settings=_settings(options, config),
+            settings={**settings(options), "config": config},
             against_transformers=rows,
             shrunk=tiny.shrunk,
             left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
@@ -71,17 +69,6 @@ def _converted(hf_config: Any) -> dict[str, Any]:
     except Exception as error:  # a missing field can raise anything
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise CheckError(f"mcore-bridge cannot read the config: {cause}") from error
-
-
-def _auxiliary(converted: dict[str, Any]) -> dict[str, float]:
-    has = {"moe": converted.get("num_moe_experts"), "dsa": converted.get("dsa_indexer_topk")}
-    return {name: value for name, value in AUXILIARY.items() if has[name.partition("_")[0]]}
-
-
-def _settings(options: Options, config: dict[str, Any]) -> dict[str, Any]:
-    shown = ("lora", "modules_to_save", "packed", "bf16", "patches")
-    shown_for_any_model = ("distributed_optimizer", "overlap_grad_reduce")
-    return {**{n: getattr(options, n) for n in (*shown, *shown_for_any_model)}, "config": config}
 
 
 def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:

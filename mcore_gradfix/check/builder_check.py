@@ -11,6 +11,7 @@ from ..harness.batches import Batch, Batches
 from ..harness.layout import Layout
 from ..harness.trainer import Job
 from ..harness.weights import chunks_of
+from .declaration import settings
 from .errors import CheckError
 from .experiment import Experiment, Progress
 from .options import RunOptions
@@ -40,11 +41,10 @@ def check(
         return output[batch.loss_mask] if is_last else output
 
     job = Job(build_as_told, token_losses, batches.count, batch_shape=batches.shape)
-    shown = ("distributed_optimizer", "overlap_grad_reduce", "patches")
     return Experiment(job, layout, options, progress).report(
         getattr(build, "__qualname__", type(build).__name__),
         model_type=None,
-        settings={"packed": packed, **{name: getattr(options, name) for name in shown}},
+        settings={"packed": packed, **settings(options)},
     )
 
 

@@ -13,6 +13,7 @@ from ..compare.step import Step
 from ..harness.layout import Layout
 from ..harness.trainer import Job, Trainer
 from ..patching.introspection import installed_version
+from .declaration import given_for
 from .errors import CheckError
 from .options import RunOptions
 from .report import Crash, Report
@@ -31,11 +32,8 @@ _LOSS_BY_RANK = (
 
 class Experiment:
     def __init__(self, job: Job, layout: Layout, options: RunOptions, progress: Progress) -> None:
-        self._job = dataclasses.replace(
-            job,
-            distributed_optimizer=options.distributed_optimizer,
-            overlap_grad_reduce=options.overlap_grad_reduce,
-        )
+        job = dataclasses.replace(job, **given_for("job", options), ddp=given_for("ddp", options))
+        self._job = job
         self._layout, self._options, self._progress = layout, options, progress
         self._statuses: list[PatchStatus] = []
         progress("one rank")

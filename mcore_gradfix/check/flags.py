@@ -7,28 +7,15 @@ import os
 from typing import Any
 
 from ..harness.layout import Layout
-from ..launch.variables import NAME_LISTS, read_arguments
+from ..launch.run import add_patch_names
+from ..launch.variables import NAME_LISTS, read_arguments, split_names
 from .configs.swift_args import AXES, EDGE_STAGES, SwiftArgs, read_swift_args
+from .declaration import declared
 from .errors import CheckError
 from .layout import MAX_RANKS
-from .options import AUXILIARY, Options
+from .options import Options
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
-_CONFIG = {
-    # a field of the Megatron config: its type, and its default in a check
-    "cp_comm_type": (str, "p2p"),
-    "mtp_num_layers": (int, "none"),
-    "recompute_granularity": (str, "selective"),
-    **{name: (float, value) for name, value in AUXILIARY.items()},
-}
-_SWITCHES = {
-    # option: Megatron's or ms-swift's name, and what it does
-    "sp": ("sequence_parallel", "sequence parallelism"),
-    "packed": ("padding_free", "packed batches; on by default"),
-    "distributed_optimizer": ("use_distributed_optimizer", "on by default"),
-    "overlap_grad_reduce": ("overlap_grad_reduce", "reduce buckets during the backward pass"),
-    "bf16": ("bf16", "run in bf16, which sees less than fp32 does"),
-}
 
 
 def _spellings(*names: str) -> list[str]:
@@ -42,6 +29,14 @@ def _add(parser: Any, shown: str, *names: str, **options: Any) -> None:
     parser.add_argument(first, **options)
     if others:
         parser.add_argument(*others, **{**options, "help": argparse.SUPPRESS})
+
+
+def _add_switch(parser: Any, name: str, alias: str, help: str) -> None:
+    flags = dict.fromkeys(f"--{each.replace('_', '-')}" for each in (name, alias))
+    parser.add_argument(*flags, dest=name, action=argparse.BooleanOptionalAction, help=help)
+    if "_" in alias:  # as in ms-swift's `--sequence_parallel true`
+        hidden: dict[str, Any] = {"nargs": "?", "const": True, "help": argparse.SUPPRESS}
+        parser.add_argument(f"--{alias}", dest=name, type=_truth, **hidden)
 
 
 def _truth(word: str) -> bool:
@@ -72,26 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         _add(layout, axis, name, dest=axis, type=int, metavar="N", help=f"or {_spellings(name)[0]}")
     for name in EDGE_STAGES:
         _add(layout, name, dest=name, type=int, metavar="N", help="for an uneven pipeline")
+    _add_switch(layout, "sp", "sequence_parallel", "sequence parallelism")
 
-    job = parser.add_argument_group("job")
-    for option, (name, help_text) in _SWITCHES.items():
-        flags = dict.fromkeys(f"--{each.replace('_', '-')}" for each in (option, name))
-        group = layout if option == "sp" else job
-        group.add_argument(
-            *flags, dest=option, action=argparse.BooleanOptionalAction, help=help_text
-        )
-        if "_" in name:  # as in ms-swift's `--sequence_parallel true`
-            hidden: dict[str, Any] = {"nargs": "?", "const": True, "help": argparse.SUPPRESS}
-            job.add_argument(f"--{name}", dest=option, type=_truth, **hidden)
-    job.add_argument(
-        "--lora",
-        nargs="?",
-        const="all-linear",
-        metavar="TARGETS",
-        help="LoRA on these modules, with commas between; all-linear by default",
-    )
-    for name, (kind, default) in _CONFIG.items():
-        _add(job, name, dest=name, type=kind, metavar="VALUE", help=f"{default} by default")
+    job, check = parser.add_argument_group("job"), parser.add_argument_group("check")
+    for each in declared(Options):
+        group = job if each.is_setting else check
+        help = f"{each.help} (default: {each.default_in_words})".replace("%", "%%")
+        if each.flag:
+            _add(group, each.name, each.key, dest=each.name, default=None, help=help, **each.flag)
+        else:
+            _add_switch(group, each.name, each.key, help)
     job.add_argument(
         "--set",
         action="append",
@@ -101,39 +86,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set any field of the Megatron config",
     )
     _add(job, "from_args", metavar="FILE", help="start from an args.json that ms-swift saved")
-    _add(job, "trust_remote_code", action="store_true", help="run the model's own config class")
-
-    verdict = parser.add_argument_group("verdict")
-    verdict.add_argument("--unpatched", action="store_true", help="judge the unpatched run")
-    verdict.add_argument(
-        "--against", choices=["transformers"], help="also compare with its autograd"
-    )
-    for name in NAME_LISTS:
-        help_text = f"patch names for apply({name}=...), with commas between"
-        verdict.add_argument(f"--{name}", action="append", metavar="NAMES", help=help_text)
-    verdict.add_argument("--json", action="store_true", help="print JSON")
-    verdict.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run")
-    verdict.add_argument("--verbose", action="store_true", help="show logs and tracebacks")
+    add_patch_names(check)
+    check.add_argument("--json", action="store_true", help="print JSON")
 
 
 def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
     """Flags hold over `--from-args`, and that over the defaults."""
     flags = {name: value for name, value in vars(arguments).items() if value is not None}
-    has_file = "from_args" in flags
-    saved = read_swift_args(flags["from_args"]) if has_file else SwiftArgs(None, {}, {})
+    saved = SwiftArgs(None, {}, {})
+    if "from_args" in flags:
+        saved = read_swift_args(flags["from_args"], declared(Options))
     model = flags.get("model", saved.model)
     if model is None:
         hint = f"; --lora took {flags['lora']!r} for its targets" if "lora" in flags else ""
         raise CheckError(f"check needs a MODEL{hint}")
 
-    direct = (*_SWITCHES.keys() - {"sp"}, "unpatched", "against", "timeout", "verbose")
-    options = saved.options | {n: flags[n] for n in (*direct, "trust_remote_code") if n in flags}
-    fields = {n: None if flags[n] == "none" else flags[n] for n in _CONFIG if n in flags}
-    options["config"] = options.get("config", {}) | fields | dict(flags["set"])
-    if "lora" in flags:
-        if not (targets := _names([flags["lora"]])):
-            raise CheckError("--lora was given no targets")
-        options["lora"] = targets
+    given = (each for each in declared(Options) if each.name in flags)
+    options = saved.options | {each.name: each.parse(flags[each.name]) for each in given}
+    options["config"] = options.get("config", {}) | dict(flags["set"])
     if edges := tuple(flags[name] for name in EDGE_STAGES if name in flags):
         options["edge_stages"] = edges
     elif "pp" in flags:
@@ -146,10 +116,6 @@ def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
     return model, layout, Options(**options)
 
 
-def _names(given: list[str]) -> list[str]:
-    return ",".join(given).replace(",", " ").split()
-
-
 def _patches(flags: dict[str, Any]) -> dict[str, Any]:
     try:
         found = read_arguments(os.environ)
@@ -157,7 +123,7 @@ def _patches(flags: dict[str, Any]) -> dict[str, Any]:
         raise CheckError(str(error)) from error
     for about_reporting in ("strict", "guard", "guard_every"):
         found.pop(about_reporting, None)
-    return found | {name: _names(flags[name]) for name in NAME_LISTS if name in flags}
+    return found | {n: split_names(",".join(flags[n])) for n in NAME_LISTS if n in flags}
 
 
 def _layout(saved: dict[str, Any], flags: dict[str, Any]) -> Layout:

@@ -1,44 +1,100 @@
-"""What a check can be told, besides the model and the layout."""
+"""What a check can be told, besides the model and the layout. A new option is one field here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-AUXILIARY = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01, "dsa_indexer_loss_coeff": 0.1}
-"""Large enough that a wrong weight on any of these losses is far above the tolerance."""
+from ..launch.variables import split_names
+from .configs import swift_args
+from .declaration import UNSET, option
+from .errors import CheckError
+
+
+def _targets(text: str) -> list[str]:
+    if not (targets := split_names(text)):
+        raise CheckError("--lora was given no targets")
+    return targets
+
+
+def _of_the_check(default: Any, help: str, **flag: Any) -> Any:
+    return option(default, help, is_setting=False, **flag)
+
+
+def _of_the_config(kind: type, help: str, **more: Any) -> Any:
+    def parse(value: Any) -> Any:
+        return None if value == "none" else value
+
+    return option(UNSET, help, goes_to="config", type=kind, parse=parse, metavar="VALUE", **more)
+
+
+def _loss_weight(loss: str, large: float, needs: str) -> Any:
+    """`large` is such that a wrong weight on the loss is far above the tolerance."""
+    help = f"The weight of {loss}, large so that its faults show. Pass 0 if your job lacks it"
+    return _of_the_config(
+        float, help, fallback=large, needs=needs, from_args=swift_args.loss_weight
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     """For any model. The defaults are ms-swift's."""
 
-    distributed_optimizer: bool = True
-    overlap_grad_reduce: bool = False
-    unpatched: bool = False
-    """Give the verdict on the unpatched run."""
+    distributed_optimizer: bool = option(
+        True, "Shard the optimizer's state", alias="use_distributed_optimizer", goes_to="job"
+    )
+    overlap_grad_reduce: bool = option(
+        False, "Reduce buckets during the backward pass", goes_to="ddp"
+    )
+    unpatched: bool = _of_the_check(False, "Judge the unpatched run", action="store_true")
     patches: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for `apply()` in the patched runs."""
-    timeout: float = 120.0
-    """Seconds for each run."""
-    verbose: bool = False
-    """Let the frameworks print."""
+    timeout: float = _of_the_check(120.0, "The limit for each run", type=float, metavar="SECONDS")
+    verbose: bool = _of_the_check(False, "Show logs and tracebacks", action="store_true")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
     """For a model that mcore-bridge builds."""
 
-    lora: bool | str | Sequence[str] = False
+    lora: bool | str | Sequence[str] = option(
+        False,
+        "LoRA on these modules, with commas between, or on all-linear",
+        from_args=swift_args.lora_targets,
+        parse=_targets,
+        nargs="?",
+        const="all-linear",
+        metavar="TARGETS",
+    )
     """`True` for all linear layers, a list of targets, or a regular expression."""
-    modules_to_save: Sequence[str] = ()
-    packed: bool = True
-    bf16: bool = False
+    modules_to_save: Sequence[str] = option(
+        (),
+        "With LoRA, train these modules in full too, with commas between",
+        from_args=swift_args.only_with_lora,
+        parse=split_names,
+        metavar="NAMES",
+    )
+    packed: bool = option(True, "Pack the sequences of a batch", alias="padding_free")
+    bf16: bool = option(
+        False, "Run in bf16. fp32 shows errors hundreds of times smaller", from_args=False
+    )
+    cp_comm_type: str | None = _of_the_config(str, "How CP ranks exchange keys; p2p if unset")
+    mtp_num_layers: int | None = _of_the_config(int, "Layers of multi-token prediction")
+    recompute_granularity: str | None = _of_the_config(
+        str, "full, selective or none", fallback="selective", from_args=swift_args.word_or_none
+    )
+    moe_aux_loss_coeff: float = _loss_weight("the load-balancing loss", 0.1, "num_moe_experts")
+    moe_z_loss_coeff: float | None = _loss_weight("the router's z-loss", 0.01, "num_moe_experts")
+    dsa_indexer_loss_coeff: float = _loss_weight("the indexer's loss", 0.1, "dsa_indexer_topk")
     config: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of the Megatron config."""
+    """Fields of the Megatron config. They hold over the options above."""
     edge_stages: tuple[int, ...] | None = ()
     """The real model's layers on the outer pipeline stages, where those differ from the rest.
     `None` stands for any other uneven split."""
-    against: str | None = None
-    trust_remote_code: bool = False
+    against: str | None = _of_the_check(
+        None, "Also compare one rank with its autograd", choices=["transformers"]
+    )
+    trust_remote_code: bool = _of_the_check(
+        False, "Run the model's own config class", action="store_true"
+    )
     left_out: Sequence[str] = ()
     """More lines for the report's list of what was not compared."""

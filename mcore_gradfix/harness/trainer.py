@@ -1,7 +1,7 @@
 """One training step through Megatron's own DDP, schedule, `finalize_model_grads` and optimizer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ class Job:
     overlap_grad_reduce: bool = False
     batch_shape: tuple[int, int] | None = None
     """Sequences and their length. It sizes pipeline messages, unless lengths may vary."""
+    ddp: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """More fields of the DDP config."""
 
 
 class Trainer:
@@ -58,13 +60,12 @@ class Trainer:
         load_shards(self.chunks, self.weights)
 
         sharded = {"use_distributed_optimizer": job.distributed_optimizer}
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=config.bf16, overlap_grad_reduce=job.overlap_grad_reduce, **sharded
-        )
+        usual = {"grad_reduce_in_fp32": config.bf16, "overlap_grad_reduce": job.overlap_grad_reduce}
+        ddp_config = DistributedDataParallelConfig(**{**usual, **sharded, **job.ddp})
         self.ddps = [DistributedDataParallel(config, ddp_config, c) for c in in_precision]
         self.ddp = self.ddps[0]
         config.finalize_model_grads_func = finalize_model_grads
-        if job.overlap_grad_reduce:
+        if ddp_config.overlap_grad_reduce:
             config.no_sync_func = _one_or_all([ddp.no_sync for ddp in self.ddps])
         precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
         self.optimizer = get_megatron_optimizer(

@@ -7,6 +7,7 @@ import site
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import apply
 from ..patching.options import GUARD_MODES
@@ -15,10 +16,14 @@ from .variables import ARGUMENTS, NAME_LISTS, SWITCH, read_arguments, variable_f
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has it
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_patch_names(parser: Any) -> None:
     for name in NAME_LISTS:
         help_text = f"patch names for apply({name}=...), with commas between"
         parser.add_argument(f"--{name}", action="append", metavar="NAMES", help=help_text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_patch_names(parser)
     parser.add_argument("--strict", action="store_const", const=["1"], help="raise, do not warn")
     parser.add_argument("--average-in-collective", nargs=1, choices=("true", "false"))
     parser.add_argument(

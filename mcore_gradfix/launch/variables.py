@@ -37,7 +37,7 @@ def read_arguments(environment: Mapping[str, str]) -> dict[str, Any]:
     return arguments
 
 
-def _names(_: str, value: str) -> list[str]:
+def split_names(value: str) -> list[str]:
     return value.replace(",", " ").split()
 
 
@@ -55,7 +55,7 @@ def _steps(name: str, value: str) -> int:
 
 def _sync_rules(name: str, value: str) -> dict[str, str]:
     rules: dict[str, str] = {}
-    for rule in _names(name, value):
+    for rule in split_names(value):
         pattern, _, policy = rule.rpartition("=")
         if not pattern:
             raise ValueError(f"{name} must hold rules such as '*.norm.weight=sum', not {rule!r}")
@@ -71,7 +71,7 @@ def _truth(name: str, value: str) -> bool:
 
 
 _READERS: dict[str, Callable[[str, str], Any]] = {
-    **dict.fromkeys(NAME_LISTS, _names),
+    **dict.fromkeys(NAME_LISTS, lambda _, value: split_names(value)),
     **dict.fromkeys(FLAGS, _truth),
     "guard": _guard_mode,
     "guard_every": _steps,

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from mcore_gradfix.check import CheckError, Layout, flags
+from mcore_gradfix.check.declaration import given_for
 
 from .inputs import config_file, parametrize
 
@@ -56,7 +57,7 @@ def test_a_job_is_read_with_fewer_replicas_and_visible_losses(tmp_path):
     model, layout, options = from_args(tmp_path)
     assert (model, layout) == ("team/model", Layout(tp=2, sp=True, pp=2, dp=2))
     assert (options.lora, options.packed) == (["linear_qkv"], False)
-    assert options.config == {
+    assert given_for("config", options) | options.config == {
         "moe_aux_loss_coeff": [0.1],
         "moe_z_loss_coeff": None,
         "recompute_granularity": "full",
@@ -67,7 +68,7 @@ def test_a_job_is_read_with_fewer_replicas_and_visible_losses(tmp_path):
 
 
 def test_a_coefficient_of_null_is_zero(tmp_path):
-    assert from_args(tmp_path, moe_aux_loss_coeff=None)[2].config["moe_aux_loss_coeff"] == 0
+    assert from_args(tmp_path, moe_aux_loss_coeff=None)[2].moe_aux_loss_coeff == 0
 
 
 def test_flags_hold_over_the_file_and_a_checkpoint_has_the_config(tmp_path):

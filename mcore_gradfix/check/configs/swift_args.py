@@ -1,12 +1,13 @@
 """Read the `args.json` that ms-swift saves with a run."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..declaration import UNSET, Option
 from ..errors import CheckError
-from ..options import AUXILIARY
 from .source import read_json
 
 AXES = {
@@ -24,15 +25,10 @@ _OTHER_SPLITS = (
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
 )
-_SWITCHES = {
-    "padding_free": "packed",
-    "use_distributed_optimizer": "distributed_optimizer",
-    "overlap_grad_reduce": "overlap_grad_reduce",
-}
-# They choose a path that gradients take, and go to the Megatron config under the same name.
+_TYPES = {bool: (bool,), int: (int,), float: (float, int), str: (str, list)}
+# They have no flag, but choose a path that gradients take. The Megatron config has the same names.
 _CONFIG = (
     "calculate_per_token_loss",
-    "cp_comm_type",
     "dsa_indexer_use_sparse_loss",
     "gradient_accumulation_fusion",
     "linear_decoupled_in_proj",
@@ -43,7 +39,6 @@ _CONFIG = (
     "moe_token_dispatcher_type",
     "mtp_decoder_input_detach",
     "mtp_loss_scaling_factor",
-    "mtp_num_layers",
     "mtp_shared_weights",
     "perform_initialization",
     "recompute_method",
@@ -86,7 +81,7 @@ class SwiftArgs:
     options: dict[str, Any]
 
 
-def read_swift_args(name: str) -> SwiftArgs:
+def read_swift_args(name: str, declared: Iterable[Option]) -> SwiftArgs:
     path = Path(name, "args.json") if os.path.isdir(name) else Path(name)
     args = _Args(read_json(path), str(path))
     if AXES["tp"] not in args.values:
@@ -97,13 +92,11 @@ def read_swift_args(name: str) -> SwiftArgs:
 
     layout = {axis: size for axis, key in AXES.items() if (size := args.get(key, int)) is not None}
     layout["sp"] = bool(args.get("sequence_parallel", bool)) and layout.get("tp", 1) > 1
-    switches = {option: args.get(key, bool) for key, option in _SWITCHES.items()}
-    options = {option: value for option, value in switches.items() if value is not None}
+    values = {each.name: _read(args, each) for each in declared if each.is_setting}
+    options = {name: value for name, value in values.items() if value is not UNSET}
     edges = tuple(layers for key in EDGE_STAGES if (layers := args.get(key, int)) is not None)
     options["edge_stages"] = None if any(map(args.values.get, _OTHER_SPLITS)) else edges
     options["config"], options["left_out"] = _config(args), _left_out(args)
-    if args.get("tuner_type", str) or args.get("train_type", str):
-        options |= _lora(args)
     return SwiftArgs(_model(args, path.parent), layout, options)
 
 
@@ -132,32 +125,52 @@ def _model(args: _Args, folder: Path) -> str | None:
     return str(named) if named else None
 
 
-def _lora(args: _Args) -> dict[str, Any]:
-    tuner = args.get("tuner_type", str) or args.get("train_type", str)
-    if tuner == "full":
-        return {}
-    if tuner not in ("lora", "lora_llm"):
+def _read(args: _Args, option: Option) -> Any:
+    if callable(option.from_args):
+        return option.from_args(args, option)
+    types = _TYPES[option.flag.get("type", str) if option.flag else bool]
+    value = args.get(option.key, *types) if option.from_args else None
+    return UNSET if value in (None, []) else value
+
+
+def _has_lora(args: _Args) -> bool:
+    tuner = args.get("tuner_type", str) or args.get("train_type", str) or "full"
+    if tuner not in ("full", "lora", "lora_llm"):
         raise CheckError(f"a job with tuner_type={tuner!r:.60} cannot be checked")
-    targets = args.get("target_regex", str) or args.get("target_modules", list, str) or True
-    return {"lora": targets, "modules_to_save": args.get("modules_to_save", list) or ()}
+    return tuner != "full"
+
+
+def lora_targets(args: _Args, _: Option) -> Any:
+    if not _has_lora(args):
+        return UNSET
+    return args.get("target_regex", str) or args.get("target_modules", list, str) or True
+
+
+def only_with_lora(args: _Args, option: Option) -> Any:
+    return (_has_lora(args) and args.get(option.key, list)) or UNSET
+
+
+def word_or_none(args: _Args, option: Option) -> Any:
+    word = args.get(option.key, str) if option.key in args.values else UNSET
+    return None if word == "none" else word
+
+
+def loss_weight(args: _Args, option: Option) -> Any:
+    """A loss that the job has is made large enough to see. One that it lacks stays off."""
+    real = args.values.get(option.key, UNSET)
+    if isinstance(real, list):
+        return [option.fallback if each else each for each in real]
+    if not real:  # ms-swift writes null too
+        return None if option.key == "moe_z_loss_coeff" else 0.0
+    return UNSET
 
 
 def _config(args: _Args) -> dict[str, Any]:
     config = {key: args.values[key] for key in _CONFIG if args.values.get(key) not in (None, [])}
     if config.get("moe_token_dispatcher_type") == "flex":
         del config["moe_token_dispatcher_type"]
-    if "recompute_granularity" in args.values:
-        granularity = args.get("recompute_granularity", str)
-        config["recompute_granularity"] = None if granularity == "none" else granularity
     if args.values.get("recompute_num_layers"):
         config["recompute_num_layers"] = 1  # a tiny stage may have no more
-    # A loss that the job has is made large enough to see. One that it lacks stays off.
-    for key in AUXILIARY.keys() & args.values.keys():
-        real, large = args.values[key], AUXILIARY[key]
-        if isinstance(real, list):
-            config[key] = [large if each else each for each in real]
-        elif not real:
-            config[key] = None if key == "moe_z_loss_coeff" else 0.0  # ms-swift writes null too
     return config
 
 
