@@ -1,7 +1,7 @@
 """Fill the generated blocks of the README and the docs: `make docs`.
 
 A block lies between `<!-- MODULE:NAME -->` and `<!-- end -->`, and holds what the function NAME of
-that module returns. Those read the patches' declarations or the benchmarks' saved results.
+that module returns. Those read the patches' declarations, the catalogue or the saved results.
 """
 
 import argparse

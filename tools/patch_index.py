@@ -1,11 +1,15 @@
-"""The tables of `docs/patches.md`, from the patches' declarations."""
+"""The tables of `docs/patches.md`, and an entry for each patch that no other page describes."""
 
 import itertools
 import re
+import sys
+from collections.abc import Iterator
 
 from benchmarks.markdown import table
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching import Patch
+from rigs.cases import Crash, Gradients, Norm
+from rigs.catalogue import first_case
 
 from .docs import ROOT, anchor
 
@@ -15,16 +19,20 @@ _HEADER = ("Patch", "What goes wrong", "Who is hit", "Releases", "Upstream")
 
 
 def tables() -> str:
+    return "\n\n".join(_sections())
+
+
+def _sections() -> Iterator[str]:
     patches = sorted(discover(), key=lambda p: (p.package not in _FIRST, p.package, p.name))
-    return "\n\n".join(
-        f"## {package}\n\n{table(_HEADER, map(_row, group))}"
-        for package, group in itertools.groupby(patches, lambda patch: patch.package)
-    )
+    for package, (*group,) in itertools.groupby(patches, lambda patch: patch.package):
+        yield f"## {package}\n\n{table(_HEADER, map(_row, group))}"
+        yield from (_entry(patch) for patch in group if not described_at(patch.name))
 
 
 def _row(patch: Patch) -> tuple[str, ...]:
+    link = described_at(patch.name) or f"#{patch.name}"
     return (
-        f"[`{patch.name}`]({described_at(patch.name)}){', opt-in' if patch.opt_in else ''}",
+        f"[`{patch.name}`]({link}){', opt-in' if patch.opt_in else ''}",
         _with_code(patch.fault),
         _with_code(patch.trigger),
         " to ".join(dict.fromkeys((patch.affected.first, patch.affected.last))),
@@ -32,11 +40,37 @@ def _row(patch: Patch) -> tuple[str, ...]:
     )
 
 
+def _entry(patch: Patch) -> str:
+    (docstring,) = (
+        module.__doc__ or ""
+        for name, module in sys.modules.items()
+        if name.startswith("mcore_gradfix.patches.")
+        and getattr(vars(module).get("PATCH"), "name", None) == patch.name
+    )
+    case = first_case(patch.name)
+    harms = ", or ".join(f"{harm.kind.lower()} {when}".strip() for harm, when in case.harms.items())
+    return (
+        f"### `{patch.name}`\n\n{_with_code(patch.fault)}. {docstring.strip()}\n\n"
+        f"Its case is: {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
+        f"For a run that was [already trained](already-trained.md), see under: {harms}."
+    )
+
+
+def _symptom(wrong: Gradients | Norm | Crash) -> str:
+    if isinstance(wrong, Crash):
+        return f"it fails with `{wrong.error}`"
+    if isinstance(wrong, Norm):
+        return "the gradient norm is wrong"
+    which = ", ".join(f"`{pattern}`" for pattern in wrong.patterns)
+    how = f"multiplied by {wrong.factor:g}" if wrong.factor else "wrong"
+    return f"the gradients of {which} are {how}"
+
+
 def _with_code(text: str) -> str:
     return re.sub(r"\w+\(\w+=\.\.\.\)|\w+_\w+", r"`\g<0>`", text)
 
 
-def described_at(name: str) -> str:
+def described_at(name: str) -> str | None:
     """The section that the patch heads, or else the one with a table row for it."""
     for start in (f"# `{name}`\n", f"\n| `{name}` |"):
         for page in sorted((_DOCS / "patches").glob("*.md")):
@@ -44,4 +78,4 @@ def described_at(name: str) -> str:
             if found:
                 heading = re.findall(r"^#+ (.+)", before + found, re.M)[-1]
                 return f"{page.relative_to(_DOCS)}#{anchor(heading)}"
-    raise LookupError(f"no page in docs/patches has a heading or a table row for `{name}`")
+    return None

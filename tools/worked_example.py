@@ -1,22 +1,29 @@
 """The listings of `docs/adding-a-patch.md`, from the files that CI runs."""
 
 import ast
+import textwrap
 
 from .docs import ROOT
 
+_PATCH = "gdn_tp_average"
+
 
 def patch() -> str:
-    return _listing(_read("patches/mcore_bridge/gdn_tp_average.py"))
+    return _listing(_read(f"patches/mcore_bridge/{_PATCH}.py"))
 
 
-def regression_test() -> str:
-    return _listing(_read("tests/patches/mcore_bridge/test_gated_delta_net.py"))
+def row() -> str:
+    return _listing(f"{_excerpt('rigs/catalogue.py', f'Case({_PATCH!r}')},")
 
 
-def benchmark_case() -> str:
-    source = _read("benchmarks/correctness/suites/bridge.py")
-    (case,) = (n for n in ast.parse(source).body if getattr(n, "name", "") == "gdn_tp_average")
-    return _listing(ast.unparse(case))
+def option() -> str:
+    return _listing(_excerpt("mcore_gradfix/check/options.py", "overlap_grad_reduce:"))
+
+
+def _excerpt(path: str, start: str) -> str:
+    source = _read(path)
+    (found,) = (node for node in ast.walk(ast.parse(source)) if ast.unparse(node).startswith(start))
+    return textwrap.dedent(ast.get_source_segment(source, found, padded=True) or "")
 
 
 def _read(path: str) -> str:

@@ -1,15 +1,15 @@
 """Measure each suite on each of its stacks, one process at a time, then judge and plot.
 
-Exits with 1 if a patched result is wrong, if a patch has neither a case nor a reason, or if the
-releases that a patch declares as affected are not those where its fault shows.
+Exits with 1 if a patched result is wrong, or if the releases that a patch declares as affected are
+not those where its fault shows.
 """
 
 import argparse
 import sys
 
 from ..processes import require_built, run_module
-from .catalogue import SUITES, ULYSSES_STACK
 from .plot import draw_growth
+from .saved import MEASURED, ULYSSES_STACK
 from .verdict import problems
 
 
@@ -17,8 +17,8 @@ def _commands() -> dict[str, list[str]]:
     """For each `SUITE@STACK`, a module of this package and its arguments."""
     return {
         **{
-            f"{name}@{stack}": ["measure", name, stack]
-            for name, suite in SUITES.items()
+            f"{suite.name}@{stack}": ["measure", suite.name, stack]
+            for suite in MEASURED
             for stack in suite.stacks
         },
         f"ulysses_steps@{ULYSSES_STACK}": ["ulysses_steps"],

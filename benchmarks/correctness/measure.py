@@ -1,51 +1,50 @@
 """Run one suite on the stack that is on the path, and save its figures."""
 
 import argparse
-import functools
-import importlib
-import re
-from collections.abc import Callable
+import math
+from dataclasses import asdict, replace
 from typing import Any
 
 from benchmarks import results
-from mcore_gradfix import cpu
-from mcore_gradfix.compare.difference import TOLERANCE
-from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from mcore_gradfix.compare.difference import TOLERANCE, Difference, badness
 from mcore_gradfix.harness.output import silence
-from mcore_gradfix.patches import discover
-from rigs import python311, stacks
+from mcore_gradfix.harness.runs import Patches
+from rigs import stacks
+from rigs.cases import Case, Crash, WholeModel
+from rigs.catalogue import TP_SIZES, cases_of
+from rigs.runner import ALL_ON, all_but, outcome
+from rigs.suites import SUITES, Suite
 
-from .catalogue import SUITES, TP_SIZES, Case, Suite
-from .measured import Measured, Patches
+from .saved import MEASURED, result_name
 
 _ALWAYS = ("torch", "megatron-core", "transformer-engine", "peft")
-_OPT_IN = {patch.name for patch in discover() if patch.opt_in}
 
 
-def off_and_on(case: Case, run: Callable[[Patches], Measured]) -> dict[str, Any]:
-    """Every other patch is on in both runs, so what differs is this one's doing."""
-    off = {"skip": case.patch, "enable": _OPT_IN - {case.patch}}
-    return {"off": _figures(case, run, off), "on": _figures(case, run, {"enable": _OPT_IN})}
+def off_and_on(case: Case) -> dict[str, Any]:
+    return {"off": _figures(case, all_but(case.patch)), "on": _figures(case, ALL_ON)}
 
 
-def _figures(case: Case, run: Callable[[Patches], Measured], patches: Patches) -> dict[str, Any]:
-    try:
-        with silence(errors_too=True):
-            return run(patches).figures()
-    except cpu.RankError as error:
-        if case.crash and (expected := re.search(case.crash, str(error))):
-            return {"crash": expected[0]}
-        raise
+def _figures(case: Case, patches: Patches) -> dict[str, Any]:
+    """Each quantity on the rank where it is furthest from the reference."""
+    with silence(errors_too=True):
+        run = outcome(case, patches)
+    if isinstance(run, Crash):
+        return {"crash": run.error}
+    found = run.comparison
+    worst = max(found.grads, key=lambda name: badness(found.grads[name]))
+    return {
+        "gradient": _for_json(found.grads[worst]),
+        "norm": _for_json(found.grad_norm),
+        **({"loss": _for_json(found.loss)} if isinstance(case.rig, WholeModel) else {}),
+        "worst": worst,
+        "wrong": len(found.wrong_grads),
+        "of": len(found.grads),
+    }
 
 
-def load(suite: Suite) -> Any:
-    """Import its frameworks, and then its cases."""
-    python311.backfill()
-    if suite.preload:
-        cpu.preload(*suite.preload)
-    else:
-        preload_deepspeed()
-    return importlib.import_module(f"{__package__}.suites.{suite.name}")
+def _for_json(found: Difference) -> dict[str, float | str]:
+    """JSON has no number for NaN or infinity."""
+    return {key: x if math.isfinite(x) else str(x) for key, x in asdict(found).items()}
 
 
 def _packages(suite: Suite) -> list[str]:
@@ -57,23 +56,22 @@ def _packages(suite: Suite) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("suite", choices=[suite.name for suite in MEASURED])
     parser.add_argument("stack")
     arguments = parser.parse_args()
     suite, stack = SUITES[arguments.suite], arguments.stack
 
     layers = map(stacks.pinned_in, stack.split("+"))
     stacks.require({package: version for pins in layers for package, version in pins.items()})
-    module, cases, growth = load(suite), {}, {}
-    for case in suite.cases:
-        run = getattr(module, case.name)
-        cases[case.name] = off_and_on(case, run)
+    cases, growth = {}, {}
+    for case in cases_of(suite):
+        cases[case.name] = off_and_on(case)
         if case.grows and stack == stacks.BASE:
             growth[case.name] = {
-                tp: off_and_on(case, functools.partial(run, tp=tp)) for tp in TP_SIZES
+                tp: off_and_on(replace(case, layout=replace(case.layout, tp=tp))) for tp in TP_SIZES
             }
     figures = {"tolerance": TOLERANCE, "cases": cases, "growth": growth}
-    results.save(suite.result(stack), figures, _packages(suite))
+    results.save(result_name(suite, stack), figures, _packages(suite))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from rigs.catalogue import TP_SIZES
+
 from ..plots import save_plot
 from . import saved
-from .catalogue import TP_SIZES
 
 _COLUMNS = 4
 _LINES: dict[tuple[str, str], dict[str, Any]] = {

@@ -1,12 +1,17 @@
 """The saved figures, read back. It imports no framework."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import results
+from rigs.cases import Case
+from rigs.catalogue import cases_of
+from rigs.suites import SUITES, Suite
 
-from .catalogue import SUITES, ULYSSES_STEPS, Case, Suite
+MEASURED = [suite for suite in SUITES.values() if not suite.not_measured]
+ULYSSES_STEPS, ULYSSES_STACK = "correctness/ulysses_steps", "deepspeed-0.14.2"
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,23 @@ class Pair:
         return not (self.off.is_right or self.cannot_run)
 
 
-def pairs(suite: Suite, stack: str) -> Iterator[Pair]:
-    result = results.load(suite.result(stack))
-    for case in suite.cases:
+def result_name(suite: Suite, stack: str) -> str:
+    return f"correctness/{suite.name}/{stack}"
+
+
+def results_of(suite: Suite) -> dict[str, results.Result]:
+    """By stack. A new stack has none until the benchmark has run."""
+    found = {}
+    for stack in suite.stacks:
+        with contextlib.suppress(FileNotFoundError):
+            found[stack] = results.load(result_name(suite, stack))
+    return found
+
+
+def _pairs(suite: Suite, stack: str, result: results.Result) -> Iterator[Pair]:
+    for case in cases_of(suite):
+        if case.name not in result.figures["cases"]:
+            continue  # a new row
         growth = result.figures["growth"].get(case.name, {})
         for tp, found in {None: result.figures["cases"][case.name], **growth}.items():
             off, on = (Run(found[state], result.figures["tolerance"]) for state in ("off", "on"))
@@ -69,7 +88,12 @@ def pairs(suite: Suite, stack: str) -> Iterator[Pair]:
 
 def every_pair(*suites: Suite) -> list[Pair]:
     """Of `suites`, or else of all."""
-    return [p for s in suites or SUITES.values() for stack in s.stacks for p in pairs(s, stack)]
+    return [
+        pair
+        for suite in suites or MEASURED
+        for stack, result in results_of(suite).items()
+        for pair in _pairs(suite, stack, result)
+    ]
 
 
 def growth() -> dict[str, list[Pair]]:

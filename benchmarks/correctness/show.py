@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks import markdown, results
+from rigs.catalogue import CASES, TP_SIZES, cases_of
+from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, Suite
 
-from . import catalogue, saved
-from .catalogue import NOT_MEASURED, SUITES, TP_SIZES, ULYSSES_STEPS, Suite
-from .saved import Pair, Run
+from . import saved
+from .saved import MEASURED, ULYSSES_STEPS, Pair, Run
 from .verdict import wrong_when_on
 
 _HALF_A_DIGIT = 0.0005
@@ -43,24 +44,24 @@ def headline() -> list[tuple[str, str]]:
 
 
 def bridge() -> str:
-    return _cases(catalogue.BRIDGE, catalogue.GEMMA4)
+    return _cases(BRIDGE, GEMMA4)
 
 
 def core() -> str:
-    return _cases(catalogue.CORE)
+    return _cases(CORE)
 
 
 def engine() -> str:
-    return _cases(catalogue.ENGINE)
+    return _cases(ENGINE)
 
 
 def deepspeed() -> str:
-    return _cases(catalogue.DEEPSPEED)
+    return _cases(DEEPSPEED)
 
 
 def not_measured() -> str:
-    rows = ((f"`{name}`", why) for name, why in sorted(NOT_MEASURED.items()))
-    return markdown.table(("Patch", "Why"), rows)
+    rows = {f"`{case.patch}`": why for case in CASES if (why := case.suite.not_measured)}
+    return markdown.table(("Patch", "Why"), rows.items())
 
 
 def growth() -> str:
@@ -91,8 +92,8 @@ def ulysses_steps() -> str:
 
 def sources() -> str:
     rows, hardware = [], set()
-    for suite in SUITES.values():
-        found = {suite.result(stack): results.load(suite.result(stack)) for stack in suite.stacks}
+    for suite in MEASURED:
+        found = {saved.result_name(suite, s): each for s, each in saved.results_of(suite).items()}
         links = (
             f"[{_release(suite, result.versions)}](../../benchmarks/results/{name}.json)"
             for name, result in found.items()
@@ -112,7 +113,7 @@ def _cases(*suites: Suite) -> str:
     rows, last_patch = [], None
     for suite in suites:
         pairs = [pair for pair in saved.every_pair(suite) if not pair.tp]
-        for case in suite.cases:
+        for case in cases_of(suite):
             titles = [f"`{case.patch}`" if case.patch != last_patch else "", case.title]
             for cells in case_rows(suite, [pair for pair in pairs if pair.case == case]):
                 rows.append([*titles, *cells])
@@ -124,6 +125,9 @@ def _cases(*suites: Suite) -> str:
 
 def case_rows(suite: Suite, pairs: Sequence[Pair]) -> Iterator[list[str]]:
     """A row for each distinct result. Releases with nothing to show are listed in the first."""
+    if not pairs:
+        yield ["Not measured yet", *[""] * 5]
+        return
     by_result: dict[tuple[str, ...], list[Pair]] = {}
     others: dict[str, list[Pair]] = {}
     for pair in pairs:

@@ -1,14 +1,13 @@
 """The gradient norm over 100 steps of Ulysses: ZeRO-1, ZeRO-0, and ZeRO-0 with the patch."""
 
-import mcore_gradfix
 from benchmarks import results
 from mcore_gradfix.compare.difference import TOLERANCE
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from mcore_gradfix.harness.runs import run_patched
 from rigs import stacks
+from rigs.steps import step_of
 
-from .catalogue import ULYSSES_STACK, ULYSSES_STEPS
-from .measured import norm_of
+from .saved import ULYSSES_STACK, ULYSSES_STEPS
 
 SP, STEPS, LR = 4, 100, 0.05
 
@@ -17,16 +16,14 @@ def norms(zero: int, patched: bool) -> list[float]:
     from rigs.ulysses import UlyssesJob, step_and_measure
 
     def work() -> list[float]:
-        if patched:
-            mcore_gradfix.apply(strict=True)
         job = UlyssesJob(SP, zero=zero)
         engine, found = job.engine(LR), []
         for step in range(STEPS):
             job.backward(engine, step)
-            found.append(norm_of(step_and_measure(engine, LR).values()))
+            found.append(step_of(step_and_measure(engine, LR)).grad_norm)
         return found
 
-    return run_ranks(work, SP, timeout=600)[0]
+    return run_patched(work, SP, {"strict": True} if patched else None, timeout=600)[0]
 
 
 def main() -> None:

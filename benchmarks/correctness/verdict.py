@@ -5,20 +5,12 @@ from collections.abc import Iterable, Iterator
 from benchmarks import results
 from mcore_gradfix.patches import discover
 
-from .catalogue import NOT_MEASURED, SUITES, ULYSSES_STEPS
-from .saved import Pair, every_pair, ulysses_ratios
+from .saved import ULYSSES_STEPS, Pair, every_pair, ulysses_ratios
 
 
 def problems() -> list[str]:
     saved = every_pair()
-    return [*without_a_case(), *wrong_when_on(saved), *misdeclared(saved), *ulysses_astray()]
-
-
-def without_a_case() -> Iterator[str]:
-    measured = {case.patch for suite in SUITES.values() for case in suite.cases}
-    for patch in discover():
-        if patch.name not in {*measured, *NOT_MEASURED}:
-            yield f"{patch.name} has neither a case nor a reason to go without"
+    return [*wrong_when_on(saved), *misdeclared(saved), *ulysses_astray()]
 
 
 def wrong_when_on(pairs: Iterable[Pair]) -> Iterator[str]:

@@ -4,10 +4,11 @@ import dataclasses
 import re
 
 import pytest
+from mcore_gradfix.patches.mcore_bridge import gdn_tp_average
 
 from mcore_gradfix.patches import discover
 from tests.support import ROOT
-from tools import patch_index
+from tools import already_trained, patch_index
 from tools.docs import anchor, filled, pages
 
 from .blocks import prose
@@ -35,13 +36,19 @@ def test_a_changed_declaration_makes_the_list_of_patches_stale(monkeypatch):
     assert "Somebody else" in filled(text) != text
 
 
-def test_a_patch_that_no_page_describes_is_refused():
-    with pytest.raises(LookupError, match="`brand_new`"):
-        patch_index.described_at("brand_new")
+def test_a_patch_that_no_page_describes_gets_an_entry_from_its_module_and_its_row(monkeypatch):
+    monkeypatch.setattr(patch_index, "described_at", lambda name: None)
+    text = patch_index.tables()
+    for patch in discover():
+        assert f"[`{patch.name}`](#{anchor(f'`{patch.name}`')})" in text
+        assert text.count(f"### `{patch.name}`\n") == 1
+    entry = text.partition("### `gdn_tp_average`")[2].partition("###")[0]
+    assert gdn_tp_average.__doc__.strip() in entry
+    assert "the gradients of `*.in_proj.layer_norm_weight` are multiplied by 2" in entry
 
 
 def test_every_patch_has_advice_for_a_run_that_was_trained_without_it():
-    text = prose(ROOT / "docs" / "already-trained.md")
+    text = already_trained.table()
     assert not [patch.name for patch in discover() if f"`{patch.name}`" not in text]
 
 

@@ -1,4 +1,4 @@
-"""In a new interpreter: apply, import the frameworks, and run a module's contract cases."""
+"""In a new interpreter: apply, import the frameworks, and run the first row of these patches."""
 
 import json
 import sys
@@ -7,20 +7,16 @@ import mcore_gradfix
 from mcore_gradfix.patches import discover
 
 if __name__ == "__main__":
-    module, suite, stack = sys.argv[1:]
     before = mcore_gradfix.apply(enable=[patch.name for patch in discover() if patch.opt_in])
+    from rigs.catalogue import first_case
+
     assert "torch" not in sys.modules
+    cases = [first_case(patch) for patch in sys.argv[1:]]
+    cases[0].suite.load()
 
-    from benchmarks.correctness import catalogue, measure
+    from rigs.runner import outcome
 
-    if suite in catalogue.SUITES:
-        measure.load(catalogue.SUITES[suite])
-    from .contract import ALL_ON, contracts_in
+    from .rows import is_right
 
-    mcore_gradfix.apply = lambda **_: None
-    found = {
-        cls.patch: [before[cls.patch].state, cls().is_right(ALL_ON)]
-        for cls in contracts_in(module)
-        if (cls.suite, cls.stack) == (suite, stack)
-    }
+    found = {c.patch: [before[c.patch].state, is_right(outcome(c, lambda: None))] for c in cases}
     print(json.dumps(found))

@@ -1,0 +1,77 @@
+"""Turn a row of the catalogue into a run. Its suite's stack must be on the path."""
+
+import functools
+import importlib
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mcore_gradfix import apply
+from mcore_gradfix.compare.step import Step
+from mcore_gradfix.cpu import RankError
+from mcore_gradfix.harness.runs import Patches, Run
+from mcore_gradfix.patches import discover
+
+from .cases import Case, Crash, Rig, WholeModel
+from .suites import Suite
+
+if TYPE_CHECKING:
+    from mcore_gradfix.harness.trainer import Job
+
+_OPT_IN = frozenset(patch.name for patch in discover() if patch.opt_in)
+_IDLE_SECONDS = 3
+_load = functools.cache(Suite.load)
+
+ALL_ON: Mapping[str, Any] = {"enable": _OPT_IN}
+
+
+def all_but(patch: str) -> Mapping[str, Any]:
+    """Every other patch is on, so what differs from `ALL_ON` is this one's doing."""
+    return {"skip": patch, "enable": _OPT_IN - {patch}}
+
+
+def run_case(case: Case, patches: Patches) -> Run:
+    _load(case.suite)
+    if case.prepare:
+        patches = functools.partial(_prepare_and_patch, case.prepare, patches)
+    if not isinstance(case.rig, WholeModel):
+        run: Run = _call(case.rig, case.layout, patches)
+        return run
+    from mcore_gradfix.harness.jobs import run_on_layout
+
+    job, reference = _job_and_reference(
+        case.rig, case.patch if case.reference_needs_patch else None
+    )
+    return run_on_layout(job, case.layout, patches, reference, idle=_IDLE_SECONDS)
+
+
+def outcome(case: Case, patches: Patches) -> Run | Crash:
+    """The run, or a crash that the row foresees, in the error's words. Any other is raised."""
+    try:
+        return run_case(case, patches)
+    except RankError as error:
+        for foreseen in (isinstance(case.wrong, Crash) and case.wrong.error, case.refused_with):
+            if foreseen and (found := re.search(foreseen, str(error))):
+                return Crash(found[0])
+        raise
+
+
+def _prepare_and_patch(prepare: Any, patches: Patches) -> None:
+    prepare()
+    if callable(patches):
+        patches()
+    else:
+        apply(**{"only": ()} if patches is None else patches)
+
+
+def _call(rig: Rig, *first: Any) -> Any:
+    module, function = rig.function.split(".")
+    return getattr(importlib.import_module(f"rigs.{module}"), function)(*first, **rig.arguments)
+
+
+@functools.cache
+def _job_and_reference(model: WholeModel, patch: str | None) -> tuple["Job", Step]:
+    from mcore_gradfix.harness.jobs import run_on_one_rank
+
+    job = _call(model)
+    return job, run_on_one_rank(job, {"only": patch} if patch else None)

@@ -1,0 +1,57 @@
+"""Off, on and no harm, for each row of the catalogue."""
+
+import fnmatch
+import importlib.metadata
+
+import pytest
+
+from mcore_gradfix.compare.difference import TOLERANCE
+from rigs.cases import Crash, Norm
+
+from .rows import PATCHES, Rows, is_right, off, on, with_the_fix
+
+
+def assert_has_its_fault(case, run):
+    expected = case.wrong
+    assert isinstance(run, Crash) == isinstance(expected, Crash)
+    if isinstance(expected, Crash):
+        return  # `outcome` raises any that the row does not foresee
+    if isinstance(expected, Norm):
+        assert not run.wrong
+        assert run.comparison.grad_norm.is_off
+        return
+    # An expert that gets no token has no gradient to be wrong.
+    trained = [name for name, grad in run.reference.grads.items() if grad.any()]
+    matches = [
+        [each] if each == "loss" else fnmatch.filter(trained, each) for each in expected.patterns
+    ]
+    assert all(matches)
+    assert set(run.wrong) == {name for names in matches for name in names}
+    for name, found in run.wrong.items() if expected.factor else ():
+        assert found.ratio == pytest.approx(expected.factor, rel=TOLERANCE), name
+        assert found.is_a_multiple, name
+
+
+class Regression(Rows):
+    def test_off_exactly_what_the_row_says_is_wrong(self, case):
+        assert_has_its_fault(case, off(case))
+
+    def test_on_nothing_is_wrong_and_the_patch_says_that_it_acted(self, case):
+        assert is_right(on(case))
+        statuses = [each[case.patch] for each in on(case).statuses]
+        assert all(each.state == "active" for each in statuses)
+        assert any(each.changes or each.notes or each.warnings for each in statuses)
+
+    def test_where_the_fix_is_it_does_no_harm(self, fixed):
+        before, after = with_the_fix(fixed, False), with_the_fix(fixed, True)
+        assert is_right(before)
+        assert is_right(after)
+        assert after.is_identical_to(before, norm=True) or not fixed.same_bits_with_the_fix
+
+    def test_the_fault_shows_on_the_releases_that_the_patch_declares(self, on_stack):
+        patch = PATCHES[on_stack[0].patch]
+        # A release that cannot run a case crashes alike with the patch and without.
+        can_run = [c for c in on_stack if not (c.refused_with and isinstance(off(c), Crash))]
+        assert all(is_right(on(case)) for case in can_run)
+        shows = any(not is_right(off(case)) for case in can_run)
+        assert shows == (importlib.metadata.version(patch.package) in patch.affected)

@@ -1,0 +1,23 @@
+import importlib
+from pathlib import Path
+
+from mcore_gradfix.patches import discover
+from rigs.catalogue import CASES
+
+
+def test_every_patch_has_a_row_and_every_row_a_patch():
+    assert {case.patch for case in CASES} == {patch.name for patch in discover()}
+
+
+def test_every_row_is_tested_on_stacks_that_exist():
+    """A test of a row that names another stack would be deselected everywhere."""
+    folders = (path.parent.name for path in Path(__file__).parent.glob("*/test_catalogue.py"))
+    modules = (importlib.import_module(f"{__package__}.{name}.test_catalogue") for name in folders)
+    tested = [suite for module in modules for suite in module.TestCatalogue.suites]
+    for case in CASES:
+        assert case.suite in tested, case.name
+        assert {case.faulty_stack, case.fixed_on} <= {*case.suite.stacks, None}, case.name
+
+
+def test_no_two_rows_of_a_suite_share_a_name():
+    assert len({(case.suite, case.name) for case in CASES}) == len(CASES)
