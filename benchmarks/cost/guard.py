@@ -65,7 +65,7 @@ def build(shape: tuple[int, int], layout: Layout, distributed: bool) -> tuple[An
 @contextlib.contextmanager
 def timing_the_guard(spent: list[float]) -> Iterator[None]:
     """Its three entry points, which is all that a step runs of it but a few lines of hooks."""
-    from mcore_gradfix.guard.watch import Watch
+    from mcore_gradfix.guard.model_monitor import ModelMonitor
 
     def timed(method: Any) -> Any:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -76,12 +76,9 @@ def timing_the_guard(spent: list[float]) -> Iterator[None]:
 
         return wrapper
 
-    methods = {name: vars(Watch)[name] for name in ("begin_step", "judge_gradients", "judge_norm")}
-    for name, method in methods.items():
-        setattr(Watch, name, timed(method))
-    yield
-    for name, method in methods.items():
-        setattr(Watch, name, method)
+    names = ("begin_step", "judge_gradients", "judge_norm")
+    with mock.patch.multiple(ModelMonitor, **{n: timed(getattr(ModelMonitor, n)) for n in names}):
+        yield
 
 
 def hash_check_seconds(ddp: Any) -> float:

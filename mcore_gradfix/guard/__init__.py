@@ -1,6 +1,10 @@
 """Catch wrong gradient sync inside a real job, with no reference run.
 
-`hooks` and `report` import no framework. The rest is imported at the first guarded step.
+`hooks` gives each model a `ModelMonitor`, which runs a `StepCheck` on some of its steps. That
+samples the parameters and hands them to the `checks`. They pick from `diagnoses`, and `findings`
+merges what all ranks observed into the `report`.
+
+Whatever imports torch or NumPy is imported at the first guarded step.
 """
 
 from .hooks import Guard

@@ -1,4 +1,4 @@
-"""The three moments of a step at which the guard looks, and the models that it watches."""
+"""The three moments of a step at which the guard runs, and a monitor for each model."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from ..frameworks.megatron.models import (
     service,
 )
 from ..patching import Context, Hook
-from .ledger import Ledger
+from .findings import FindingLog
 from .report import GuardReport
 
 if TYPE_CHECKING:
-    from .look import Look
-    from .watch import Watch
+    from .model_monitor import ModelMonitor
+    from .step_check import StepCheck
 
 _OPTIMIZER_MODULE = "megatron.core.optimizer.optimizer"
 _OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
@@ -27,10 +27,10 @@ _OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 class Guard:
     def __init__(self) -> None:
         self._options: object = None
-        self._watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
-        self._ledgers: list[Ledger] = []
-        self._awaiting_reductions: tuple[Watch, Look] | None = None
-        self._awaiting_optimizer: tuple[Watch, Look] | None = None
+        self._monitors: weakref.WeakKeyDictionary[Any, ModelMonitor] = weakref.WeakKeyDictionary()
+        self._finding_logs: list[FindingLog] = []
+        self._awaiting_reductions: tuple[ModelMonitor, StepCheck] | None = None
+        self._awaiting_optimizer: tuple[ModelMonitor, StepCheck] | None = None
         self.patch = service(
             "guard",
             catch_up=self._start_anew,
@@ -46,9 +46,9 @@ class Guard:
 
     def report(self) -> GuardReport:
         return GuardReport(
-            steps=tuple(sorted({step for ledger in self._ledgers for step in ledger.steps})),
-            findings=tuple(each for ledger in self._ledgers for each in ledger.findings),
-            unjudged=tuple(each for ledger in self._ledgers for each in ledger.unjudged()),
+            steps=tuple(sorted({step for log in self._finding_logs for step in log.steps})),
+            findings=tuple(each for log in self._finding_logs for each in log.reported),
+            unjudged=tuple(each for log in self._finding_logs for each in log.unjudged()),
         )
 
     def _on_tp_reduction(
@@ -56,32 +56,32 @@ class Guard:
     ) -> Any:
         if are_whole_chunks(model):
             self._awaiting_reductions = self._awaiting_optimizer = None
-            watch = self._watch_of(context, model)
-            if look := watch.begin_step(model, *args, **kwargs):
-                self._awaiting_reductions = watch, look
+            monitor = self._monitor_of(context, model)
+            if check := monitor.begin_step(model, *args, **kwargs):
+                self._awaiting_reductions = monitor, check
         return wrapped(model, *args, **kwargs)
 
     def _start_anew(self, context: Context) -> None:
-        self._options, self._ledgers = context.options, []
-        self._watches.clear()
+        self._options, self._finding_logs = context.options, []
+        self._monitors.clear()
         self._awaiting_reductions = self._awaiting_optimizer = None
 
-    def _watch_of(self, context: Context, model: list[Any]) -> Watch:
+    def _monitor_of(self, context: Context, model: list[Any]) -> ModelMonitor:
         if self._options != context.options:  # what was found may no longer hold
             self._start_anew(context)
-        if model[0] not in self._watches:
-            from .watch import Watch
+        if model[0] not in self._monitors:
+            from .model_monitor import ModelMonitor
 
-            self._ledgers.append(Ledger())
-            self._watches[model[0]] = Watch(context, self._ledgers[-1])
-        return self._watches[model[0]]
+            self._finding_logs.append(FindingLog())
+            self._monitors[model[0]] = ModelMonitor(context, self._finding_logs[-1])
+        return self._monitors[model[0]]
 
     def _after_reductions(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
         awaiting, self._awaiting_reductions = self._awaiting_reductions, None
         if awaiting:
-            self._awaiting_optimizer = watch, look = awaiting
-            watch.judge_gradients(look)
+            self._awaiting_optimizer = monitor, check = awaiting
+            monitor.judge_gradients(check)
         return result
 
     def _on_step(self, _: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +89,6 @@ class Guard:
         awaiting, self._awaiting_optimizer = self._awaiting_optimizer, None
         result = wrapped(optimizer, *args, **kwargs)
         if awaiting:
-            watch, look = awaiting
-            watch.judge_norm(look, optimizer)
+            monitor, check = awaiting
+            monitor.judge_norm(check, optimizer)
         return result

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..frameworks.megatron.optimizers import parameters_and_copies
-from .causes import Cause, Note
-from .inventory import Entry
-from .memory import Kind, Memory
-from .table import Peers
+from ...frameworks.megatron.optimizers import parameters_and_copies
+from ..diagnoses import Diagnosis, Observation
+from ..history import History, Placement
+from ..parameters import ParamInfo
+from ..process_groups import Gathered, PeerGroup
 
 ROW = np.dtype([("id", np.uint64), ("is_held", np.bool_), ("is_counted", np.bool_)])
 
@@ -38,50 +37,51 @@ def counted_by(optimizer: Any) -> dict[int, bool]:
 
 
 def judge(
-    peers: Peers,
-    entries: Sequence[Entry],
-    gathered: tuple[NDArray[Any], NDArray[np.bool_]],
-    memory: Memory,
-) -> Iterator[Note]:
+    peers: PeerGroup, params: Sequence[ParamInfo], gathered: Gathered, history: History
+) -> Iterator[Observation]:
     rows, everywhere = gathered
     columns = (everywhere, rows["is_held"].sum(0), rows["is_counted"].sum(0))
     ranks = peers.size
-    for entry, is_everywhere, held, counted in zip(
-        entries, *(column.tolist() for column in columns), strict=True
+    for param, is_everywhere, held, counted in zip(
+        params, *(column.tolist() for column in columns), strict=True
     ):
-        kind = Kind.SHARD if ranks == 1 else memory.kinds.get(entry.key)
+        placement = Placement.SHARD if ranks == 1 else history.placements.get(param.key)
         if not is_everywhere:
-            yield entry.note(Cause.NOT_ON_ALL_RANKS)
-        elif kind is Kind.UNKNOWABLE or not (held or entry.kept):
+            yield param.observe(Diagnosis.NOT_ON_ALL_RANKS)
+        elif placement is Placement.UNKNOWABLE or not (held or param.owned):
             continue  # said already, or another DP rank has it
         elif held < ranks:
-            yield entry.note(Cause.NOT_OPTIMIZED, "the optimizer has no gradient for them")
-        elif not counted and entry.is_tied:
+            yield param.observe(Diagnosis.NOT_OPTIMIZED, "the optimizer has no gradient for them")
+        elif not counted and param.is_tied:
             continue  # another stage's turn
-        elif not counted and getattr(entry.parameter, "shared", False):
-            yield entry.note(Cause.NOT_OPTIMIZED, "they are marked as shared with an unknown rank")
+        elif not counted and getattr(param.parameter, "shared", False):
+            yield param.observe(
+                Diagnosis.NOT_OPTIMIZED, "they are marked as shared with an unknown rank"
+            )
         elif not counted:
-            yield entry.note(Cause.NORM_SKIPS_ELEMENTS, _uncounted(entry))
-        elif kind is None:
-            yield entry.note(Cause.NORM_UNDECIDED)
-        elif kind is Kind.REPLICA and counted > 1:
-            yield entry.note(Cause.NORM_COUNTS_REPLICAS, f"{counted} {peers.label}")
-        elif kind is Kind.SHARD and counted < ranks:
+            yield param.observe(Diagnosis.NORM_SKIPS_ELEMENTS, _uncounted(param))
+        elif placement is None:
+            yield param.observe(Diagnosis.NORM_UNDECIDED)
+        elif placement is Placement.REPLICA and counted > 1:
+            yield param.observe(Diagnosis.NORM_COUNTS_REPLICAS, f"{counted} {peers.label}")
+        elif placement is Placement.SHARD and counted < ranks:
             detail = f"the weights differ between {ranks} {peers.label}, of which {counted} counted"
-            yield entry.note(Cause.NORM_SKIPS_ELEMENTS, detail)
+            yield param.observe(Diagnosis.NORM_SKIPS_ELEMENTS, detail)
 
 
-def _uncounted(entry: Entry) -> str:
-    if entry.in_experts:
+def _uncounted(param: ParamInfo) -> str:
+    if param.in_experts:
         return "some ranks leave out experts that no other rank counts for them"
     return "no rank counts them"
 
 
-def judge_tied(tied: Sequence[Entry], stages: Sequence[bytes]) -> Iterator[Note]:
+def judge_tied(tied: Sequence[ParamInfo], stages: Sequence[bytes]) -> Iterator[Observation]:
     """`stages` has, for each copy that an optimizer holds, a byte saying whether it is counted."""
     copies = b"".join(stages)
-    for entry in tied if len(copies) > 1 else ():
+    for param in tied if len(copies) > 1 else ():
         if sum(copies) > 1:
-            yield entry.note(Cause.NORM_COUNTS_REPLICAS, f"{sum(copies)} pipeline stages")
+            yield param.observe(Diagnosis.NORM_COUNTS_REPLICAS, f"{sum(copies)} pipeline stages")
         elif not sum(copies):
-            yield entry.note(Cause.NORM_SKIPS_ELEMENTS, "no pipeline stage counts its tied copy")
+            yield param.observe(
+                Diagnosis.NORM_SKIPS_ELEMENTS, "no pipeline stage counts its tied copy"
+            )

@@ -1,4 +1,4 @@
-"""What the samples of a group's ranks show about each parameter. All arrays are rank by row."""
+"""What the samples of a group's ranks show about each parameter. Samples are rank by parameter."""
 
 import enum
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..frameworks.megatron.sync import Sync
-from .sketch import WIDTH
+from ...frameworks.megatron.sync import Sync
+from ..sampling import SAMPLE_SIZE
 
 # Parts of a large batch's gradient can be close, and bf16 kernels that are not deterministic
 # differ by a few times 2**-8. Between these two bounds either may be the case.
@@ -22,12 +22,12 @@ _FEW_SAMPLES = 4
 Flags = NDArray[np.bool_]
 
 
-class Gradient(enum.IntEnum):
+class GradientState(enum.IntEnum):
     COMPLETE, PARTIAL, CLOSE, ZERO, NOT_FINITE = range(5)
 
 
 @dataclass(frozen=True)
-class Gradients:
+class GradientStatistics:
     state: NDArray[np.int_]
     spread: NDArray[Any]
     """The largest distance between ranks, over the largest magnitude, as root mean squares."""
@@ -41,7 +41,7 @@ class Gradients:
 
 
 @np.errstate(all="ignore")
-def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> Gradients:
+def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> GradientStatistics:
     most, least = samples.max(0).astype(np.float64), samples.min(0).astype(np.float64)
     magnitude, distance = np.maximum(most, -least), most - least
     gap = _length(distance)
@@ -56,8 +56,8 @@ def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> Gradients:
         is_close |= unreduced & (gap < _ABOVE_NOISE * np.median(noise))
     state = np.select(
         [~np.isfinite(gap), nonzero == 0, is_same, is_close],
-        [Gradient.NOT_FINITE, Gradient.ZERO, Gradient.COMPLETE, Gradient.CLOSE],
-        Gradient.PARTIAL,
+        [GradientState.NOT_FINITE, GradientState.ZERO, GradientState.COMPLETE, GradientState.CLOSE],
+        GradientState.PARTIAL,
     )
     rows = samples.astype(np.float64)
     own = np.einsum("rij,rij->i", rows, rows)
@@ -67,14 +67,14 @@ def compare_gradients(samples: NDArray[Any], unreduced: Flags) -> Gradients:
         distance.max(1) > _ROUNDING * magnitude.max(1)
     )
     in_common = np.where((identical >= _FEW_SAMPLES) | (nonzero < 2 * _FEW_SAMPLES), 1, in_common)
-    return Gradients(state, spread, nonzero < _FEW_SAMPLES, in_common, is_partly_complete)
+    return GradientStatistics(state, spread, nonzero < _FEW_SAMPLES, in_common, is_partly_complete)
 
 
 @np.errstate(all="ignore")
 def compare_weights(samples: NDArray[Any], counts: NDArray[Any]) -> tuple[Flags, Flags]:
     """Whether they differ between ranks, and whether they vary enough for equality to tell."""
     first = samples[0]
-    variation = _length(np.where(np.arange(WIDTH) < counts[:, None], first - first[:, :1], 0))
+    variation = _length(np.where(np.arange(SAMPLE_SIZE) < counts[:, None], first - first[:, :1], 0))
     return _length(samples.max(0) - samples.min(0)) > _SAME * variation, variation > 0
 
 
