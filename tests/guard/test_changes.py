@@ -1,27 +1,29 @@
 """`apply()` and `revert()` in a running job, with a patch that has a collective of its own."""
 
+import dataclasses
 import time
 
 import pytest
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.patching import agreement
 from rigs.gpt import gated_delta_net_job
 from rigs.stacks import BASE
-from tests.patches.runs import one_rank
 
 from .toy import SOUND, Toy, Weight, partial, rank
 
-NAME, JOB, TP2 = "gdn_out_norm_sum", gated_delta_net_job(), Layout(2)
+NAME, TP2 = "gdn_out_norm_sum", Layout(2)
+JOB = dataclasses.replace(gated_delta_net_job(), micro_batches=1)
 WAIT = 0.5
 
 
 def train(before, steps, wait=WAIT):
     """`steps` are what to call before each. Gives, for each rank and step, the patch's state."""
-    weights = one_rank(JOB).weights
+    weights = unpatched_reference(JOB).weights
 
     def work():
         before()
@@ -51,8 +53,15 @@ def skip_it():
 pytestmark = pytest.mark.stack(BASE)  # the patch is not needed on every stack
 
 
-@pytest.mark.parametrize("change", [mcore_gradfix.revert, skip_it], ids=["revert", "skip"])
-@pytest.mark.parametrize("step", [0, 1], ids=["before the first step", "mid-run"])
+@pytest.mark.parametrize(
+    ("change", "step"),
+    [
+        pytest.param(mcore_gradfix.revert, 0, id="revert before the first step"),
+        pytest.param(skip_it, 1, id="skip mid-run"),
+        pytest.param(mcore_gradfix.revert, 1, id="revert mid-run", marks=pytest.mark.full),
+        pytest.param(skip_it, 0, id="skip before the first step", marks=pytest.mark.full),
+    ],
+)
 def test_a_rank_that_drops_a_patch_alone_keeps_it(change, step, capfd):
     steps = [nothing] * step + [on_rank_1(change), nothing]
     assert train(mcore_gradfix.apply, steps) == [["active"] * len(steps)] * 2

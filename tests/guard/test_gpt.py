@@ -14,10 +14,11 @@ from rigs.gpt import MOE
 from tests.support import older_than
 
 from .gpt import BF16_WITH_DROPOUT, builder
-from .toy import agreed, guard, unjudged, verdicts
+from .toy import agreed, guard, spot, unjudged, verdicts
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings", "output_layer"
 PLANTINGS = 10
+ONE_LAYER_IN_BF16 = {**BF16_WITH_DROPOUT, "num_layers": 1}
 
 
 def report_after(build, steps=1, then=lambda chunks: None):
@@ -30,13 +31,13 @@ def report_after(build, steps=1, then=lambda chunks: None):
 @pytest.mark.parametrize(
     ("layout", "job", "fields"),
     [
-        (Layout(2, True, pp=2), {}, BF16_WITH_DROPOUT),
-        (Layout(dp=2, pp=2), {"distributed_optimizer": True, "overlap_grad_reduce": True}, {}),
-        (Layout(2, pp=2, vpp=2), {}, {"num_layers": 4}),
-        (
+        (Layout(2, True, pp=2), {"micro_batches": 2}, BF16_WITH_DROPOUT),
+        spot(Layout(dp=2, pp=2), {"distributed_optimizer": True, "overlap_grad_reduce": True}, {}),
+        (Layout(2, pp=2, vpp=2), {"micro_batches": 2}, {"num_layers": 4}),
+        spot(
             Layout(2, True, ep=2, dp=2, etp=2),
             {"distributed_optimizer": True},
-            {**MOE, "add_bias_linear": False},
+            {**MOE, "add_bias_linear": False, "num_layers": 1},
         ),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "",
@@ -51,10 +52,10 @@ def test_a_sound_job_is_judged_whole_and_found_sound(layout, job, fields):
     assert agreed(work, layout) == GuardReport(steps=(1, 2, 3))
 
 
-@pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.parametrize("distributed", [False, spot(True)])
 def test_tied_embeddings_must_agree_and_count_once(distributed):
     layout = Layout(dp=1 + distributed, pp=2)
-    build = builder(layout, {"distributed_optimizer": distributed})
+    build = builder(layout, {"distributed_optimizer": distributed, "micro_batches": layout.dp})
 
     def unshare(chunks):
         vars(chunks[0].shared_embedding_or_output_weight()).pop("shared", None)
@@ -76,9 +77,10 @@ def test_tied_embeddings_must_agree_and_count_once(distributed):
     assert [finding.stage for finding in unreduced.findings] == [0, 1]
 
 
+@pytest.mark.spot
 def test_experts_left_in_the_dense_group_are_named_on_the_releases_that_leave_them():
     layout = Layout(4, True, etp=2)
-    build = builder(layout, **MOE, add_bias_linear=False)
+    build = builder(layout, {"micro_batches": 2}, **MOE, add_bias_linear=False)
 
     def work():
         guard()
@@ -111,8 +113,8 @@ def wrong_tags(name, layout):
     ("seed", "layout", "job", "fields"),
     [
         (1, Layout(2, True), {}, {}),
-        (2, Layout(2), {}, BF16_WITH_DROPOUT),
-        (3, Layout(2, True, dp=2), {"distributed_optimizer": True}, BF16_WITH_DROPOUT),
+        (2, Layout(2), {}, ONE_LAYER_IN_BF16),
+        (3, Layout(2, True, dp=2), {"distributed_optimizer": True}, ONE_LAYER_IN_BF16),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "",
 )

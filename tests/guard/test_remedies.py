@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import mcore_gradfix
+from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import mla_job
 from rigs.stacks import BASE
-from tests.patches.runs import one_rank
 
 from .toy import (
     AVERAGE,
@@ -38,6 +38,7 @@ def partial_in_some_rows(shape, name, step):
 
 
 MIXED = {"small": with_a_part(0.1), "large": with_a_part(0.5), "rows": partial_in_some_rows}
+MLA = mla_job()
 
 
 @pytest.mark.parametrize(
@@ -86,14 +87,13 @@ def test_mla_without_sp_is_offered_no_sum_and_is_reported_under_one(sync):
 
     def work():
         mcore_gradfix.apply(guard="warn", sync=sync)
-        trainer = Trainer(job, Layout(2), weights)
+        trainer = Trainer(MLA, Layout(2), weights)
         for layer in trainer.model.decoder.layers:
             layer.self_attention.linear_q_up_proj.weight.data.mul_(8)
         trainer.step()
         return mcore_gradfix.guard_report().findings
 
-    job = mla_job()
-    weights = one_rank(job).weights
+    weights = unpatched_reference(MLA).weights
     findings = agreed(work)
     assert any("linear_kv_down_proj" in name for each in findings for name in each.parameters)
     assert all("no tag may mend it" in each.remedy for each in findings)

@@ -1,5 +1,6 @@
 """No rank enters a collective of ours alone, and none is blamed for being slow."""
 
+import re
 import time
 
 import pytest
@@ -38,8 +39,8 @@ def short_wait(monkeypatch):
     monkeypatch.setattr(agreement, "_WAIT_SECONDS", WAIT)
 
 
-def fall_behind():
-    time.sleep(5 * WAIT)
+def fall_behind(waits=2.5):
+    time.sleep(waits * WAIT)
 
 
 def groups_of_two_models():
@@ -65,7 +66,7 @@ def reducer(weights, groups):
     ("odd_one", "evidence"),
     [
         (None, "rank 0 has not applied any"),
-        ({}, "rank 0 differs in guard=raise"),
+        ({}, "rank 0 differs in .*guard=raise"),
         ({"guard": "raise", "skip": "lora_tp_sync"}, "differs in lora_tp_sync"),
     ],
 )
@@ -90,7 +91,7 @@ def test_ranks_that_are_set_up_differently_reach_one_verdict_without_a_collectiv
     guarded = [*others, first] if odd_one else others
     assert all(error.startswith("ranks are set up differently, at step 1") for error in guarded)
     assert odd_one or first is None
-    assert evidence in others[0]
+    assert re.search(evidence, others[0])
 
 
 @pytest.mark.parametrize("late", [0, 1], ids=["before its peer's step", "while its peer waits"])
@@ -134,7 +135,7 @@ def test_a_rank_that_is_too_slow_costs_a_step_and_is_not_blamed(monkeypatch):
         toy = Toy(SOUND)
         toy.train()
         if rank() == 1:
-            fall_behind()
+            fall_behind(5)
         toy.train()
         agreement._PATIENCE_SECONDS = 20
         toy.train()

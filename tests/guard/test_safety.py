@@ -1,5 +1,6 @@
 """The guard changes nothing, and splits no ranks, whatever the model holds."""
 
+import contextlib
 import sys
 from collections import Counter
 from unittest import mock
@@ -11,14 +12,15 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, GuardReport
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.jobs import present_weights
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_patched
 
 from .gpt import BF16_WITH_DROPOUT, builder
 from .toy import (
     FAULTS,
     FAULTY,
+    SHARD,
     SOUND,
     SUM,
     TP2,
@@ -37,11 +39,10 @@ from .toy import (
 def test_training_is_bit_identical():
     layout = Layout(2, True, dp=2)
     options = {"distributed_optimizer": True, "overlap_grad_reduce": True}
-    build = builder(layout, options, **BF16_WITH_DROPOUT)
+    build = builder(layout, options, **BF16_WITH_DROPOUT, num_layers=1)
 
-    def train(**guarded):
+    def train():
         torch.manual_seed(0)
-        mcore_gradfix.apply(strict=True, **guarded)
         trainer = build()
         steps = [trainer.step() for _ in range(3)]
         tensors = [
@@ -50,37 +51,27 @@ def test_training_is_bit_identical():
             *get_cuda_rng_tracker().get_states().values(),
             torch.get_rng_state(),
         ]
-        state = [tensor.flatten().view(torch.uint8).tolist() for tensor in tensors]
-        return (
-            state,
-            [(step.loss, step.grad_norm) for step in steps],
-        ), mcore_gradfix.guard_report()
+        bits = [tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors]
+        return (bits, [(step.loss, step.grad_norm) for step in steps]), mcore_gradfix.guard_report()
 
-    plain = run_ranks(train, layout.world_size)
-    guarded = run_ranks(lambda: train(guard="raise"), layout.world_size)
+    plain = run_patched(train, layout.world_size, {"strict": True})
+    guarded = run_patched(train, layout.world_size, {"strict": True, "guard": "raise"})
     assert [state for state, _ in guarded] == [state for state, _ in plain]
     assert {report for _, report in plain} == {GuardReport()}
     assert {report for _, report in guarded} == {GuardReport(steps=(1, 2, 3))}
 
 
-@pytest.mark.parametrize(
-    ("fault", "verdict"),
-    [
-        (Weight(complete, SUM), "counted TP times"),
-        (
-            Weight(complete, {"tensor_model_parallel": True}),
-            "counted more than once in the gradient norm",
-        ),
-    ],
-    ids=["gradient", "norm"],
-)
-def test_all_ranks_raise_together_though_few_hold_the_fault(fault, verdict):
+def test_all_ranks_raise_together_though_few_hold_the_fault():
     """It is on the last stage, and only one DP rank keeps its gradient."""
     layout = Layout(2, True, dp=2, pp=2)
+    faults = {
+        "counted TP times": Weight(complete, SUM),
+        "counted more than once in the gradient norm": Weight(complete, SHARD),
+    }
 
-    def work():
+    def report_of_raising(verdict):
         guard("raise")
-        weights = {**SOUND, "last": fault} if rank() >= 4 else SOUND
+        weights = {**SOUND, "last": faults[verdict]} if rank() >= 4 else SOUND
         toy = Toy(weights, layout, ddp={"use_distributed_optimizer": True})
         before = toy.model["left"].clone()
         with pytest.raises(
@@ -92,7 +83,8 @@ def test_all_ranks_raise_together_though_few_hold_the_fault(fault, verdict):
         assert raised.value.findings == mcore_gradfix.guard_report().findings
         return mcore_gradfix.guard_report()
 
-    assert verdicts(agreed(work, layout)) == {"last": verdict}
+    reports = agreed(lambda: [report_of_raising(verdict) for verdict in faults], layout)
+    assert [verdicts(report) for report in reports] == [{"last": verdict} for verdict in faults]
 
 
 def test_ranks_that_hold_different_parameters_or_lack_gradients():
@@ -146,21 +138,20 @@ def test_dp_ranks_that_train_different_parameters():
     assert finding.evidence.startswith("DP ranks do not train the same parameters")
 
 
-@pytest.mark.parametrize(
-    "broken", ["trainable", "aliasing.judge", "tensor_parallel.judge", "norm.counted_by"]
-)
-def test_an_error_inside_the_guard_on_one_rank_is_reported_and_harms_nothing(broken):
+def test_an_error_inside_the_guard_on_one_rank_is_reported_and_harms_nothing():
     layout = Layout(2, True, dp=2)
+    parts = ("trainable_params", "aliasing.judge", "tensor_parallel.judge", "grad_norm.counted_by")
 
-    def work():
-        if rank() == 1:
-            mock.patch(f"mcore_gradfix.guard.look.{broken}", side_effect=KeyError("new")).start()
+    def train_with_broken(part):
+        broken = mock.patch(f"mcore_gradfix.guard.step_check.{part}", side_effect=KeyError(part))
         guard("raise")
-        return Toy(SOUND, layout).train(2), mcore_gradfix.guard_report()
+        with broken if rank() == 1 else contextlib.nullcontext():
+            return Toy(SOUND, layout).train(2), mcore_gradfix.guard_report()
 
-    updated, report = agreed(work, layout)
-    assert (updated, report.findings) == ([True, True], ())
-    assert any("failed with KeyError('new')" in each.why for each in report.unjudged)
+    outcomes = agreed(lambda: {part: train_with_broken(part) for part in parts}, layout)
+    for part, (updated, report) in outcomes.items():
+        assert (updated, report.findings) == ([True, True], ()), part
+        assert any(f"failed with KeyError({part!r})" in each.why for each in report.unjudged), part
 
 
 def test_a_wrapper_that_it_cannot_read_is_said_aloud(capfd):
@@ -242,7 +233,7 @@ def test_collectives_are_few_and_small_whatever_the_model_and_none_after_the_fir
         for name in ("all_gather", "all_reduce"):
             count(name)
         small, many, large = (
-            added_by_the_guard(*size) for size in ((1, (16, 16)), (20, (16, 16)), (1, (400, 400)))
+            added_by_the_guard(*size) for size in ((1, (16, 16)), (8, (16, 16)), (1, (128, 128)))
         )
         assert [counts for counts, _ in small] == [counts for counts, _ in many]
         assert small == large

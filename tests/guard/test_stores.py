@@ -61,7 +61,7 @@ def test_a_store_that_one_rank_loses_mid_run_ends_no_job():
     def work():
         mcore_gradfix.apply(strict=True, guard="raise", guard_every=1)
         (toy := Toy(SOUND)).train()
-        agreement._PATIENCE_SECONDS = 0.3
+        agreement._WAIT_SECONDS = agreement._PATIENCE_SECONDS = 0.3
         if rank() == 1:
             dist.distributed_c10d._get_default_store = lambda: Failing(None)
         toy.train(4)

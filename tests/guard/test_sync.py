@@ -48,6 +48,7 @@ def reduced(toy, name):
     return next(form for form, expected in forms.items() if torch.allclose(found, expected))
 
 
+@pytest.mark.spot
 @pytest.mark.parametrize("sp", [True, False])
 def test_each_policy_holds_with_or_without_sp_and_the_last_match_wins(sp):
     def work():
@@ -90,7 +91,7 @@ def test_the_remedy_as_printed_ends_the_findings_until_it_is_taken_back():
 
 def test_a_remedy_folds_layer_numbers_only_where_every_layer_has_the_fault():
     layout = Layout(2, True)
-    build = builder(layout)
+    build = builder(layout, {"micro_batches": 1})
 
     def plant(chunks):
         layers = chunks[0].decoder.layers

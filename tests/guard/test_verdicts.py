@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from megatron.core.distributed import finalize_model_grads
 from torch import nn
 
 import mcore_gradfix
@@ -26,6 +27,7 @@ from .toy import (
     partial,
     rank,
     report_of,
+    spot,
     trained,
     unjudged,
     verdicts,
@@ -51,7 +53,7 @@ class MyEmbedding(nn.Module):
         (Layout(2, True), {"dtype": torch.bfloat16}),
         (Layout(2, True, dp=2), {"ddp": {"overlap_grad_reduce": True, "bucket_size": 300}}),
         (Layout(2, True, dp=2), {"ddp": {"use_distributed_optimizer": True}}),
-        (
+        spot(
             Layout(2, True, dp=2),
             {
                 "dtype": torch.bfloat16,
@@ -72,6 +74,7 @@ def test_each_pairing_of_gradient_and_reduction_is_judged_at_step_one_and_once(l
     assert (report.steps, report.unjudged) == ((1, 2, 3), ())
 
 
+@pytest.mark.spot
 def test_equal_values_do_not_make_a_replica_nor_a_tag_a_shard():
     report = report_of(
         {
@@ -100,6 +103,7 @@ def test_equal_values_do_not_make_a_replica_nor_a_tag_a_shard():
     assert unjudged(report) == unjudged(report, "tagged as shards") == {"same_seed_unknown"}
 
 
+@pytest.mark.spot
 def test_megatrons_other_rules_are_heeded():
     """It sums q and k norms by name, and ignores `sequence_parallel` while SP is off."""
     weights = {"q_layernorm": Weight(complete), "k_layernorm": Weight(partial), **SOUND}
@@ -107,6 +111,7 @@ def test_megatrons_other_rules_are_heeded():
     assert verdicts(report) == {"q_layernorm": "counted TP times", "summed": "never reduced"}
 
 
+@pytest.mark.spot
 def test_a_reduction_by_other_code_is_judged_by_its_effect():
     def work():
         module = sys.modules["megatron.core.distributed.finalize_model_grads"]
@@ -149,7 +154,15 @@ def test_a_zero_gradient_is_undecided_and_looked_at_again():
 
 
 def test_a_gradient_that_stays_zero_is_listed_and_the_guard_still_comes_to_rest():
-    report = report_of({"dead": Weight(zeros, SUM), "left": SOUND["left"]}, steps=257)
+    def work():
+        guard()
+        toy = Toy({"dead": Weight(zeros, SUM), "left": SOUND["left"]})
+        toy.train(3)
+        for _ in range(254):
+            finalize_model_grads([toy.ddp])  # the guard counts steps by it
+        return mcore_gradfix.guard_report()
+
+    report = agreed(work)
     assert report.steps == (1, 2, 3, 4, 8, 16, 32, 64, 128)
     assert (report.findings, unjudged(report, "zero")) == ((), {"dead"})
 
@@ -209,6 +222,7 @@ def test_parts_of_a_large_batch_that_nearly_agree_are_not_taken_for_a_complete_g
     assert (report.findings, unjudged(report, "rounding noise")) == ((), {"summed"})
 
 
+@pytest.mark.spot
 def test_overflowed_steps_are_undecided_until_the_loss_scale_has_come_down():
     def work():
         guard()
@@ -259,7 +273,7 @@ def test_gradients_that_share_memory():
     [
         (Layout(dp=2), {}, "DP ranks"),
         (Layout(cp=2), {}, "DP or CP ranks"),
-        (Layout(dp=4, ep=2), {"allreduce": False}, "expert-DP ranks"),
+        spot(Layout(dp=4, ep=2), {"allreduce": False}, "expert-DP ranks"),
     ],
     ids=str,
 )

@@ -1,9 +1,11 @@
 """A model whose gradients are given, in Megatron's real DDP, reductions and optimizer."""
 
+import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import (
@@ -23,6 +25,9 @@ TP2 = Layout(tp=2, sp=True)
 SUM = {"sequence_parallel": True}
 AVERAGE = {"average_gradients_across_tp_domain": True}
 SHARD = {"tensor_model_parallel": True}
+
+spot = functools.partial(pytest.param, marks=pytest.mark.spot)
+"""A case that depends on megatron-core's release."""
 
 
 def rank():
