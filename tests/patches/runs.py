@@ -1,5 +1,7 @@
 """Shorthands for the harness, in tests of the patches."""
 
+import pytest
+
 from mcore_gradfix.harness.jobs import run_on_layout, unpatched_reference
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
@@ -19,6 +21,16 @@ def run_with(job, layout, take_step):
         return take_step(lambda: Trainer(job, layout, reference.weights))
 
     return run_step(step, layout.world_size, reference, None)
+
+
+def full(*values, **options):
+    """Parameters that only `make matrix` runs."""
+    return pytest.param(*values, marks=pytest.mark.full, **options)
+
+
+def spot(*values, **options):
+    """Parameters that `make test` runs on every stack."""
+    return pytest.param(*values, marks=pytest.mark.spot, **options)
 
 
 def endings(names, parts):

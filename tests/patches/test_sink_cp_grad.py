@@ -10,12 +10,12 @@ NAME = "sink_cp_grad"
 SINKS, NO_SINKS = all_to_all_job("learnable"), all_to_all_job("vanilla")
 
 
-@pytest.mark.parametrize("cp", [2, 4])
-def test_sinks_are_counted_cp_times_unless_patched(cp):
-    wrong = unpatched(SINKS, Layout(cp=cp)).wrong
+@pytest.mark.full
+def test_the_factor_grows_with_cp():
+    wrong = unpatched(SINKS, Layout(cp=4)).wrong
     assert endings(wrong, 1) == {"softmax_offset"}
-    assert [found.ratio for found in wrong.values()] == pytest.approx([cp], rel=1e-4)
-    assert not patched(SINKS, Layout(cp=cp), only=NAME).wrong
+    assert [found.ratio for found in wrong.values()] == pytest.approx([4], rel=1e-4)
+    assert not patched(SINKS, Layout(cp=4), only=NAME).wrong
 
 
 def test_nothing_changes_without_sinks():

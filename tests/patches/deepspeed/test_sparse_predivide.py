@@ -1,5 +1,5 @@
 from rigs.ulysses import UlyssesJob as Job
-from rigs.ulysses_step import run
+from tests.patches.ratios import scaled_by
 
 from .support import STRICT, parametrize
 
@@ -7,11 +7,11 @@ NAME = "sparse_predivide"
 BY_4 = {"gradient_predivide_factor": 4.0}
 
 
-@parametrize(dp2=Job(dp=2, sparse=True, config=BY_4), sp2=Job(2, sparse=True, config=BY_4))
+@parametrize(["dp2"], dp2=Job(dp=2, sparse=True, config=BY_4), sp2=Job(2, sparse=True, config=BY_4))
 def test_a_sparse_gradient_is_multiplied_by_the_factor_until_patched(job):
-    assert run(job).scaled_by(4) == {"embedding.weight"}
-    after = run(job, STRICT)
-    assert after.all_scaled_by(1)
+    assert scaled_by(job.run(), 4) == {"embedding.weight"}
+    after = job.run(STRICT)
+    assert not after.wrong
     assert after.status[NAME].changes == (
         "1 parameter with sparse gradients reduced without the predivide factor (removed x4)",
     )
@@ -23,7 +23,7 @@ def test_a_sparse_gradient_is_multiplied_by_the_factor_until_patched(job):
     dense=Job(dp=2, config=BY_4),
 )
 def test_jobs_that_were_right_are_unchanged(job):
-    after = run(job, STRICT)
-    assert after.all_scaled_by(1)
-    assert after.is_identical_to(run(job))
+    after = job.run(STRICT)
+    assert not after.wrong
+    assert after.is_identical_to(job.run())
     assert not after.status[NAME].changes

@@ -7,10 +7,10 @@ from deepspeed.pipe import PipelineModule
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from rigs.ulysses import UlyssesJob as Job
-from rigs.ulysses_step import run
+from tests.patches.ratios import all_scaled_by, scaled_by
 from tests.support import older_than
 
-from .support import STRICT, parametrize
+from .support import STRICT, parametrize, run_applied_late
 
 NAME = "ulysses_zero0_scale"
 AFFECTED = older_than("deepspeed", "0.14.3")
@@ -20,25 +20,25 @@ BF16_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 
 
 def assert_fixed(job, right_anyway=(), tolerance=1e-4):
-    before, after = run(job), run(job, STRICT)
-    assert after.all_scaled_by(1, tolerance)
+    before, after = job.run(), job.run(STRICT)
+    assert all_scaled_by(after, 1, tolerance)
     if not AFFECTED:
         assert after.is_identical_to(before)
         assert (after.status[NAME].state, after.status[NAME].changes) == ("not_needed", ())
         return
-    right = {name for name in before.expected if any(part in name for part in right_anyway)}
-    assert before.scaled_by(1, tolerance) == right
-    assert before.scaled_by(1 / job.sp, tolerance) == before.expected.keys() - right
+    right = {name for name in before.reference.grads if any(part in name for part in right_anyway)}
+    assert scaled_by(before, 1, tolerance) == right
+    assert scaled_by(before, 1 / job.sp, tolerance) == before.reference.grads.keys() - right
     assert after.status[NAME].changes[0].endswith(f"(removed /{job.sp})")
 
 
-@parametrize(sp2=Job(2), sp4=Job(4), sp2_dp2=Job(2, 2))
+@parametrize(["sp2"], sp2=Job(2), sp4=Job(4), sp2_dp2=Job(2, 2))
 def test_zero_0_equals_zero_1_and_one_process(job):
     assert_fixed(job)
     zero_1 = replace(job, zero=1)
-    after = run(zero_1, STRICT)
-    assert after.all_scaled_by(1)
-    assert after.is_identical_to(run(zero_1))
+    after = zero_1.run(STRICT)
+    assert not after.wrong
+    assert after.is_identical_to(zero_1.run())
 
 
 @parametrize(
@@ -71,13 +71,13 @@ def test_expert_gradients_are_not_scaled_twice(job):
 
 
 def test_without_ulysses_nothing_changes():
-    after = run(Job(dp=2), STRICT)
-    assert after.is_identical_to(run(Job(dp=2)))
+    after = Job(dp=2).run(STRICT)
+    assert after.is_identical_to(Job(dp=2).run())
     assert not after.status[NAME].changes
 
 
 def test_an_engine_that_was_built_before_apply_is_still_fixed():
-    assert run(Job(2), STRICT, late=True).all_scaled_by(1)
+    assert not run_applied_late(Job(2)).wrong
 
 
 def test_the_pipeline_engine_is_not_scaled_twice():

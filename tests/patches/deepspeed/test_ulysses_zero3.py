@@ -6,12 +6,12 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-from rigs.ulysses import SequenceMpu, step_and_measure
+from rigs.ulysses import LR, SequenceMpu, step_and_measure
 from rigs.ulysses import UlyssesJob as Job
-from rigs.ulysses_step import LR, run
+from tests.patches.ratios import all_scaled_by
 from tests.support import older_than
 
-from .support import STRICT, parametrize
+from .support import STRICT, parametrize, run_applied_late
 
 GROUP, SCALE = "ulysses_zero3_group", "ulysses_zero3_scale"
 ALL_REDUCE = {"reduce_scatter": False}
@@ -35,19 +35,19 @@ def test_ranks_diverge_until_patched():
         assert all(torch.equal(first, other) for other in others) == patched
 
 
-@parametrize(sp2_dp2=JOB, sp2=Job(2, zero=3, accumulation=2, zero_config=ALL_REDUCE))
+@parametrize(["sp2_dp2"], sp2_dp2=JOB, sp2=Job(2, zero=3, accumulation=2, zero_config=ALL_REDUCE))
 def test_the_gradient_is_one_processs(job):
-    after = run(job, STRICT)
-    assert after.all_scaled_by(1)
+    after = job.run(STRICT)
+    assert not after.wrong
     assert after.status[GROUP].changes[0].startswith("4 parameters partitioned")
     assert not after.status[SCALE].notes
 
 
 def test_without_ulysses_nothing_changes():
     job = Job(dp=2, zero=3)
-    after = run(job, {**STRICT, "enable": SCALE})
-    assert after.all_scaled_by(1)
-    assert after.is_identical_to(run(job))
+    after = job.run({**STRICT, "enable": SCALE})
+    assert not after.wrong
+    assert after.is_identical_to(job.run())
     assert not after.status[GROUP].changes + after.status[SCALE].changes
 
 
@@ -78,7 +78,7 @@ def test_zero_init_with_the_wrong_group_is_warned_about():
 
 def test_apply_after_initialize_says_that_it_came_too_late():
     with pytest.raises(RankError, match="came too late for 4 parameters"):
-        run(JOB, STRICT, late=True)
+        run_applied_late(JOB)
 
 
 def test_a_checkpoint_of_the_diverged_job_is_refused(tmp_path, monkeypatch):
@@ -95,12 +95,12 @@ def test_a_checkpoint_of_the_diverged_job_is_refused(tmp_path, monkeypatch):
         run_ranks(lambda: work(resume=True), 4)
 
 
-@parametrize(sp2_dp2=Job(2, 2, zero=3), sp4=Job(4, zero=3))
+@parametrize(["sp2_dp2"], sp2_dp2=Job(2, 2, zero=3), sp4=Job(4, zero=3))
 def test_reduce_scatter_divides_by_sp_unless_opted_in(job):
-    default, enabled = run(job, STRICT), run(job, {**STRICT, "enable": SCALE})
-    assert enabled.all_scaled_by(1)
+    default, enabled = job.run(STRICT), job.run({**STRICT, "enable": SCALE})
+    assert not enabled.wrong
     if older_than("deepspeed", "0.20"):
-        assert default.all_scaled_by(1 / job.sp)
+        assert all_scaled_by(default, 1 / job.sp)
         assert f"apply(enable='{SCALE}')" in default.status[SCALE].notes[0]
         assert enabled.status[SCALE].changes[0].endswith(f"(removed /{job.sp})")
     else:

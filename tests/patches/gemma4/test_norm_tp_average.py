@@ -15,7 +15,7 @@ def check(folder, layout):
     return check_model(config_file(folder, "gemma4"), layout, patches=patches)
 
 
-@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize("tp", [2, pytest.param(4, marks=pytest.mark.full)])
 def test_the_norm_is_counted_tp_times_unless_patched(tp, tmp_path):
     report = check(tmp_path, Layout(tp, sp=True))
     (wrong,) = (row for row in report.gradients if not row.unpatched.ok)

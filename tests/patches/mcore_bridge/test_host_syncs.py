@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import mcore_gradfix
-from benchmarks.correctness.shrunk import shrunk_job
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs import qsa
+from rigs.bridge_jobs import shrunk_job
 from rigs.tiny import tiny_config
 from tests.patches.runs import one_rank
 
@@ -85,8 +85,8 @@ def syncs_in_the_second_step(job, patch):
 
 
 def test_bailing_adds_none():
-    with shrunk_job("bailing_hybrid", CP2, lora=True) as job:
-        assert syncs_in_the_second_step(job, "bailing_cp_attention") == [({}, True)] * 2
+    job = shrunk_job("bailing_hybrid", CP2, lora=True)
+    assert syncs_in_the_second_step(job, "bailing_cp_attention") == [({}, True)] * 2
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])

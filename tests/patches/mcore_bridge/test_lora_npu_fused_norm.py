@@ -15,7 +15,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from rigs.npu_branch import take_npu_branch
 from rigs.tiny import tiny_config
-from tests.patches.runs import patched, run_with
+from tests.patches.runs import full, patched, run_with
 
 NAME, SP2 = "lora_npu_fused_norm", Layout(2, sp=True)
 
@@ -35,17 +35,22 @@ def on_npu(job, layout, before=lambda: None, **options):
     return run_with(job, layout, take_step)
 
 
-def test_without_the_patch_it_crashes_on_one_rank_too():
+def assert_mended(found):
+    assert not (found.wrong or found.comparison.grad_norm.is_off)
+    assert found.status[NAME].changes
+
+
+def test_one_rank_crashes_too_until_patched():
     with pytest.raises(RankError, match="requires base_layer to expose post-norm activations"):
         on_npu(job("qwen3"), Layout(), skip=NAME)
+    assert_mended(on_npu(job("qwen3"), Layout()))
 
 
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        (job("qwen3"), Layout()),
         (job("qwen3"), Layout(2)),
-        (job("qwen3"), Layout(4, sp=True)),
+        full(job("qwen3"), Layout(4, sp=True)),
         (job("qwen3"), Layout(2, sp=True, pp=2)),
         (job("qwen3", normalization="LayerNorm"), SP2),
         (
@@ -62,7 +67,6 @@ def test_without_the_patch_it_crashes_on_one_rank_too():
         (job("deepseek_v3"), SP2),
     ],
     ids=[
-        "one rank",
         "TP",
         "TP=4+SP",
         "PP",
@@ -74,9 +78,7 @@ def test_without_the_patch_it_crashes_on_one_rank_too():
     ],
 )
 def test_a_whole_model_has_one_ranks_gradients(model, layout):
-    found = on_npu(model, layout)
-    assert not (found.wrong or found.comparison.grad_norm.is_off)
-    assert found.status[NAME].changes
+    assert_mended(on_npu(model, layout))
 
 
 def test_a_layer_that_has_its_own_norm_keeps_it():

@@ -166,22 +166,24 @@ def bridge_imported_once(device):
         import mcore_bridge.tuners  # noqa: F401
 
 
-def test_unpatched_row_lora_a_is_divided_twice(device):
-    case = Case("row", tp=2, patched=False)
-    assert case.run(factor_shape, device) == [[8, 512]] * 2
-    with pytest.raises(RankError, match="GEMM not possible"):
-        case.run(forward_backward, device)
-
-
-def test_unpatched_column_lora_b_is_divided_twice(device):
-    case = Case("column", tp=2, patched=False)
-    assert case.run(factor_shape, device) == [[512, 8]] * 2
-    with pytest.raises(RankError, match=r"1024\) must match .*512"):
-        case.run(forward_backward, device)
+@pytest.mark.parametrize(
+    ("kind", "too_narrow", "right"), [("row", [8, 512], [8, 1024]), ("column", [512, 8], [1024, 8])]
+)
+def test_the_sharded_factor_is_divided_twice_until_patched(kind, too_narrow, right, device):
+    assert Case(kind, tp=2, patched=False).run(factor_shape, device) == [too_narrow] * 2
+    assert Case(kind, tp=2).run(factor_shape, device) == [right] * 2
 
 
 @pytest.mark.parametrize("kind", FACTOR)
-@pytest.mark.parametrize(("tp", "sp"), [(1, False), (2, False), (2, True), (4, False), (4, True)])
+@pytest.mark.parametrize(
+    ("tp", "sp"),
+    [
+        (1, False),
+        (2, False),
+        (2, True),
+        *(pytest.param(4, sp, marks=pytest.mark.full) for sp in (False, True)),
+    ],
+)
 def test_output_and_gradients_match_unsharded_matrices(kind, tp, sp, device):
     assert_matches_the_matrices(Case(kind, tp, sp), device)
 

@@ -13,7 +13,7 @@ from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.bridge import build_model, linear_layers
 from rigs.tiny import tiny_config
-from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
+from tests.patches.runs import endings, full, one_rank, patched, run_with, spot, unpatched
 from tests.support import older_than
 
 from .ple_layer import LAYER, PleAlone
@@ -77,7 +77,7 @@ QWEN4_EXP = job_for("qwen4_exp", all_linear())
 QWEN3_NEXT = job_for("qwen3_next", all_linear())
 
 
-@pytest.mark.parametrize("layout", [MOE2, MOE4], ids=str)
+@pytest.mark.parametrize("layout", [spot(MOE2), full(MOE4)], ids=str)
 def test_factors_on_ple_gated_delta_net_and_hyper_connections(layout):
     wrong = unpatched(QWEN4_EXP, layout).wrong
     multiplied = {name: found for name, found in wrong.items() if found.is_a_multiple}
@@ -105,7 +105,9 @@ def test_a_fused_norm_base_inside_gated_delta_net():
     assert not patched(QWEN3_NEXT, MOE2).wrong
 
 
-@pytest.mark.parametrize("grouped", [True, False], ids=["grouped experts", "sequential experts"])
+@pytest.mark.parametrize(
+    "grouped", [spot(True), False], ids=["grouped experts", "sequential experts"]
+)
 def test_duplicated_column_router_and_expert_bases(grouped):
     job = job_for("deepseek_v3", all_linear("router"), moe_grouped_gemm=grouped)
     trained = [name for name, grad in one_rank(job).grads.items() if grad.any()]
@@ -122,7 +124,9 @@ def test_duplicated_column_router_and_expert_bases(grouped):
         assert not changes(after)
 
 
-@pytest.mark.parametrize("layout", [SP2, Layout(4, sp=True), Layout(2), Layout(dp=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [SP2, full(Layout(4, sp=True)), Layout(2), Layout(dp=2)], ids=str
+)
 def test_row_and_fused_norm_bases_of_a_dense_model_are_right_and_unchanged(layout):
     run = patched(DENSE, layout)
     assert not run.wrong

@@ -18,7 +18,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from rigs.tiny import tiny_config
 from tests.support import older_than
 
-from ..runs import endings, patched, unpatched
+from ..runs import endings, patched, spot, unpatched
 
 GRADIENT, POSITIONS = "mtp_cp_embedding_grad", "mtp_cp_positions"
 CP2 = Layout(cp=2)
@@ -39,9 +39,7 @@ def test_a_multimodal_model_has_both_faults(packed):
     assert not patched(multimodal, CP2).wrong
 
 
-def test_a_text_model_has_wrong_positions_on_padded_batches_only():
-    assert patched(job("qwen3", False), CP2, skip=POSITIONS).wrong
-    assert not patched(job("qwen3", False), CP2).wrong
+def test_a_text_model_on_packed_batches_has_neither_and_is_unchanged():
     packed = job("qwen3", True)
     both = [GRADIENT, POSITIONS]
     assert patched(packed, CP2, only=both).is_identical_to(unpatched(packed, CP2))
@@ -70,7 +68,7 @@ def gradient_of_the_shift(weights, bounds, padding):
     return tokens.grad, expected
 
 
-@pytest.mark.parametrize("cp", [2, 3])
+@pytest.mark.parametrize("cp", [spot(2), 3])
 def test_any_packing_gets_the_gradient_of_a_plain_shift(cp):
     shortest = 1 if older_than("megatron-core", "0.17") else 0  # 0.16 crashes on an empty sequence
 

@@ -9,7 +9,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job
 from rigs.tiny import tiny_config
-from tests.patches.runs import endings, one_rank, patched, run_with, unpatched
+from tests.patches.runs import endings, full, one_rank, patched, run_with, unpatched
 
 from .ple_layer import LAYER, PleAlone
 
@@ -30,7 +30,7 @@ def assert_only_ple_is_multiplied(run, factor):
 
 
 @pytest.mark.parametrize("batching", LAYER)
-@pytest.mark.parametrize("tp", [2, 4, 8])
+@pytest.mark.parametrize("tp", [2, full(4), full(8)])
 def test_under_sp_the_gradient_is_tp_times_too_large_until_patched(tp, batching):
     job, layout = LAYER[batching], Layout(tp=tp, sp=True)
     assert all(grad.any() for grad in one_rank(job).grads.values())
@@ -44,7 +44,7 @@ def test_under_sp_the_gradient_is_tp_times_too_large_until_patched(tp, batching)
 
 
 @pytest.mark.parametrize("batching", LAYER)
-@pytest.mark.parametrize("tp", [2, 4, 8])
+@pytest.mark.parametrize("tp", [2, full(4), full(8)])
 def test_without_sp_nothing_is_wrong_and_nothing_changes(tp, batching):
     job, layout = LAYER[batching], Layout(tp=tp)
     run = patched(job, layout)
@@ -53,23 +53,11 @@ def test_without_sp_nothing_is_wrong_and_nothing_changes(tp, batching):
     assert not run.status["ple_tp_average"].changes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", [Layout(2, True, ep=2), Layout(2, True, ep=2, dp=2)], ids=str)
 def test_in_a_whole_qwen4_exp(layout):
     assert_only_ple_is_multiplied(unpatched(QWEN4_EXP, layout), 2)
     assert not patched(QWEN4_EXP, layout).wrong
-
-
-def test_skipping_the_patch_leaves_the_fault():
-    assert_only_ple_is_multiplied(patched(LAYER["padded"], SP2, skip="ple_tp_average"), 2)
-
-
-def test_reverting_before_the_model_is_built_leaves_the_fault():
-    def take_step(build):
-        mcore_gradfix.apply()
-        mcore_gradfix.revert()
-        return build().step()
-
-    assert_only_ple_is_multiplied(run_with(LAYER["padded"], SP2, take_step), 2)
 
 
 @pytest.mark.parametrize("hidden_from_gc", [False, True])

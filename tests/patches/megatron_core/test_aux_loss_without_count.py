@@ -4,50 +4,39 @@ import pytest
 import torch
 from megatron.core.models.gpt import GPTModel
 
-import mcore_gradfix
-from mcore_gradfix.compare.comparison import compare
-from mcore_gradfix.compare.difference import Difference
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Job
 from rigs import dsa, gpt, routers
 from rigs.mtp import gpt_mtp_job
 from rigs.routers import Loss
 from rigs.uncounted import TrainerWithoutCount
 from tests.guard.gpt import token_losses
-from tests.patches.runs import one_rank
+from tests.patches.runs import one_rank, spot
 
 NAME, SP2 = "aux_loss_without_count", Layout(2, sp=True)
 ALL = {"strict": True, "enable": "moe_global_aux_loss_dp"}
 KINDS = ("aux_loss", "seq_aux_loss", "global_aux_loss", "z_loss")
-LOSSES = [Loss(kind, padded=padded) for kind in KINDS for padded in (False, True)]
+LOSSES = {f"{k}, {padded=}": Loss(k, padded=padded) for k in KINDS for padded in (False, True)}
 MTP = {per_token: gpt_mtp_job(per_token) for per_token in (False, True)}
 
 
-@pytest.mark.parametrize("layout", [Layout(), SP2, Layout(cp=2, dp=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(), spot(SP2), Layout(cp=2, dp=2)], ids=str)
 def test_each_router_loss_is_its_mean_over_the_micro_batches(layout):
-    found = routers.run(LOSSES, layout, ALL, TrainerWithoutCount)
-    assert [loss for loss, result in found.items() if not result.is_times(1)] == []
-
-
-def test_without_the_patch_it_is_multiplied_by_the_steps_tokens():
-    loss = Loss("aux_loss")
-    found = routers.run([loss], SP2, {"skip": NAME}, TrainerWithoutCount)[loss]
-    assert found.is_times(int(loss.valid.sum()))
+    assert not routers.run_several(layout, ALL, LOSSES, TrainerWithoutCount).wrong
 
 
 def test_a_job_that_returns_a_count_computes_what_it_did():
-    before, after = (routers.run(LOSSES, SP2, {"skip": skip}) for skip in (NAME, None))
-    assert all(after[loss].is_identical_to(before[loss]) for loss in LOSSES)
-    assert not after[LOSSES[-1]].status[NAME].notes
+    before, after = (routers.run_several(SP2, {"skip": skip}, LOSSES) for skip in (NAME, None))
+    assert after.is_identical_to(before)
+    assert not after.status[NAME].notes
 
 
-def without_count(job, layout, weights, **options):
-    def work():
-        mcore_gradfix.apply(strict=True, **options)
-        return TrainerWithoutCount(job, layout, weights).step()
+def without_count(job, layout, reference, **options):
+    def step():
+        return TrainerWithoutCount(job, layout, reference.weights).step()
 
-    return run_ranks(work, layout.world_size, timeout=60)
+    return run_step(step, layout.world_size, reference, {"strict": True, **options}, timeout=60)
 
 
 def moe_job(per_token):
@@ -70,28 +59,23 @@ def moe_job(per_token):
 @pytest.mark.parametrize("layout", [Layout(pp=2), Layout(2, sp=True, pp=2)], ids=str)
 def test_earlier_pipeline_stages_are_right_from_the_first_step(layout):
     reference, job = one_rank(moe_job(per_token=False)), moe_job(per_token=True)
-    found = compare(without_count(job, layout, reference.weights), reference)
-    assert not (found.wrong_grads or found.grad_norm.is_off)
-    unpatched = compare(without_count(job, layout, reference.weights, skip=NAME), reference)
-    assert "decoder.layers.0.mlp.router.weight" in unpatched.wrong_grads
+    found = without_count(job, layout, reference)
+    assert not (found.wrong or found.comparison.grad_norm.is_off)
+    unpatched = without_count(job, layout, reference, skip=NAME)
+    assert "decoder.layers.0.mlp.router.weight" in unpatched.wrong
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(cp=2), Layout(dp=2)], ids=str)
 def test_the_mtp_loss_is_its_mean(layout):
     reference = one_rank(MTP[False])
-    assert not compare(without_count(MTP[True], layout, reference.weights), reference).wrong_grads
+    assert not without_count(MTP[True], layout, reference).wrong
     if layout == Layout():
-        unpatched = without_count(MTP[True], layout, reference.weights, skip=NAME)
-        assert compare(unpatched, reference).wrong_grads
+        assert without_count(MTP[True], layout, reference, skip=NAME).wrong
 
 
 @pytest.mark.parametrize("layout", [SP2, Layout(dp=2)], ids=str)
 def test_the_indexers_loss_is_its_mean(layout):
-    ((weights, expected),) = run_ranks(dsa.in_one_call, 1)
-    for step in without_count(dsa.dsa_job(per_token=True), layout, weights):
-        assert not any(
-            Difference.between(step.grads[n], grad).is_off for n, grad in expected.items()
-        )
+    assert not without_count(dsa.dsa_job(per_token=True), layout, dsa.in_one_call()).wrong
 
 
 @pytest.mark.stack("bridge-1.6.5-mcore-0.19.2", "mcore-0.21.0")
@@ -103,11 +87,9 @@ def test_a_trainer_that_sets_the_routers_scale_itself_is_left_alone():
             self.model.config.moe_grad_scale_func = lambda: torch.tensor(1 / 128)
             return super().step()
 
-    loss = Loss("aux_loss")
-    assert routers.run([loss], SP2, ALL, OwnScale)[loss].is_times(1)
+    assert not routers.run_several(SP2, ALL, {"aux_loss": Loss("aux_loss")}, OwnScale).wrong
 
 
 def test_a_main_loss_that_is_summed_over_ranks_is_pointed_out():
-    loss = Loss("aux_loss")
-    found = routers.run([loss], Layout(dp=2), ALL, TrainerWithoutCount)[loss]
+    found = routers.run(Layout(dp=2), ALL, "aux_loss", counted=False)
     assert any("summed over the 2 DP x CP ranks" in note for note in found.status[NAME].notes)

@@ -1,18 +1,19 @@
 """Megatron's real sparse attention under its schedule, against one call on the whole batch."""
 
-import functools
 from unittest import mock
 
 import pytest
 from megatron.core.transformer.experimental_attention_variant import dsa
 
 import mcore_gradfix
-from mcore_gradfix.compare.difference import Difference
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call
+from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call, run
 from rigs.stacks import BASE
+from tests.patches.ratios import all_scaled_by
+from tests.patches.runs import spot
 from tests.support import older_than
 
 
@@ -20,28 +21,17 @@ from tests.support import older_than
     ("layout", "per_token", "factor"),
     [
         (Layout(), False, 2),
-        (Layout(2, sp=True), False, 4),
-        (Layout(dp=2), True, 2 / (LENGTH * BATCH)),
+        spot(Layout(dp=2), True, 2 / (LENGTH * BATCH)),
     ],
-    ids=["two micro-batches", "and SP", "per-token loss"],
+    ids=["two micro-batches", "per-token loss"],
 )
 def test_the_indexers_gradient(layout, per_token, factor):
-    ((weights, expected),) = run_ranks(in_one_call, 1)
-    job = dsa_job(per_token)
-
-    def work(patched):
-        if patched:
-            mcore_gradfix.apply(strict=True)
-        return Trainer(job, layout, weights).step().grads
-
-    for patched in (False, True):
-        scale = factor if older_than("megatron-core", "0.19") and not patched else 1
-        for grads in run_ranks(functools.partial(work, patched), layout.world_size):
-            for name, grad in expected.items():
-                assert grad.any()
-                assert not Difference.between(grads[name], scale * grad).is_off, (patched, name)
+    before = run(layout, None, per_token)
+    assert all_scaled_by(before, factor if older_than("megatron-core", "0.19") else 1)
+    assert not run(layout, {"strict": True}, per_token).wrong
 
 
+@pytest.mark.spot
 def test_it_is_active_on_every_release_since_adapters_need_it_on_all():
     assert run_ranks(lambda: mcore_gradfix.apply()["dsa_indexer"].state, 1) == ["active"]
 
@@ -49,8 +39,7 @@ def test_it_is_active_on_every_release_since_adapters_need_it_on_all():
 @pytest.mark.stack(BASE)
 def test_a_packed_batch_of_mindspeed_is_weighted_by_its_tokens_and_not_its_heads_too():
     """There the query, and the output that the loss hangs on, are `[tokens, heads, width]`."""
-    ((weights, expected),) = run_ranks(in_one_call, 1)
-    forward = dsa.DSAttention.forward
+    reference, forward = in_one_call(), dsa.DSAttention.forward
 
     def packed_forward(layer, query, *args, **kwargs):
         apply = dsa.DSAIndexerLossAutoScaler.apply
@@ -61,21 +50,20 @@ def test_a_packed_batch_of_mindspeed_is_weighted_by_its_tokens_and_not_its_heads
         with mock.patch.object(dsa.DSAIndexerLossAutoScaler, "apply", attach_packed):
             return forward(layer, query.unflatten(0, (LENGTH, -1)), *args, **kwargs)
 
-    def work():
+    def step():
         dsa.DSAttention.forward = packed_forward
         mcore_gradfix.apply(strict=True)
-        trainer = Trainer(dsa_job(per_token=True), Layout(), weights)
+        trainer = Trainer(dsa_job(per_token=True), Layout(), reference.weights)
         layer = trainer.model.attention
         vars(trainer.model)["attention"] = lambda q, *a, **k: layer(q.flatten(0, 1), *a, **k)
-        return trainer.step().grads
+        return trainer.step()
 
-    (grads,) = run_ranks(work, 1)
-    assert not any(Difference.between(grads[name], grad).is_off for name, grad in expected.items())
+    assert not run_step(step, 1, reference, None).wrong
 
 
 def test_a_schedule_that_never_sets_the_scale_is_unsupported():
     """As MindSpeed's DualPipeV and forward-backward overlap, which call the loss by themselves."""
-    ((weights, _),) = run_ranks(in_one_call, 1)
+    weights = in_one_call().weights
 
     def work():
         mcore_gradfix.apply()

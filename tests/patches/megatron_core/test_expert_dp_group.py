@@ -5,7 +5,7 @@ from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import MOE, gpt_job
-from tests.patches.runs import one_rank, patched, run_with, unpatched
+from tests.patches.runs import one_rank, patched, run_with, spot, unpatched
 from tests.support import older_than
 
 NAME = "expert_dp_group"
@@ -17,7 +17,7 @@ SP2 = Layout(2, sp=True)
 @pytest.mark.parametrize(
     ("job", "layout"),
     [
-        (GROUPED, SP2),
+        spot(GROUPED, SP2),
         (SEQUENTIAL, SP2),
         (GROUPED, Layout(4, True, etp=2)),
         (GROUPED, Layout(dp=2, etp=2)),
@@ -57,6 +57,7 @@ def test_apply_after_ddp_says_that_it_came_too_late():
     ] * AFFECTED
 
 
+@pytest.mark.spot
 def test_optimizer_state_that_was_saved_unpatched_loads_or_is_refused_with_the_way_out():
     def resume():
         before = Trainer(GROUPED, SP2, weights)

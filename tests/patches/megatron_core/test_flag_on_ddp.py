@@ -14,14 +14,16 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-from rigs.quadratic import FLAG, Outcome, Setup
+from mcore_gradfix.harness.runs import run_patched
+from rigs.quadratic import FLAG, Setup
+from tests.patches.runs import spot
 from tests.support import older_than
 
 STRICT = {"strict": True}
 SCATTER = {"use_distributed_optimizer": True}
 OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 800}
 FP32_ACCUMULATION = {**SCATTER, "reduce_scatter_with_fp32_accumulation": True}
-GTP = [] if older_than("megatron-core", "0.21") else [(Setup(4, gtp=2), "GTP")]
+GTP = [] if older_than("megatron-core", "0.21") else [spot(Setup(4, gtp=2), "GTP")]
 SHARP = [(Setup(4, instances=2, sharp="dp_replica"), "SHARP")]
 if older_than("megatron-core", "0.19") or not older_than("megatron-core", "0.20"):
     SHARP.append((Setup(sharp="dp"), "SHARP"))  # 0.19 crashes on this by itself
@@ -47,17 +49,21 @@ def name_by_reason(value):
     return value if isinstance(value, str) else ""
 
 
-@pytest.mark.parametrize("path", PATHS)
+ON_EVERY_RELEASE = {"experts, overlapped reduce-scatter"}
+
+
+@pytest.mark.parametrize(
+    "path", [spot(path) if path in ON_EVERY_RELEASE else path for path in PATHS]
+)
 def test_the_flag_becomes_true_and_the_gradient_is_the_same_with_either(path):
     before, after = PATHS[path].run(), PATHS[path].run(STRICT)
     assert (before.flag, after.flag) == (False, True)
     assert before.is_right
     assert after.is_right
-    assert "same gradient" in after.status.changes[0]
+    assert "same gradient" in after.status[FLAG].changes[0]
 
 
-@pytest.mark.parametrize(("patch", "op"), [(None, "SUM"), (STRICT, "AVG")])
-def test_the_collective_really_averages(patch, op, monkeypatch):
+def test_the_collective_really_averages(monkeypatch):
     ops, all_reduce = [], torch.distributed.all_reduce
 
     def recording(tensor, op, **options):
@@ -67,13 +73,12 @@ def test_the_collective_really_averages(patch, op, monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_reduce", recording)
 
     def work():
-        if patch:
-            mcore_gradfix.apply(**patch)
         Setup().initialize()
-        Setup().ratios(Setup().wrap(Setup().ddp_config()))
+        Setup().step(Setup().wrap(Setup().ddp_config()))
         return ops
 
-    assert run_ranks(work, 2) == [[op]] * 2
+    assert run_patched(work, 2, None) == [["SUM"]] * 2
+    assert run_patched(work, 2, STRICT) == [["AVG"]] * 2
 
 
 @pytest.mark.parametrize("value", [True, False])
@@ -81,7 +86,7 @@ def test_a_value_in_the_config_is_honoured(value):
     outcome = Setup().run(STRICT, **{FLAG: value})
     assert outcome.flag is value
     assert outcome.is_right
-    assert not outcome.status.changes
+    assert not outcome.status[FLAG].changes
 
 
 @pytest.mark.parametrize("value", [True, False])
@@ -143,8 +148,8 @@ def test_true_is_not_chosen_where_it_is_unsafe(setup, reason, monkeypatch):
         monkeypatch.setattr(nccl_allocator, function, lambda *a, **k: contextlib.nullcontext())
     outcome = setup.run(STRICT)
     assert not outcome.flag
-    assert reason in outcome.status.notes[0]
-    assert outcome.ratios == setup.run().ratios
+    assert reason in outcome.status[FLAG].notes[0]
+    assert outcome.is_identical_to(setup.run())
 
 
 def test_fp16_parameters_with_an_fp32_buffer_are_safe():
@@ -185,7 +190,7 @@ def test_a_true_that_would_crash_is_cleared_with_the_reason(setup, reason):
     outcome = setup.run({}, **{FLAG: True})
     assert not outcome.flag
     assert outcome.is_right
-    assert reason in outcome.status.warnings[0]
+    assert reason in outcome.status[FLAG].warnings[0]
     with pytest.raises(RankError, match=f"GradfixError: .*{reason}"):
         setup.run({**STRICT, FLAG: True})
 
@@ -196,45 +201,44 @@ def test_group_sizes_whose_scale_factors_are_not_exactly_equal():
     outcome = setup.run({}, **{FLAG: True})
     assert outcome.is_right
     if older_than("megatron-core", "0.21"):
-        assert "compares scale factors exactly" in outcome.status.warnings[0]
+        assert "compares scale factors exactly" in outcome.status[FLAG].warnings[0]
         with pytest.raises(RankError, match="AssertionError"):
             setup.run(**{FLAG: True})
     else:
         assert outcome.flag
-        assert not outcome.status.warnings
+        assert not outcome.status[FLAG].warnings
 
 
-def test_chunks_that_share_a_config_get_equal_copies_and_one_optimizer():
-    def work():
-        mcore_gradfix.apply(**STRICT)
-        setup = Setup(ddp=SCATTER)
-        setup.initialize()
+@pytest.mark.parametrize("measured", [0, 1])
+def test_chunks_that_share_a_config_get_equal_copies_and_one_optimizer(measured):
+    setup = Setup(ddp=SCATTER)
+
+    def build():
         shared = setup.ddp_config()
         chunks = [setup.wrap(shared), setup.wrap(shared, disable_bucketing=True)]
         assert shared == setup.ddp_config()
-        outcomes = [setup.outcome(chunk) for chunk in chunks]
+        for chunk in chunks:
+            setup.step(chunk)
         optimizer = get_megatron_optimizer(
             OptimizerConfig(lr=1e-3, **SCATTER), chunks, use_gloo_process_groups=False
         )
         assert optimizer.step()[0]
-        return Outcome.of(outcomes)
+        return chunks[measured]
 
-    outcome = Outcome.of(run_ranks(work, 2))
+    outcome = setup.run(STRICT, build)
     assert outcome.flag
     assert outcome.is_right
 
 
-def test_a_config_shared_with_a_per_token_model_suits_both():
-    def work():
-        mcore_gradfix.apply(**STRICT)
-        Setup().initialize()
+@pytest.mark.parametrize("per_token", [False, True])
+def test_a_config_shared_with_a_per_token_model_suits_both(per_token):
+    def build():
         shared = Setup().ddp_config()
-        return [each.outcome(each.wrap(shared)) for each in (Setup(), Setup(per_token=True))]
+        return {each: Setup(per_token=each).wrap(shared) for each in (False, True)}[per_token]
 
-    mean, per_token = map(Outcome.of, zip(*run_ranks(work, 2), strict=True))
-    assert (mean.flag, per_token.flag) == (True, False)
-    assert mean.is_right
-    assert per_token.is_right
+    outcome = Setup(per_token=per_token).run(STRICT, build)
+    assert outcome.flag != per_token
+    assert outcome.is_right
 
 
 @pytest.mark.parametrize("accumulating_model_comes", ["first", "second"])
@@ -242,32 +246,29 @@ def test_another_models_fp32_accumulation_does_not_crash_ours(accumulating_model
     """It replaces the reduce-scatter of the whole process with one that can only sum."""
     setup = Setup(4, ep=2, ddp=SCATTER)
 
-    def work():
-        mcore_gradfix.apply(**STRICT)
-        setup.initialize()
+    def build():
         if accumulating_model_comes == "first":
             setup.wrap(setup.ddp_config(**FP32_ACCUMULATION))
         model = setup.wrap(setup.ddp_config())
         setup.wrap(setup.ddp_config(**FP32_ACCUMULATION))
-        return setup.outcome(model)
+        return model
 
-    outcome = Outcome.of(run_ranks(work, setup.world))
+    outcome = setup.run(STRICT, build)
     assert not outcome.flag
     assert outcome.is_right
 
 
 @pytest.mark.parametrize("value", [None, True])
 def test_apply_after_the_model_was_built_says_that_it_came_too_late(value):
-    def work():
-        Setup().initialize()
+    def build():
         model = Setup().wrap(Setup().ddp_config())
         mcore_gradfix.apply(average_in_collective=value)
-        return Setup().outcome(model)
+        return model
 
-    outcome = Outcome.of(run_ranks(work, 2))
+    outcome = Setup().run(build=build)
     assert not outcome.flag
     assert outcome.is_right
-    (message,) = outcome.status.warnings if value else outcome.status.notes
+    (message,) = outcome.status[FLAG].warnings if value else outcome.status[FLAG].notes
     assert "came too late" in message
 
 
@@ -319,5 +320,6 @@ def test_the_default_does_not_round_the_mean_in_bf16(world, in_fp32, options, fl
     outcome = setup.run({"strict": True, **options}, grad_reduce_in_fp32=in_fp32)
     assert outcome.flag == flag
     assert (
-        any("rounds 1/3, which is then 0.195% off" in note for note in outcome.status.notes) != flag
+        any("rounds 1/3, which is then 0.195% off" in note for note in outcome.status[FLAG].notes)
+        != flag
     )

@@ -5,7 +5,7 @@ from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buff
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-from rigs.quadratic import FLAG, Outcome, Setup
+from rigs.quadratic import FLAG, Setup
 from rigs.stacks import BASE
 from tests.patches.backports import rewritten
 from tests.support import older_than
@@ -18,16 +18,18 @@ HYBRID_PER_TOKEN = Setup(4, instances=2, per_token=True, fsdp=True)
 def assert_cleared(outcome, reason):
     assert outcome.is_right
     assert not outcome.flag
-    (warning,) = outcome.status.warnings
+    (warning,) = outcome.status[FLAG].warnings
     assert reason in warning
 
 
 def assert_left_alone(outcome, unpatched):
     assert outcome.is_right
-    assert (outcome.flag, outcome.ratios) == (unpatched.flag, unpatched.ratios)
-    assert not outcome.status.changes + outcome.status.warnings
+    assert outcome.flag == unpatched.flag
+    assert outcome.is_identical_to(unpatched)
+    assert not outcome.status[FLAG].changes + outcome.status[FLAG].warnings
 
 
+@pytest.mark.spot
 def test_experts_get_ep_times_their_gradient():
     before, after = EXPERTS.run(**TRUE), EXPERTS.run({}, **TRUE)
     if older_than("megatron-core", "0.21"):
@@ -43,7 +45,8 @@ def test_hybrid_sharding_divides_a_per_token_sum():
     assert_cleared(HYBRID_PER_TOKEN.run({}, **TRUE), "per-token sum (a factor of 1/2)")
 
 
-def test_a_dense_model_crashes():
+@pytest.mark.spot
+def test_a_dense_model_keeps_a_true_unless_it_would_crash():
     if older_than("megatron-core", "0.18"):
         assert_left_alone(DENSE.run({}, **TRUE), DENSE.run(**TRUE))
     else:
@@ -67,15 +70,13 @@ def test_true_is_never_chosen_for_the_user(setup):
 
 
 def test_the_value_passed_to_apply_is_checked_too_and_the_config_is_untouched():
-    def work():
-        mcore_gradfix.apply(**TRUE)
-        HYBRID_PER_TOKEN.initialize()
+    def build():
         config = HYBRID_PER_TOKEN.ddp_config(**TRUE)
-        outcome = HYBRID_PER_TOKEN.outcome(HYBRID_PER_TOKEN.wrap(config))
+        model = HYBRID_PER_TOKEN.wrap(config)
         assert config.average_in_collective
-        return outcome
+        return model
 
-    assert_cleared(Outcome.of(run_ranks(work, 4)), "per-token sum")
+    assert_cleared(HYBRID_PER_TOKEN.run(TRUE, build), "per-token sum")
 
 
 def test_apply_after_a_wrong_model_was_built_says_that_it_came_too_late():
@@ -106,7 +107,7 @@ def test_a_true_is_honoured_where_the_caller_scales(scaling_in_the_caller):
 @pytest.mark.stack(BASE)
 def test_a_false_that_both_the_caller_and_its_helper_scale_is_unsupported(scaling_in_the_caller):
     outcome = EXPERTS.run({})
-    assert (outcome.is_right, outcome.status.state) == (False, "unsupported")
+    assert (outcome.is_right, outcome.status[FLAG].state) == (False, "unsupported")
 
 
 @pytest.mark.stack(BASE)
@@ -115,4 +116,4 @@ def test_a_true_is_kept_and_warned_about_where_the_reduction_is_unknown(monkeypa
     reduce.__module__ = "another_library"
     monkeypatch.setattr(buffers.GradReducePipeline, "_bucket_group_gradient_reduce", reduce)
     outcome = EXPERTS.run({}, **TRUE)
-    assert (outcome.flag, outcome.status.state) == (True, "unsupported")
+    assert (outcome.flag, outcome.status[FLAG].state) == (True, "unsupported")

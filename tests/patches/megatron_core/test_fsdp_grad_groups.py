@@ -1,8 +1,9 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
-from rigs.quadratic import Outcome, Setup
+from mcore_gradfix.cpu import RankError
+from rigs.quadratic import Setup
+from tests.patches.runs import spot
 from tests.support import older_than
 
 NAME = "fsdp_grad_groups"
@@ -14,7 +15,7 @@ EP_ON_ALL_RANKS = Setup(2, ep=2, fsdp=True)
 @pytest.mark.parametrize(
     ("setup", "kind", "in_0_16", "in_0_17"),
     [
-        (EP_ON_ALL_RANKS, "expert", 2, 0.75),
+        spot(EP_ON_ALL_RANKS, "expert", 2, 0.75),
         (Setup(2, ep=2, fsdp=True, per_token=True), "expert", 3, 1),
         (Setup(2, instances=2, fsdp=True), "dense", 2, 0.75),
         (Setup(1, fsdp=True), "dense", 3, 1),
@@ -26,20 +27,20 @@ def test_a_shard_group_of_one_rank(setup, kind, in_0_16, in_0_17):
     before, after = setup.run(), setup.run(STRICT)
     assert before.has_ratio(kind, factor)
     assert after.is_right
-    assert bool(after.statuses[NAME].changes) == (factor != 1)
+    assert bool(after.status[NAME].changes) == (factor != 1)
 
 
 def test_a_model_that_was_built_before_apply_is_still_fixed():
-    def work():
-        EP_ON_ALL_RANKS.initialize()
+    def build():
         model = EP_ON_ALL_RANKS.wrap(EP_ON_ALL_RANKS.ddp_config())
         mcore_gradfix.apply(**STRICT)
-        EP_ON_ALL_RANKS.ratios(model)  # the second step must start from a clean buffer too
-        return EP_ON_ALL_RANKS.outcome(model)
+        EP_ON_ALL_RANKS.step(model)  # the second step must start from a clean buffer too
+        return model
 
-    assert Outcome.of(run_ranks(work, 2)).is_right
+    assert EP_ON_ALL_RANKS.run(build=build).is_right
 
 
+@pytest.mark.spot
 def test_hybrid_sharding_with_ep_is_right_or_refused():
     setup = Setup(4, ep=2, instances=2, fsdp=True)
     if ADDS_TO_ITSELF:
@@ -54,4 +55,4 @@ def test_hybrid_sharding_at_ep_1_is_accepted_even_with_the_flag():
     outcome = Setup(4, ep=1, instances=2, fsdp=True).run(STRICT, average_in_collective=True)
     assert outcome.is_right
     assert outcome.flag
-    assert not outcome.statuses[NAME].changes
+    assert not outcome.status[NAME].changes

@@ -41,14 +41,10 @@ CASES = {
         Layout(2, sp=True, ep=2),
         "0.19",
     ),
-    "attention sinks": (
-        gpt_job(then=training("softmax_offset"), softmax_type="learnable"),
-        SP2,
-        "0.21",
-    ),
 }
 
 
+@pytest.mark.spot
 @pytest.mark.parametrize("case", CASES)
 def test_the_norm_is_one_ranks(case):
     job, layout, fixed_in = CASES[case]

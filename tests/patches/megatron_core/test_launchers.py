@@ -7,7 +7,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
 from rigs.gpt import gpt_job
@@ -29,19 +29,20 @@ def test_a_patch_that_was_displaced_is_restored_before_the_model_is_built():
         return trainer.step()
 
     run = run_with(gpt_job(calculate_per_token_loss=False), Layout(dp=2), take_step)
-    assert not run.comparison.wrong_grads
+    assert not run.wrong
     assert run.status[FLAG].state == "active"
     assert run.status[FLAG].notes[0].startswith("restored: another library replaced")
 
 
-def step_with(options_of_rank_1):
-    options = {"strict": True, FLAG: False}
-    if torch.distributed.get_rank() != 1:
-        mcore_gradfix.apply(**options)
-    elif options_of_rank_1 is not None:
-        mcore_gradfix.apply(**options, **options_of_rank_1)
-    Setup(3).initialize()
-    return Setup(3).outcome(Setup(3).wrap(Setup(3).ddp_config())).is_right
+def run_on_three_ranks(options_of_rank_1):
+    def apply():
+        options = {"strict": True, FLAG: False}
+        if torch.distributed.get_rank() != 1:
+            mcore_gradfix.apply(**options)
+        elif options_of_rank_1 is not None:
+            mcore_gradfix.apply(**options, **options_of_rank_1)
+
+    return Setup(3).run(apply)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +52,8 @@ def step_with(options_of_rank_1):
 def test_ranks_with_different_patches_are_noticed_without_a_hang(options, message, monkeypatch):
     monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0.2)
     with pytest.raises(RankError, match=f"GradfixError: .*{message}"):
-        run_ranks(lambda: step_with(options), 3)
+        run_on_three_ranks(options)
 
 
 def test_ranks_with_the_same_patches_pass():
-    assert run_ranks(lambda: step_with({}), 3) == [True] * 3
+    assert run_on_three_ranks({}).is_right

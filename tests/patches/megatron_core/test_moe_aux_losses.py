@@ -7,12 +7,21 @@ import pytest
 
 from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
-from rigs.routers import Loss, run
+from rigs import routers
+from rigs.routers import Loss
+from tests.patches.ratios import scaled_by
+from tests.patches.runs import full, spot
 from tests.support import older_than
 
 GLOBAL = "moe_global_aux_loss_dp"
 BEFORE_0_19, BEFORE_0_20 = (older_than("megatron-core", v) for v in ("0.19", "0.20"))
-LAYOUTS = [Layout(), Layout(2, True), Layout(cp=2), Layout(dp=2), Layout(2, True, dp=2, cp=2)]
+LAYOUTS = [
+    Layout(),
+    spot(Layout(2, True)),
+    Layout(cp=2),
+    spot(Layout(dp=2)),
+    full(Layout(2, True, dp=2, cp=2)),
+]
 MODES = list(itertools.product([True, False], [False, True]))
 LOCAL_LOSSES = [
     *(Loss(kind, *mode) for kind in ("aux_loss", "seq_aux_loss", "z_loss") for mode in MODES),
@@ -39,37 +48,47 @@ def upstream_factor(loss, layout):
     return 1 / sequences / (1 if loss.padded else ranks)
 
 
+def run(losses, layout, patches):
+    return routers.run_several(layout, patches, {str(loss): loss for loss in losses})
+
+
 @functools.cache
 def unpatched(layout):
-    return run([*LOCAL_LOSSES, *GLOBAL_LOSSES], layout)
+    return run([*LOCAL_LOSSES, *GLOBAL_LOSSES], layout, None)
+
+
+def is_unchanged(name, after, before):
+    ranks = zip(after.steps, before.steps, strict=True)
+    return all(ours.grads[name].equal(theirs.grads[name]) for ours, theirs in ranks)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_aux_seq_aux_and_z_loss(layout):
-    for loss, after in run(LOCAL_LOSSES, layout, {"strict": True}).items():
-        before, factor = unpatched(layout)[loss], upstream_factor(loss, layout)
-        assert before.is_times(factor) if factor else before.difference.is_off, loss
-        assert not after.difference.is_off, loss
-        assert after.is_identical_to(before) == (factor == 1), loss
+    before, after = unpatched(layout), run(LOCAL_LOSSES, layout, {"strict": True})
+    assert not after.wrong
+    for loss in LOCAL_LOSSES:
+        name, factor = str(loss), upstream_factor(loss, layout)
+        assert name in (scaled_by(before, factor) if factor else before.wrong)
+        assert is_unchanged(name, after, before) == (factor == 1), name
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_global_aux_loss_is_right_when_opted_in(layout):
-    for loss, after in run(GLOBAL_LOSSES, layout, {"strict": True, "enable": GLOBAL}).items():
-        assert not after.difference.is_off, loss
+    assert not run(GLOBAL_LOSSES, layout, {"strict": True, "enable": GLOBAL}).wrong
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_by_default_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
-    for loss, after in run(GLOBAL_LOSSES, layout, {}).items():
-        before = unpatched(layout)[loss]
+    before, after = unpatched(layout), run(GLOBAL_LOSSES, layout, {})
+    for loss in GLOBAL_LOSSES:
+        name = str(loss)
         if loss.per_token and loss.padded and layout.dp > 1 and not BEFORE_0_20:
-            assert before.difference.is_off
-            assert after.is_identical_to(before)
+            assert name in before.wrong
+            assert is_unchanged(name, after, before)
             continue
         dp_factor = 1 if loss.per_token and loss.padded else 1 / layout.dp
-        assert before.is_times(dp_factor * upstream_factor(loss, layout)), loss
-        assert after.is_times(dp_factor), loss
+        assert name in scaled_by(before, dp_factor * upstream_factor(loss, layout))
+        assert name in scaled_by(after, dp_factor)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +107,7 @@ def test_that_warning_is_an_error_in_strict_mode():
 
 
 def test_the_factor_that_was_removed_is_reported():
-    (result,) = run([Loss("seq_aux_loss")], Layout(2, True), {}).values()
+    result = routers.run(Layout(2, True), {}, "seq_aux_loss")
     expected = "1 parameter of routers: seq_aux_loss weighted by the micro-batch's tokens"
     found = result.status["moe_aux_loss_tokens"]
     assert found.changes == ((f"{expected} (removed /4)",) if BEFORE_0_19 else ())

@@ -7,7 +7,7 @@ import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.harness.layout import Layout
 from rigs.mtp import gpt_mtp_job
-from tests.patches.runs import patched, run_with, unpatched
+from tests.patches.runs import full, patched, run_with, spot, unpatched
 from tests.support import older_than
 
 NAME = "mtp_loss_tokens"
@@ -15,7 +15,9 @@ JOBS = {per_token: gpt_mtp_job(per_token) for per_token in (True, False)}
 
 
 @pytest.mark.parametrize("per_token", JOBS)
-@pytest.mark.parametrize("layout", [Layout(cp=2), Layout(cp=4), Layout(cp=2, dp=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [spot(Layout(cp=2)), full(Layout(cp=4)), Layout(cp=2, dp=2)], ids=str
+)
 def test_the_gradient_is_one_ranks_under_cp(layout, per_token):
     before, after = unpatched(JOBS[per_token], layout), patched(JOBS[per_token], layout, only=NAME)
     assert not after.wrong

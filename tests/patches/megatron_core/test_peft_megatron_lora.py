@@ -1,43 +1,51 @@
 """PEFT's own LoRA on Megatron's native linears. It is here to be clear of mcore-bridge."""
 
+import functools
+
+import peft  # noqa: F401  (once here, not once in each rank)
 import pytest
 
-import mcore_gradfix
-from mcore_gradfix.compare.comparison import compare
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import RankError
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
+from mcore_gradfix.harness.jobs import run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import gpt_job, native_mlp, with_peft_lora
-from tests.patches.runs import endings
+from tests.patches.runs import endings, spot
 from tests.support import older_than
 
 JOB = gpt_job(native_mlp, with_peft_lora)
+STRICT = {"strict": True}
 
 
-def step(layout, weights, untag=False):
-    mcore_gradfix.apply(strict=True)
-    trainer = Trainer(JOB, layout, weights)
-    for parameter in trainer.model.parameters() if untag else ():
-        set_sync(parameter, Sync.NONE)
-    return trainer.step()
+@functools.cache
+def reference():
+    """Patched, since one rank crashes too."""
+    return run_on_one_rank(JOB, STRICT)
 
 
-def test_unpatched_it_crashes():
-    crash = "lora_bias|tuple" if older_than("peft", "0.19") else "KeyError: 'fan_in_fan_out'"
+@pytest.mark.spot
+def test_one_rank_crashes_until_patched():
+    crash = "lora_bias|tuple" if older_than("peft", "0.19") else "fan_in_fan_out"
     with pytest.raises(RankError, match=crash):
-        run_ranks(lambda: Trainer(JOB, Layout(), None).step(), 1)
+        run_on_one_rank(JOB)
+    assert len(reference().grads) == 8
+    assert all(grad.any() for grad in reference().grads.values())
 
 
-@pytest.mark.parametrize("sp", [True, False])
+@pytest.mark.parametrize("sp", [spot(True), False])
 def test_both_adapters_match_one_rank(sp):
-    (reference,) = run_ranks(lambda: step(Layout(), None), 1)
-    assert len(reference.grads) == 8
-    assert all(grad.any() for grad in reference.grads.values())
-    found = compare(run_ranks(lambda: step(Layout(2, sp), reference.weights), 2), reference)
-    assert not (found.loss.is_off or found.grad_norm.is_off or found.wrong_grads)
+    layout, whole = Layout(2, sp), reference()
+    found = run_on_layout(JOB, layout, STRICT, whole)
+    assert not (found.wrong or found.comparison.grad_norm.is_off)
 
-    untagged = run_ranks(lambda: step(Layout(2, sp), reference.weights, untag=True), 2)
-    wrong = {name.replace(".second.", ".") for name in compare(untagged, reference).wrong_grads}
+    def untagged():
+        trainer = Trainer(JOB, layout, whole.weights)
+        for parameter in trainer.model.parameters():
+            set_sync(parameter, Sync.NONE)
+        return trainer.step()
+
+    wrong = {name.replace(".second.", ".") for name in run_step(untagged, 2, whole, STRICT).wrong}
     partial = {"linear_fc1.lora_A.weight", "linear_fc2.lora_B.weight"}
     assert endings(wrong, 3) == (partial if sp else set())

@@ -6,7 +6,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
-from rigs.quadratic import Outcome, Setup
+from rigs.quadratic import Setup
 
 NEEDED = ["dp", "dp_cp", "expt_dp", "tp", "pp", "ep"]
 
@@ -19,14 +19,10 @@ def groups(names=NEEDED, **swapped):
 
 
 def run(setup, patched, make_groups=groups, prepare=lambda module: module):
-    def work():
-        if patched:
-            mcore_gradfix.apply(strict=True)
-        setup.initialize()
-        module = prepare(setup.module())
-        return setup.outcome(setup.wrap(setup.ddp_config(), module, pg_collection=make_groups()))
+    def build():
+        return setup.wrap(setup.ddp_config(), prepare(setup.module()), pg_collection=make_groups())
 
-    return Outcome.of(run_ranks(work, setup.world))
+    return setup.run({"strict": True} if patched else None, build)
 
 
 def as_shards(module):
