@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import json
@@ -94,10 +95,15 @@ def json_fields(value, path=""):
             yield from json_fields(held, f"{path}[]")
 
 
-def report_fields():
-    """Of a report with a fault that a patch mends, so that every part has something in it."""
+@functools.cache
+def example_report():
+    """It has a fault that a patch mends, so that every part has something in it."""
     config = Path(mcore_gradfix.__file__).parents[1] / "examples" / "qwen3_5.json"
-    report = json.loads(check.check_model(config, check.Layout(2, sp=True)).to_json())
+    return check.check_model(config, check.Layout(2, sp=True))
+
+
+def report_fields():
+    report = json.loads(example_report().to_json())
     return {"schema_version": report["schema_version"], "fields": sorted(set(json_fields(report)))}
 
 

@@ -49,6 +49,11 @@ def test_a_gradient_that_no_rank_has_is_an_error():
         compare(ranks(), reference)
 
 
+def test_a_gradient_that_the_reference_lacks_is_an_error():
+    with pytest.raises(ValueError, match="the reference has no gradient for extra"):
+        compare(ranks(extra=WHOLE), REFERENCE)
+
+
 def test_replicas_must_be_equal_and_shards_need_not_be():
     weights = [rank.grads for rank in ranks()] * 2
     assert not drifted(weights, REFERENCE.grads)

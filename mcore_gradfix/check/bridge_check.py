@@ -1,17 +1,21 @@
 """Check an architecture that mcore-bridge builds. The CPU stack has to be installed."""
 
 import dataclasses
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from mcore_bridge import ModelConfig, hf_to_mcore_config
 
-from ..compare.rows import Row
+from .. import PatchStatus
+from ..compare.rows import Measures, Row, fold
+from ..harness.against_transformers import measure_megatron, save_step_of_transformers
+from ..harness.attribution import leaving_out_each
 from ..harness.batches import Batches
 from ..harness.language_model import language_model_job
 from ..harness.layout import Layout
-from .against import against_transformers
+from ..harness.runs import Patches, run_patched
 from .configs.architecture import tiny_architecture
 from .configs.fields import Fields
 from .declaration import fallbacks, given_for, settings
@@ -19,6 +23,7 @@ from .errors import CheckError, first_line
 from .experiment import Experiment, Progress
 from .options import Options
 from .report import Report
+from .runs import explaining
 
 _SWIFT_DEFAULTS = {"calculate_per_token_loss": True, "recompute_modules": ["core_attn"]}
 _NO_DROPOUT = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
@@ -52,7 +57,7 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
         rows: tuple[Row, ...] = ()
         if options.against:
             progress("transformers")
-            rows = against_transformers(tiny.hf_config, batches, options, Path(folder))
+            rows = _against_transformers(tiny.hf_config, batches, options, Path(folder))
         return Experiment(job, layout, options, progress).report(
             model,
             model_type=file["model_type"],
@@ -61,6 +66,25 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
             shrunk=tiny.shrunk,
             left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
         )
+
+
+def _against_transformers(
+    hf_config: Any, batches: Batches, options: Options, folder: Path
+) -> tuple[Row, ...]:
+    job = language_model_job(hf_config, batches=batches, attention_dropout=0.0)
+    with explaining("the run in transformers", 1, options) as limits:
+        save = functools.partial(save_step_of_transformers, hf_config, batches, folder)
+        (loss,) = run_patched(save, 1, None, **limits)
+
+    def measure(patches: Patches) -> tuple[Measures, list[PatchStatus]]:
+        with explaining("the run from transformers' weights", 1, options) as limits:
+            return run_patched(lambda: measure_megatron(job, loss, folder), 1, patches, **limits)[0]
+
+    (patched, statuses), (unpatched, _) = measure(options.patches), measure(None)
+    is_affected = any(patched[name].ok and not found.ok for name, found in unpatched.items())
+    others = leaving_out_each(statuses, options.patches) if is_affected else {}
+    without = {patch: measure(patches)[0] for patch, patches in others.items()}
+    return tuple(fold(unpatched, patched, without).values())
 
 
 def _converted(hf_config: Any) -> dict[str, Any]:

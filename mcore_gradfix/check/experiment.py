@@ -1,23 +1,23 @@
 """A job on one rank, then on the layout: unpatched, patched, and without each patch that acted."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import PatchStatus, status
+from .. import PatchStatus
 from ..compare.diagnosis import LOSS, NORM, Judge
-from ..compare.rounding import BLIND, Tolerances, nudged, tolerances
+from ..compare.rounding import BLIND
 from ..compare.rows import Measures, fold, folded
-from ..compare.step import Step
+from ..harness.attribution import leaving_out_each, with_overlaps
+from ..harness.jobs import calibrated_judge, run_on_layout
 from ..harness.layout import Layout
+from ..harness.runs import Patches, run_patched
 from ..harness.trainer import Job, Trainer
 from ..patching.introspection import installed_version
 from .declaration import given_for
-from .errors import CheckError
 from .options import RunOptions
 from .report import Crash, Report
-from .runs import RunCrashed, leaving_out, patches_that_acted, run
+from .runs import RunCrashed, explaining
 
 Progress = Callable[[str], None]
 
@@ -32,27 +32,23 @@ _LOSS_BY_RANK = (
 
 class Experiment:
     def __init__(self, job: Job, layout: Layout, options: RunOptions, progress: Progress) -> None:
-        job = dataclasses.replace(job, **given_for("job", options), ddp=given_for("ddp", options))
-        self._job = job
+        to_job, to_ddp = given_for("job", options), given_for("ddp", options)
+        self._job = dataclasses.replace(job, **to_job, ddp=to_ddp)
         self._layout, self._options, self._progress = layout, options, progress
         self._statuses: list[PatchStatus] = []
         progress("one rank")
-        # Patched, because some faults are there on one rank too.
-        ((reference, allowed, is_per_token),) = run(
-            "the run on one rank", self._on_one_rank, 1, options.patches, options
-        )
+        with explaining("the run on one rank", 1, options) as limits:
+            # Patched, because some faults are there on one rank too.
+            self._judge, is_per_token = run_patched(
+                self._on_one_rank, 1, options.patches, **limits
+            )[0]
         self._warnings = () if is_per_token or layout.cp == 1 else (_LOSS_BY_RANK,)
-        self._judge = Judge(reference, allowed, layout, job.micro_batches // layout.dp)
 
-    def _on_one_rank(self) -> tuple[Step, Tolerances, bool]:
+    def _on_one_rank(self) -> tuple[Judge, bool]:
         trainer = Trainer(self._job, Layout(), weights=None)
-        reference, is_per_token = trainer.step(), trainer.model.config.calculate_per_token_loss
-        if not math.isfinite(reference.loss + reference.grad_norm):
-            raise CheckError("the loss or a gradient is not finite on one rank")
-        if not any(grad.any() for grad in reference.grads.values()):
-            raise CheckError("no parameter has a gradient on one rank")
-        again = Trainer(self._job, Layout(), nudged(reference.weights, self._layout)).step()
-        return reference, tolerances(reference, again), is_per_token
+        return calibrated_judge(
+            trainer, self._layout
+        ), trainer.model.config.calculate_per_token_loss
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
@@ -68,7 +64,7 @@ class Experiment:
         without = {} if patched is None else self._without_each_patch(runs["unpatched"])
         finished = {patch: r for patch, r in without.items() if not isinstance(r, RunCrashed)}
         if unpatched and patched:
-            finished = self._with_overlaps(unpatched, patched, finished)
+            finished = with_overlaps(unpatched, patched, finished, self._alone)
         rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, r in without.items() if isinstance(r, RunCrashed))
         crashes = (Crash(n, str(r), needed) for n, r in runs.items() if isinstance(r, RunCrashed))
@@ -90,50 +86,31 @@ class Experiment:
         )
 
     def _attempt(
-        self, name: str, patches: Mapping[str, Any] | None, seen: list[PatchStatus] | None = None
+        self, name: str, patches: Patches, seen: list[PatchStatus] | None = None
     ) -> Measures | RunCrashed:
-        def work() -> tuple[Step, list[PatchStatus]]:
-            step = Trainer(self._job, self._layout, self._judge.reference.weights).step()
-            return dataclasses.replace(step, weights={}), [*status().values()]
-
-        self._progress(f"{self._layout}, {name}")
-        title = f"the {name} run at {self._layout}"
+        layout = self._layout
+        self._progress(f"{layout}, {name}")
+        title = f"the {name} run at {layout}"
         try:
-            ranks = run(title, work, self._layout.world_size, patches, self._options)
+            with explaining(title, layout.world_size, self._options) as limits:
+                run = run_on_layout(self._job, layout, patches, self._judge.reference, **limits)
         except RunCrashed as crash:
             return crash
         if seen is not None:
-            seen += [each for _, statuses in ranks for each in statuses]
-        return self._judge.measure([step for step, _ in ranks])
+            seen += [each for statuses in run.statuses for each in statuses.values()]
+        return self._judge.measure(run.steps)
 
     def _without_each_patch(
         self, unpatched: Measures | RunCrashed
     ) -> dict[str, Measures | RunCrashed]:
-        """Leaving one patch out shows its fault alone, where several would blur each other."""
         if not isinstance(unpatched, RunCrashed) and all(m.ok for m in unpatched.values()):
             return {}
-        return {
-            patch: self._attempt(f"without {patch}", leaving_out(patch, self._options.patches))
-            for patch in patches_that_acted(self._statuses)
-        }
+        others = leaving_out_each(self._statuses, self._options.patches)
+        return {name: self._attempt(f"without {name}", rest) for name, rest in others.items()}
 
-    def _with_overlaps(
-        self, unpatched: Measures, patched: Measures, without: dict[str, Measures]
-    ) -> dict[str, Measures]:
-        """Where two patches each mend a fault, leaving one out shows nothing: try each alone."""
-        unexplained = [
-            name
-            for name, found in unpatched.items()
-            if not found.ok
-            and all(name in run and run[name].ok for run in (patched, *without.values()))
-        ]
-        explained = dict(without)
-        for patch in without if unexplained else ():
-            alone = self._attempt(f"only {patch}", {"only": patch})
-            if not isinstance(alone, RunCrashed):
-                mended = {name: unpatched[name] for name in unexplained if alone[name].ok}
-                explained[patch] = {**without[patch], **mended}
-        return explained
+    def _alone(self, patch: str) -> Measures | None:
+        found = self._attempt(f"only {patch}", {"only": patch})
+        return None if isinstance(found, RunCrashed) else found
 
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""

@@ -3,16 +3,13 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from ..harness.layout import Layout, coordinates
+from .comparison import Held, held_by
 from .difference import TOLERANCE, Difference
 from .rounding import Tolerances
 from .rows import FORWARD_DIFFERS, Measure
-from .shards import shard_number, shard_of
 from .step import Step
 
 LOSS, NORM = "loss", "gradient norm"
@@ -22,51 +19,40 @@ LOSS, NORM = "loss", "gradient norm"
 class Judge:
     reference: Step
     tolerances: Tolerances
-    layout: Layout
+    sizes: Mapping[str, int]
+    """Of each parallel axis, by name."""
+    places: Sequence[Mapping[str, int]]
+    """Each rank's place on the axes that together number the ranks."""
     micro_batches: int
 
     def measure(self, ranks: Sequence[Step]) -> dict[str, Measure]:
         """The loss, the norm and each gradient, by name."""
         losses = [rank.loss for rank in ranks]
         loss = _scalar(LOSS, losses, self.reference.loss, self.tolerances.loss, FORWARD_DIFFERS)
-        held: dict[str, dict[int, Tensor]] = {name: {} for name in self.reference.grads}
+        held = {name: held_by(ranks, self.reference, name) for name in self.reference.grads}
+        grads = {name: self._gradient(name, parts, loss.ok) for name, parts in held.items()}
         for rank in ranks:
-            for name, grad in rank.grads.items():
-                held.setdefault(name, {})[rank.rank] = grad
-        grads = {name: self._gradient(name, on, loss.ok) for name, on in held.items()}
+            for name in (name for name in rank.grads if name not in grads):
+                grads[name] = _unmatched(name, rank.rank, "trained on the layout only")
 
         norms = [rank.grad_norm for rank in ranks]
         if all(found.ok for found in grads.values()):
             # The run's own gradients give the right norm exactly, however coarse the dtype.
-            expected, tolerance = self._norm_of(held), TOLERANCE
+            expected, tolerance = _norm_of(held), TOLERANCE
             why = "counts replicas again" if max(norms) > expected else "leaves shards out"
         else:
             expected, tolerance = self.reference.grad_norm, self.tolerances.loss
             why = "follows from the gradients"
         return {LOSS: loss, NORM: _scalar(NORM, norms, expected, tolerance, why), **grads}
 
-    def _norm_of(self, held: Mapping[str, Mapping[int, Tensor]]) -> float:
-        distinct = {
-            (name, shard_number(self.reference.grads[name], grad, rank)): grad
-            for name, by_rank in held.items()
-            for rank, grad in by_rank.items()
-        }
-        return math.hypot(*(float(grad.double().norm()) for grad in distinct.values()))
-
-    def _gradient(self, name: str, held: Mapping[int, Tensor], forward_ok: bool) -> Measure:
-        if not held or name not in self.reference.grads:
-            why = "trained on the layout only" if held else "trained on one rank only"
-            return Measure(math.nan, math.nan, 0.0, name, min(held, default=0), 1, True, why)
-        whole, tolerance = self.reference.grads[name], self.tolerances.grads[name]
-        sections = self.reference.sections.get(name, (1,))
-        expected = {r: shard_of(whole, name, g.shape, r, sections) for r, g in held.items()}
-        rank, worst = _worst({r: Difference.between(held[r], expected[r]) for r in held})
-        replicas = defaultdict(list)
-        for holder, grad in held.items():
-            replicas[shard_number(whole, grad, holder)].append(holder)
+    def _gradient(self, name: str, held: list[Held], forward_ok: bool) -> Measure:
+        if not held:
+            return _unmatched(name, 0, "trained on one rank only")
+        tolerance = self.tolerances.grads[name]
+        rank, worst = _worst({each.rank: each.difference for each in held})
         agree = all(
-            Difference.between(held[other], held[first]).error <= tolerance
-            for first, *others in replicas.values()
+            Difference.between(other.grad, first.grad).error <= tolerance
+            for first, *others in self._replicas(held, apart=())
             for other in others
         )
 
@@ -75,50 +61,38 @@ class Judge:
             diagnosis = None
         elif not forward_ok:
             diagnosis = FORWARD_DIFFERS
-        elif not all(grad.isfinite().all() for grad in held.values()):
+        elif not all(each.grad.isfinite().all() for each in held):
             diagnosis = "not finite"
-        elif not any(grad.any() for grad in held.values()):
+        elif not any(each.grad.any() for each in held):
             diagnosis = "no gradient arrives"
         elif not agree:
-            diagnosis = self._missing_reduction(held, expected, [*replicas.values()], tolerance)
+            diagnosis = self._missing_reduction(held, tolerance)
         else:
-            diagnosis = self._wrong_scale(held, expected, worst.ratio, tolerance)
+            diagnosis = self._wrong_scale(held, worst.ratio, tolerance)
         wrong = int(diagnosis is not None)
         return Measure(worst.ratio, worst.error, tolerance, name, rank, wrong, agree, diagnosis)
 
-    def _missing_reduction(
-        self,
-        held: Mapping[int, Tensor],
-        expected: Mapping[int, Tensor],
-        replicas: list[list[int]],
-        tolerance: float,
-    ) -> str:
+    def _replicas(self, held: list[Held], apart: Sequence[str]) -> list[list[Held]]:
+        """Groups that hold the same shard, and have the same place on the axes in `apart`."""
+        groups = defaultdict(list)
+        for each in held:
+            groups[each.shard, tuple(self.places[each.rank][axis] for axis in apart)].append(each)
+        return [*groups.values()]
+
+    def _missing_reduction(self, held: list[Held], tolerance: float) -> str:
         """Look for the fewest axes across which the replicas add up to the right gradient."""
-        places = {rank: coordinates(self.layout, rank) for rank in held}
-        axes = [axis for axis in ("TP", "CP", "DP", "PP") if self.layout.axes[axis] > 1]
+        axes = [axis for axis in self.places[0] if self.sizes[axis] > 1]
         for across in _subsets(axes):
-            groups = defaultdict(list)
-            for shard, ranks in enumerate(replicas):
-                for rank in ranks:
-                    place = tuple(places[rank][axis] for axis in axes if axis not in across)
-                    groups[shard, place].append(rank)
+            groups = self._replicas(held, apart=[axis for axis in axes if axis not in across])
             for verb, is_mean in (("reduced", False), ("averaged", True)):
-                totals = {
-                    ranks[0]: sum(held[r] for r in ranks) / (len(ranks) if is_mean else 1)
-                    for ranks in groups.values()
-                }
-                if _all_within(totals, expected, tolerance):
+                if all(
+                    _adds_up(group, len(group) if is_mean else 1, tolerance) for group in groups
+                ):
                     return f"never {verb} across {' and '.join(across)}"
         return "replicas disagree"
 
-    def _wrong_scale(
-        self,
-        held: Mapping[int, Tensor],
-        expected: Mapping[int, Tensor],
-        factor: float,
-        tolerance: float,
-    ) -> str:
-        if not _all_within({r: grad / factor for r, grad in held.items()}, expected, tolerance):
+    def _wrong_scale(self, held: list[Held], factor: float, tolerance: float) -> str:
+        if not all(_adds_up([each], factor, tolerance) for each in held):
             return "part of it is wrong"
         if names := self._names_for(factor, tolerance):
             return f"counted {names} times"
@@ -128,7 +102,7 @@ class Judge:
 
     def _names_for(self, factor: float, tolerance: float) -> str:
         """The simplest products of the layout's sizes that equal `factor`. Several may."""
-        sizes = {axis: size for axis, size in self.layout.axes.items() if size > 1}
+        sizes = {axis: size for axis, size in self.sizes.items() if size > 1}
         matches = [
             axes
             for axes in _subsets([*sizes])
@@ -138,6 +112,15 @@ class Judge:
         if not names and math.isclose(self.micro_batches, factor, rel_tol=tolerance):
             return "the number of micro-batches"
         return " or ".join(names)
+
+
+def _norm_of(held: Mapping[str, Iterable[Held]]) -> float:
+    distinct = {(name, each.shard): each.grad for name, parts in held.items() for each in parts}
+    return math.hypot(*(float(grad.double().norm()) for grad in distinct.values()))
+
+
+def _unmatched(name: str, rank: int, why: str) -> Measure:
+    return Measure(math.nan, math.nan, 0.0, name, rank, 1, True, why)
 
 
 def _scalar(name: str, values: list[float], expected: float, tolerance: float, why: str) -> Measure:
@@ -152,10 +135,9 @@ def _subsets(axes: list[str]) -> list[tuple[str, ...]]:
     return [c for size in range(len(axes)) for c in itertools.combinations(axes, size + 1)]
 
 
-def _all_within(
-    found: Mapping[int, Tensor | float], expected: Mapping[int, Tensor], tolerance: float
-) -> bool:
-    return all(Difference.between(v, expected[r]).error <= tolerance for r, v in found.items())
+def _adds_up(replicas: list[Held], divisor: float, tolerance: float) -> bool:
+    total = sum(each.grad for each in replicas) / divisor
+    return Difference.between(total, replicas[0].expected).error <= tolerance
 
 
 def _worst(by_rank: Mapping[int, Difference]) -> tuple[int, Difference]:

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..check.errors import CheckError
-from ..harness.layout import Layout
 from .difference import TOLERANCE, Difference
+from .errors import CannotJudge
 from .step import Step
 
 BLIND = 0.25
@@ -32,9 +31,9 @@ class Tolerances:
     grads: Mapping[str, float]
 
 
-def nudged(weights: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+def nudged(weights: Mapping[str, Tensor], ranks_in_a_stage: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    share = layout.world_size / layout.pp / _ROUNDINGS_IN_A_STEP
+    share = ranks_in_a_stage / _ROUNDINGS_IN_A_STEP
 
     def nudge(weight: Tensor) -> Tensor:
         bits = weight.view(_SAME_SIZE[weight.element_size()])
@@ -56,7 +55,7 @@ def tolerances(reference: Step, after_nudge: Step) -> Tolerances:
     dtypes = {weight.dtype for weight in reference.weights.values() if weight.is_floating_point()}
     spacing = max(torch.finfo(dtype).eps for dtype in dtypes)
     if not typical < min(_MAX_AMPLIFICATION * spacing, BLIND / _SIGMAS):
-        raise CheckError(
+        raise CannotJudge(
             f"two steps on one rank differ by {typical:.1e}, so no layout can be judged. "
             "Turn dropout and any other randomness off, and use fp32"
         )

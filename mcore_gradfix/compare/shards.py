@@ -8,7 +8,7 @@ from torch import Tensor
 
 def shard_number(whole: Tensor, shard: Tensor, rank: int) -> int:
     """Ranks with the same number hold replicas: TP and ETP vary fastest."""
-    return rank % (whole.numel() // shard.numel())
+    return rank % (whole.numel() // shard.numel()) if shard.numel() else 0
 
 
 def shard_of(

@@ -15,21 +15,19 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from .rank_error import RankError as RankError
+from .rank_error import error_of, stack_at
+
 T = TypeVar("T")
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 _STACK_DUMP_SECONDS = 2.0
-
-
-class RankError(RuntimeError):
-    """A rank raised, died or hung. The message holds its traceback."""
 
 
 def run_ranks(
@@ -66,7 +64,7 @@ def run_ranks(
             _wait_for(ranks, folder, timeout, idle)
         finally:
             _end(ranks)
-        return [pickle.loads(_file(folder, r, "result").read_bytes()) for r in range(world_size)]
+        return [*_published(folder, range(world_size), "result").values()]
 
 
 @contextlib.contextmanager
@@ -91,6 +89,11 @@ def _file(folder: Path, rank: int, kind: str) -> Path:
     return folder / f"{rank}.{kind}"
 
 
+def _published(folder: Path, ranks: Iterable[int], kind: str) -> dict[int, Any]:
+    files = {rank: _file(folder, rank, kind) for rank in ranks}
+    return {rank: pickle.loads(file.read_bytes()) for rank, file in files.items() if file.exists()}
+
+
 def _wait_for(
     ranks: Sequence[BaseProcess], folder: Path, timeout: float, idle: float | None
 ) -> None:
@@ -100,11 +103,11 @@ def _wait_for(
         ended = [rank for rank, process in enumerate(ranks) if not process.is_alive()]
         failed = [r for r in ended if ranks[r].exitcode or not _file(folder, r, "result").exists()]
         if failed:
-            raise RankError(_describe_failure(ranks, failed, folder))
+            raise _failure(ranks, failed, folder)
         if len(ended) == len(ranks):
             return
         if time.monotonic() > deadline:
-            raise RankError(_describe_hang(ranks, folder, f"did not finish within {timeout:g} s"))
+            raise _hang(ranks, folder, f"did not finish within {timeout:g} s")
         if idle is not None:
             done = [
                 _work_done(p.pid)
@@ -114,7 +117,7 @@ def _wait_for(
             if None in done or done != work:
                 work, idle_since = done, time.monotonic()
             elif time.monotonic() - idle_since > idle:
-                raise RankError(_describe_hang(ranks, folder, "hang, each waiting for another"))
+                raise _hang(ranks, folder, "hang, each waiting for another")
         # Not open-ended: a process that a rank started would keep the rank's sentinel open.
         wait([p.sentinel for r, p in enumerate(ranks) if r not in ended], timeout=0.2)
 
@@ -128,31 +131,39 @@ def _work_done(pid: int | None) -> list[str] | None:
     return fields[11:13] if fields[0] == "S" else None
 
 
-def _describe_failure(ranks: Sequence[BaseProcess], failed: list[int], folder: Path) -> str:
+def _failure(ranks: Sequence[BaseProcess], failed: list[int], folder: Path) -> RankError:
     """Blame the first rank to fail: its peers then fail too, on the lost connection."""
-    errors = {rank: _file(folder, rank, "error") for rank in range(len(ranks))}
+    errors: dict[int, tuple[float, RankError]] = _published(folder, range(len(ranks)), "error")
     for rank in failed:
-        if not errors[rank].exists():
+        if rank not in errors:
             code = ranks[rank].exitcode or 0
             how = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-            return f"rank {rank} died with {how}\n{_stack(folder, rank)}"
-    _, rank, text = min(pickle.loads(f.read_bytes()) for f in errors.values() if f.exists())
-    return f"rank {rank} failed\n{text}"
+            summary = f"rank {rank} died with {how}"
+            return RankError(summary, _dump(folder, rank), kind="died", rank=rank)
+    return min(errors.values(), key=lambda timed: timed[0])[1]
 
 
-def _describe_hang(ranks: Sequence[BaseProcess], folder: Path, how: str) -> str:
+def _hang(ranks: Sequence[BaseProcess], folder: Path, how: str) -> RankError:
     stuck = {rank: process for rank, process in enumerate(ranks) if process.is_alive()}
+    (folder / "hung").touch()  # each rank answers with its stack, unless it holds the GIL
+    deadline = time.monotonic() + _STACK_DUMP_SECONDS
+    while time.monotonic() < deadline and any(
+        process.is_alive() and not _file(folder, r, "stack").exists()
+        for r, process in stuck.items()
+    ):
+        time.sleep(0.02)
     for process in stuck.values():
-        assert process.pid is not None
-        os.kill(process.pid, signal.SIGTERM)  # the rank dumps its stack, then ends
+        process.terminate()  # the rank dumps all its threads, then ends
     for process in stuck.values():
         process.join(_STACK_DUMP_SECONDS)
-    stacks = (f"rank {rank} was at:\n{_stack(folder, rank)}" for rank in stuck)
-    return "\n".join((f"the ranks {how}", *stacks))
+    dumps = "\n".join(f"rank {rank} was at:\n{_dump(folder, rank)}" for rank in stuck)
+    stacks = _published(folder, stuck, "stack")
+    return RankError(f"the ranks {how}", dumps, kind="hung", stacks=stacks)
 
 
-def _stack(folder: Path, rank: int) -> str:
-    dump = _file(folder, rank, "stack")
+def _dump(folder: Path, rank: int) -> str:
+    """faulthandler's, which is only for people to read."""
+    dump = _file(folder, rank, "dump")
     return dump.read_text(errors="replace") if dump.exists() else ""
 
 
@@ -175,14 +186,14 @@ def _rank_main(
         os.setsid()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # the fork had put it off
         gc.freeze()  # a collection would walk, and so copy, the whole inherited heap
-        _die_with(parent)
-        _dump_stack_on_death(_file(folder, rank, "stack"))
+        _watch(parent, folder, rank)
+        _dump_stack_on_death(_file(folder, rank, "dump"))
         _join_group(rank, world_size, device, folder)
         _publish(_file(folder, rank, "result"), work())
         _linger(folder, world_size)
         exit_code = 0
-    except BaseException:
-        _publish(_file(folder, rank, "error"), (time.monotonic(), rank, traceback.format_exc()))
+    except BaseException as error:
+        _publish(_file(folder, rank, "error"), (time.monotonic(), error_of(rank, error)))
     finally:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
@@ -191,16 +202,20 @@ def _rank_main(
 
 
 def _publish(path: Path, value: Any) -> None:
-    draft = path.with_suffix(".draft")
+    draft = path.with_name(f"{path.name}.draft")
     draft.write_bytes(pickle.dumps(value))
     draft.rename(path)
 
 
-def _die_with(parent: int) -> None:
-    """A killed parent cannot clean up, so each rank watches it."""
+def _watch(parent: int, folder: Path, rank: int) -> None:
+    """Say where this thread is, once asked. And die with the parent: killed, it cannot clean up."""
+    working = threading.get_ident()
 
     def watch() -> None:
         while os.getppid() == parent:
+            with contextlib.suppress(OSError):  # the folder may be gone
+                if (folder / "hung").exists() and not _file(folder, rank, "stack").exists():
+                    _publish(_file(folder, rank, "stack"), stack_at(sys._current_frames()[working]))
             time.sleep(0.2)
         os.killpg(0, signal.SIGKILL)
 

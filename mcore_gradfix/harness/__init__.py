@@ -6,3 +6,5 @@
 
 MEGATRON = ("transformer_engine.pytorch", "megatron.core.optimizer")
 STACK = (*MEGATRON, "peft", "mcore_bridge.model")
+LANGUAGE_SIDE = ("thinker_config", "text_config", "llm_config")
+"""Where a multimodal Hugging Face config keeps its language model's."""

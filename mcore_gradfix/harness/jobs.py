@@ -1,12 +1,16 @@
 """A step of a Megatron job on a layout, against the same step on one rank."""
 
 import functools
+import math
 from typing import Any
 
 from torch import Tensor
 
+from ..compare.diagnosis import Judge
+from ..compare.errors import CannotJudge
+from ..compare.rounding import Tolerances, nudged, tolerances
 from ..compare.step import Step
-from .layout import Layout
+from .layout import Layout, places
 from .runs import Patches, Run, run_patched, run_step
 from .trainer import Job, Trainer
 from .weights import parameters_by_global_name
@@ -29,6 +33,21 @@ def run_on_layout(
         return Trainer(job, layout, whole.weights).step()
 
     return run_step(step, layout.world_size, whole, patches, **limits)
+
+
+def judge_on(layout: Layout, reference: Step, allowed: Tolerances, micro_batches: int) -> Judge:
+    return Judge(reference, allowed, layout.axes, places(layout), micro_batches // layout.dp)
+
+
+def calibrated_judge(trainer: Trainer, layout: Layout) -> Judge:
+    """Step a one-rank `trainer` for the reference, and again to measure what rounding can do."""
+    reference, job = trainer.step(), trainer.job
+    if not math.isfinite(reference.loss + reference.grad_norm):
+        raise CannotJudge("the loss or a gradient is not finite on one rank")
+    if not any(grad.any() for grad in reference.grads.values()):
+        raise CannotJudge("no parameter has a gradient on one rank")
+    again = Trainer(job, Layout(), nudged(reference.weights, layout.world_size // layout.pp)).step()
+    return judge_on(layout, reference, tolerances(reference, again), job.micro_batches)
 
 
 def present_weights(trainer: Trainer) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """How a job is spread over ranks."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +69,7 @@ class Layout:
         ]
 
 
-def coordinates(layout: Layout, rank: int) -> dict[str, int]:
-    """A global rank's place on each axis, in Megatron's default order."""
-    found = {}
-    for axis in ("TP", "CP", "DP", "PP"):
-        rank, found[axis] = divmod(rank, layout.axes[axis])
-    return found
+def places(layout: Layout) -> list[dict[str, int]]:
+    """Each global rank's place on the axes, in Megatron's default order: TP varies fastest."""
+    ranges = map(range, (layout.pp, layout.dp, layout.cp, layout.tp))
+    return [{"TP": t, "CP": c, "DP": d, "PP": p} for p, d, c, t in itertools.product(*ranges)]

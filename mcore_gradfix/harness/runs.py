@@ -10,11 +10,14 @@ from ..compare.comparison import Comparison, compare
 from ..compare.difference import Difference
 from ..compare.step import Step
 from ..cpu import run_ranks
+from ..patches import discover
 
 T = TypeVar("T")
 
 Patches = Mapping[str, Any] | Callable[[], object] | None
 """The arguments of `apply()`, or a function to call in its place. `None` is an unpatched run."""
+
+_import_patches = functools.cache(discover)
 
 
 def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limits: Any) -> list[T]:
@@ -29,6 +32,7 @@ def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limi
                 apply(**patches)
         return work()
 
+    _import_patches()  # once here, not once in each rank
     return run_ranks(on_rank, world_size, **limits)
 
 

@@ -29,16 +29,20 @@ def gpt(layout, **fields):
     return [GPTModel(config, spec, VOCABULARY, 64, **options, **s) for s in layout.stages()]
 
 
-def with_norm(change, **fields):
-    """`change(norm)` plants a fault in the final norm, on any layout but one rank."""
+def with_faults(plant, **fields):
+    """`plant(decoder)` is called on any layout but one rank."""
 
     def build(layout):
         chunks = gpt(layout, **fields)
         if layout != Layout():
-            change(chunks[-1].decoder.final_layernorm)
+            plant(chunks[-1].decoder)
         return chunks
 
     return build
+
+
+def with_norm(change, **fields):
+    return with_faults(lambda decoder: change(decoder.final_layernorm.weight), **fields)
 
 
 def without_sp(layout):

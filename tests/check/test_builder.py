@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 
-from mcore_gradfix.check import CheckError, Layout, check_builder
+from mcore_gradfix.check import CheckError, Layout, check_builder, runs
 from tests.support import run_python
 
-from .builders import VOCABULARY, gpt, with_norm, without_sp
+from .builders import VOCABULARY, gpt, with_faults, with_norm, without_sp
 from .inputs import parametrize, row
 
 SP2 = Layout(tp=2, sp=True)
@@ -16,42 +16,58 @@ check = functools.partial(check_builder, vocab_size=VOCABULARY)
 
 
 def tag(**tags):
-    return lambda norm: vars(norm.weight).update(tags)
+    return lambda weight: vars(weight).update(tags)
 
 
 def gradient(change):
-    return lambda norm: norm.weight.register_hook(change)
+    return lambda weight: weight.register_hook(change)
 
 
-def output(change):
-    return lambda norm: norm.register_forward_hook(lambda _, __, result: change(result))
+ATTENTION, MLP = "layers.0.self_attention", "layers.0.mlp"
+PLANTED = {
+    SP2: {
+        "never reduced across TP": ("final_layernorm.weight", tag(sequence_parallel=False)),
+        "divided by TP": (
+            f"{ATTENTION}.linear_qkv.layer_norm_weight",
+            tag(average_gradients_across_tp_domain=True),
+        ),
+        "counted TP times": (f"{MLP}.linear_fc1.layer_norm_weight", gradient(lambda g: 2 * g)),
+        "not finite": ("final_layernorm.bias", gradient(lambda g: g / 0)),
+        "trained on one rank only": (f"{MLP}.linear_fc2.bias", lambda w: w.requires_grad_(False)),
+    },
+    Layout(dp=2): {
+        "scaled wrongly": ("final_layernorm.weight", gradient(lambda g: 1.001 * g)),
+        "part of it is wrong": ("final_layernorm.bias", gradient(lambda g: g.flip(0))),
+    },
+    Layout(cp=2): {"no gradient arrives": ("final_layernorm.weight", gradient(torch.zeros_like))},
+}
+"""By layout and diagnosis: a parameter, and how to plant the fault in it."""
 
 
-@parametrize(
-    ("plant", "layout", "diagnosis"),
-    partial=(tag(sequence_parallel=False), SP2, "never reduced across TP"),
-    averaged=(tag(average_gradients_across_tp_domain=True), SP2, "divided by TP"),
-    doubled=(gradient(lambda grad: 2 * grad), SP2, "counted TP times"),
-    scaled=(gradient(lambda grad: 1.001 * grad), Layout(dp=2), "scaled wrongly"),
-    reversed=(gradient(lambda grad: grad.flip(0)), Layout(dp=2), "part of it is wrong"),
-    dropped=(gradient(torch.zeros_like), Layout(cp=2), "no gradient arrives"),
-    nan=(gradient(lambda grad: grad / 0), SP2, "not finite"),
-    frozen=(lambda norm: norm.weight.requires_grad_(False), SP2, "trained on one rank only"),
-)
-def test_a_planted_fault_is_named_and_stands_out(plant, layout, diagnosis):
-    report = check(with_norm(plant), layout)
-    wrong = {found.name: found.patched.diagnosis for found in report.wrong_rows("patched")}
-    wrong.pop("gradient norm", None)
-    assert wrong == {"final_layernorm.weight": diagnosis}
-    agree = row(report, "final_layernorm.weight").patched.replicas_agree
-    assert agree == (diagnosis not in ("never reduced across TP", "not finite"))
-    assert not report
-    with pytest.raises(AssertionError, match=r"(?s)NO PATCH.*final_layernorm.weight on rank"):
+@pytest.mark.parametrize("layout", PLANTED, ids=str)
+def test_each_planted_fault_is_named_and_stands_out(layout):
+    def plant(decoder):
+        for name, change in PLANTED[layout].values():
+            change(decoder.get_parameter(name))
+
+    report = check(with_faults(plant), layout)
+    wrong = {found.name: found.patched for found in report.gradients if not found.patched.ok}
+    assert {name: found.diagnosis for name, found in wrong.items()} == {
+        name.replace(".0.", ".*."): diagnosis for diagnosis, (name, _) in PLANTED[layout].items()
+    }
+    for found in wrong.values():
+        differ = found.diagnosis in ("never reduced across TP", "not finite")
+        assert found.replicas_agree != differ
+    assert report.loss.patched.ok and not report
+    with pytest.raises(AssertionError, match=r"(?s)NO PATCH.*Worst +decoder\.\S+ on rank"):
         report.assert_ok()
 
 
 def test_a_different_forward_pass_is_not_blamed_on_a_reduction():
-    report = check(with_norm(output(lambda hidden: 1.5 * hidden)), SP2)
+    def plant(decoder):
+        decoder.final_layernorm.register_forward_hook(lambda _, __, hidden: 1.5 * hidden)
+
+    report = check(with_faults(plant), SP2)
     assert {r.patched.diagnosis for r in (report.loss, *report.gradients)} == {"forward differs"}
 
 
@@ -107,6 +123,16 @@ def test_a_sync_rule_can_be_tried_before_the_job():
 def test_a_builder_that_cannot_be_judged_never_passes(build, cause):
     with pytest.raises(CheckError, match=cause):
         check(build, SP2)
+
+
+def test_ranks_that_wait_for_each_other_are_placed(monkeypatch):
+    def wait_for_the_other(decoder):
+        torch.distributed.recv(torch.zeros(1), 1 - torch.distributed.get_rank())
+
+    monkeypatch.setattr(runs, "_IDLE_SECONDS", 1)
+    where = r"\(rank 0 in wait_for_the_other, rank 1 in wait_for_the_other\)"
+    with pytest.raises(CheckError, match=f"hang, each waiting for another {where}"):
+        check(with_faults(wait_for_the_other), SP2)
 
 
 def test_a_process_without_the_cpu_stack_is_left_as_it_was():

@@ -1,7 +1,6 @@
 """`mcore-gradfix check`, as a user runs it."""
 
 import contextlib
-import functools
 import http.server
 import json
 import os
@@ -16,16 +15,19 @@ from pathlib import Path
 
 import pytest
 
+from mcore_gradfix import cli
 from mcore_gradfix.check import Layout, check_model
+from tests.released_interface import example_report
 from tests.support import ROOT, run, run_python
 
+from .forks import forked
 from .inputs import config_file, fixes, parametrize, row, run_check
 
 COMMAND = (sys.executable, "-m", "mcore_gradfix", "check")
 
 
-def test_each_fault_has_its_factor_its_diagnosis_and_its_patch(tmp_path):
-    report = check_model(config_file(tmp_path, "qwen3_5"), Layout(tp=2, sp=True))
+def test_each_fault_has_its_factor_its_diagnosis_and_its_patch():
+    report = example_report()
     norm = row(report, "in_proj.layer_norm_weight")
     assert (norm.unpatched.ratio, norm.patched.ratio) == pytest.approx((2, 1), rel=1e-4)
     assert fixes(norm) == {"gdn_tp_average": "counted TP times"}
@@ -37,6 +39,7 @@ def test_each_fault_has_its_factor_its_diagnosis_and_its_patch(tmp_path):
     assert "counted TP times: fixed by gdn_tp_average" in text
     assert "hidden_size=4096->32" in text and "FP8" in text and "vision" in text
     assert report.ok and "NO PATCH" not in text
+    assert text.splitlines()[-1].startswith("AFFECTED, AND FIXED BY THE PATCHES")
 
 
 def test_a_row_that_is_still_wrong_is_not_called_fixed(tmp_path):
@@ -48,10 +51,8 @@ def test_a_row_that_is_still_wrong_is_not_called_fixed(tmp_path):
 
 @parametrize(
     ("flags", "code", "verdict"),
-    fixed=("--tp 2", 0, "AFFECTED, AND FIXED BY THE PATCHES"),
     unpatched=("--tensor-model-parallel-size 2 --unpatched", 1, "AFFECTED, AND FIXED"),
     sound=("--data_parallel_size 2 --unpatched --overlap-grad-reduce", 0, "NOT AFFECTED"),
-    skipped=("--tp 2 --skip grad_norm_shards", 1, "AFFECTED, AND NOT FIXED"),
     pipeline=("--pp 2 --vpp 2 --lora --unpatched", 0, "NOT AFFECTED"),
     tied_with_mtp=("--pp 2 --mtp-num-layers 1 --no-packed", 0, "NOT AFFECTED"),
     context=("--cp 2 --bf16", 0, "NOT AFFECTED"),
@@ -107,23 +108,29 @@ def test_against_transformers_sees_a_backward_that_is_wrong_on_one_rank(tmp_path
     assert "DIFFERS FROM TRANSFORMERS" in str(report)
 
 
-def test_a_name_cannot_steer_the_terminal_or_the_shell(tmp_path, capfd):
+def in_a_hostile_folder(tmp_path):
     folder = tmp_path / "a\x1b[2J\nNOT AFFECTED $(b)"
     folder.mkdir()
-    arguments = [str(config_file(folder)), "--tp", "2", "--only", "ple_tp_average"]
-    _, text, _ = run_check(capfd, *arguments)
+    return str(config_file(folder))
+
+
+def test_a_skipped_patch_leaves_its_fault_and_a_name_cannot_forge_the_verdict(tmp_path, capfd):
+    path = in_a_hostile_folder(tmp_path)
+    code, text, errors = run_check(capfd, path, "--tp", 2, "--skip", "grad_norm_shards")
+    assert (code, errors) == (1, "")
+    assert text.splitlines()[-1].startswith("AFFECTED, AND NOT FIXED")
     assert "\x1b" not in text and "\nNOT AFFECTED" not in text
-    _, output, _ = run_check(capfd, *arguments, "--json")
-    assert shlex.split(json.loads(output)["command"])[2:-1] == arguments
 
 
 def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_path):
+    """From a cold start."""
+    arguments = [in_a_hostile_folder(tmp_path), "--tp", "2", "--json"]
     home, scratch = tmp_path / "home", tmp_path / "scratch"
     home.mkdir(), scratch.mkdir()
     variables = {"MCORE_GRADFIX": "1", "HOME": str(home), "TMPDIR": str(scratch)}
     terminal, errors = pty.openpty()
     done = subprocess.run(
-        [*COMMAND, config_file(tmp_path), "--tp", "2", "--json"],
+        [*COMMAND, *arguments],
         env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=errors,
@@ -133,6 +140,7 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert b"TP=2, unpatched" in os.read(terminal, 10_000)
     found = json.loads(done.stdout)
     assert (found["schema_version"], found["verdict"]) == (1, "matches")
+    assert shlex.split(found["command"])[2:] == arguments
     assert found["grad_norm"]["unpatched"]["ratio"] < 0.99  # the variable did not patch that run
     assert set(found) == {
         *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
@@ -151,21 +159,16 @@ def children(pid):
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
-def test_ctrl_c_leaves_no_process(tmp_path):
-    command = [*COMMAND, config_file(tmp_path), "--tp", "4"]
-    # As on a terminal: a shell that starts the tests in the background has them ignore the signal.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
-        try:
-            deadline = time.monotonic() + 200
-            while len(ranks := children(process.pid)) < 4:
-                assert process.poll() is None and time.monotonic() < deadline
-                time.sleep(0.01)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(30) == 130
-        finally:
-            process.kill()
-        assert process.stderr.read() == "mcore-gradfix: interrupted\n"
+def test_ctrl_c_leaves_no_process(tmp_path, capfd):
+    with forked(lambda: cli.main(["check", str(config_file(tmp_path)), "--tp", "4"])) as process:
+        deadline = time.monotonic() + 200
+        while len(ranks := children(process.pid)) < 4:
+            assert process.is_alive() and time.monotonic() < deadline
+            time.sleep(0.01)
+        os.kill(process.pid, signal.SIGINT)
+        process.join(30)
+        assert process.exitcode == 130
+    assert capfd.readouterr().err == "mcore-gradfix: interrupted\n"
     assert not [pid for pid in ranks if Path("/proc", pid).exists()]
 
 

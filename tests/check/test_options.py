@@ -1,5 +1,6 @@
 """An option is declared once, and is then everywhere."""
 
+import argparse
 import dataclasses
 import json
 
@@ -12,7 +13,7 @@ from mcore_gradfix.harness.trainer import Trainer
 from tests.support import ROOT
 from tools import check_options
 
-from .inputs import config_file, parametrize, run_check
+from .inputs import config_file, run_check
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class WithMore(Options):
     softmax_scale: float = option(UNSET, "Of attention", goes_to="config", type=float)
 
 
-NEW = {"micro_batches": 6, "check_for_nan_in_grad": True, "softmax_scale": 0.5}
+NEW = {"micro_batches": 2, "check_for_nan_in_grad": True, "softmax_scale": 0.5}
 
 
 @pytest.fixture
@@ -32,24 +33,21 @@ def declare(monkeypatch):
         monkeypatch.setattr(module, "Options", WithMore)
 
 
-def by_keywords(folder, capfd):
-    return json.loads(check_model(folder, Layout(dp=2), **NEW).to_json())
+def interpret(*words):
+    flags.add_arguments(parser := argparse.ArgumentParser())
+    return flags.interpret(parser.parse_args(words))[2]
 
 
-def by_flags(folder, capfd):
-    words = "--dp 2 --json --micro-batches 6 --check_for_nan_in_grad true --softmax-scale 0.5"
-    return json.loads(run_check(capfd, folder, *words.split())[1])
-
-
-def by_args_json(folder, capfd):
-    saved = {"tensor_model_parallel_size": 1, "data_parallel_size": 2, "micro_steps": 6}
+def test_a_new_option_has_a_flag_and_is_read_from_args_json(declare, tmp_path):
+    words = "model --micro-batches 2 --check_for_nan_in_grad true --softmax-scale 0.5"
+    saved = {"model": "model", "tensor_model_parallel_size": 1, "micro_steps": 2}
     saved |= {"check_for_nan_in_grad": True, "softmax_scale": 0.5}
-    (folder / "args.json").write_text(json.dumps(saved))
-    return json.loads(run_check(capfd, "--from-args", folder, "--json")[1])
+    (tmp_path / "args.json").write_text(json.dumps(saved))
+    for options in (interpret(*words.split()), interpret("--from-args", str(tmp_path))):
+        assert {name: getattr(options, name) for name in NEW} == NEW
 
 
-@parametrize("ask", keywords=by_keywords, flags=by_flags, args_json=by_args_json)
-def test_a_new_option_reaches_the_step_and_the_report(ask, declare, tmp_path, capfd, monkeypatch):
+def test_a_new_keyword_reaches_the_step_and_the_report(declare, tmp_path, monkeypatch):
     step, seen = Trainer.step, tmp_path / "seen"
 
     def recording(trainer):
@@ -59,9 +57,9 @@ def test_a_new_option_reaches_the_step_and_the_report(ask, declare, tmp_path, ca
         return step(trainer)
 
     monkeypatch.setattr(Trainer, "step", recording)
-    settings = ask(config_file(tmp_path).parent, capfd)["settings"]
-    assert set(seen.read_text().splitlines()) == {"[6, True, 0.5]"}
-    assert (settings["micro_batches"], settings["check_for_nan_in_grad"]) == (6, True)
+    settings = check_model(config_file(tmp_path), Layout(dp=2), **NEW).settings
+    assert set(seen.read_text().splitlines()) == {"[2, True, 0.5]"}
+    assert (settings["micro_batches"], settings["check_for_nan_in_grad"]) == (2, True)
     assert settings["config"]["softmax_scale"] == 0.5
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ...harness import LANGUAGE_SIDE
+
 Fields = dict[str, Any]
 
 LAYERS, HEADS, KV_HEADS = "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-LANGUAGE_SIDE = ("thinker_config", "text_config", "llm_config")
 EXPERTS = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
 TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 MLP_WIDTHS = (

@@ -8,29 +8,24 @@ import copy
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 import transformers
-from torch import Tensor
 
-from .. import status
-from ..compare.diagnosis import NORM, Judge
+from .. import PatchStatus, status
+from ..compare.diagnosis import NORM
+from ..compare.errors import CannotJudge
 from ..compare.rounding import nudged, tolerances
-from ..compare.rows import Measures, Row, fold
-from ..compare.step import Step
-from ..harness.batches import IGNORED, Batches
-from ..harness.language_model import language_model_job
-from ..harness.layout import Layout
-from ..harness.trainer import Job, Trainer
-from ..harness.weights import load_shards, parameters_by_global_name, random_weight, random_weights
-from .configs.fields import LANGUAGE_SIDE
-from .errors import CheckError
-from .options import Options
-from .runs import leaving_out, patches_that_acted, run
+from ..compare.rows import Measures
+from . import LANGUAGE_SIDE
+from .batches import IGNORED, Batches
+from .jobs import judge_on
+from .layout import Layout
+from .trainer import Job, Trainer
+from .weights import load_shards, parameters_by_global_name, random_weight, random_weights
 
 # Loading adds a constant to some norms, which would swamp a small gradient.
 _GAIN = 2.0**16
@@ -41,36 +36,8 @@ _TOWER_SIZES = {
 }
 
 
-def against_transformers(
-    hf_config: Any, batches: Batches, options: Options, folder: Path
-) -> tuple[Row, ...]:
-    job = language_model_job(hf_config, batches=batches, attention_dropout=0.0)
-    (loss,) = run(
-        "the run in transformers",
-        lambda: _in_transformers(hf_config, batches, folder),
-        1,
-        None,
-        options,
-    )
-
-    def measure(patches: Mapping[str, Any] | None) -> tuple[Measures, list[str]]:
-        title = "the run from transformers' weights"
-        ((expected, found, again, acted),) = run(
-            title, lambda: _in_megatron(job, folder), 1, patches, options
-        )
-        reference = dataclasses.replace(found, loss=loss, grads=expected)
-        measures = Judge(reference, tolerances(found, again), Layout(), 1).measure([found])
-        del measures[NORM]
-        return measures, acted
-
-    patched, acted = measure(options.patches)
-    unpatched = measure(None)[0]
-    is_affected = any(patched[name].ok and not found.ok for name, found in unpatched.items())
-    without = {p: measure(leaving_out(p, options.patches))[0] for p in acted if is_affected}
-    return tuple(fold(unpatched, patched, without).values())
-
-
-def _in_transformers(hf_config: Any, batches: Batches, folder: Path) -> float:
+def save_step_of_transformers(hf_config: Any, batches: Batches, folder: Path) -> float:
+    """Returns the loss. The weights and the gradients go to `folder`."""
     model = _build(hf_config)
     parameters = [p for p in model.parameters() if p.is_floating_point()]
     for name, parameter in model.named_parameters():
@@ -119,7 +86,7 @@ def _build(hf_config: Any) -> Any:
         if auto is not None and type(config) in auto._model_mapping:
             torch.manual_seed(0)
             return auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
-    raise CheckError(f"transformers has no model of its own for {config.model_type!r}")
+    raise CannotJudge(f"transformers has no model of its own for {config.model_type!r}")
 
 
 def _trim_towers(config: Any) -> None:
@@ -134,8 +101,8 @@ def _trim_towers(config: Any) -> None:
                         setattr(part, name, small)
 
 
-def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step, list[str]]:
-    """transformers' gradients, Megatron's step, another from nudged weights, and who acted."""
+def measure_megatron(job: Job, loss: float, folder: Path) -> tuple[Measures, list[PatchStatus]]:
+    """Call it on a single rank, with what `save_step_of_transformers` left."""
 
     def loaded(name: str) -> list[Any]:
         chunks: list[Any] = job.build(Layout())
@@ -150,6 +117,9 @@ def _in_megatron(job: Job, folder: Path) -> tuple[dict[str, Tensor], Step, Step,
     )
     with_buffers = dataclasses.replace(job, build=lambda _: loaded("weights"))
     found = Trainer(with_buffers, Layout(), weights).step()
-    again = Trainer(with_buffers, Layout(), nudged(weights, Layout())).step()
+    again = Trainer(with_buffers, Layout(), nudged(weights, 1)).step()
     expected = {name: (grads[name] - zeros[name]) / _GAIN for name in found.grads}
-    return expected, found, again, patches_that_acted(status().values())
+    reference = dataclasses.replace(found, loss=loss, grads=expected)
+    measures = judge_on(Layout(), reference, tolerances(found, again), 1).measure([found])
+    del measures[NORM]
+    return measures, [*status().values()]
