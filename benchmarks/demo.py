@@ -7,16 +7,11 @@ import re
 import sys
 from importlib.metadata import version
 
-from mcore_gradfix import check, cpu
-
-cpu.preload(*check.STACK)
-
-from mcore_gradfix.compare.comparison import Comparison  # noqa: E402
-from mcore_gradfix.compare.difference import TOLERANCE, Difference  # noqa: E402
-from mcore_gradfix.harness.jobs import run_on_layout  # noqa: E402
-from mcore_gradfix.harness.language_model import language_model_job  # noqa: E402
-from mcore_gradfix.harness.layout import Layout  # noqa: E402
-from rigs.tiny import tiny_config  # noqa: E402
+from mcore_gradfix import cpu, harness
+from mcore_gradfix.compare.comparison import Comparison
+from mcore_gradfix.compare.difference import TOLERANCE, Difference
+from mcore_gradfix.harness.layout import Layout
+from rigs.models import ALL_MODELS
 
 LAYOUT = Layout(tp=2, sp=True, ep=2)
 NOISE_IN_NAMES = re.compile(r"^.*decoder\.|\.default|\.weight$")
@@ -44,13 +39,16 @@ def table(title: str, before: Comparison, after: Comparison) -> str:
 
 
 def main() -> int:
+    cpu.preload(*harness.STACK)
+    from mcore_gradfix.harness.jobs import run_on_layout
+
     versions = (f"{name} {version(name)}" for name in ("megatron-core", "mcore-bridge", "peft"))
     print(f"Tiny Qwen4-Exp at {LAYOUT} on CPU ranks: {', '.join(versions)}.")
     print(f"Ratios to one rank, on the worst rank. '!' marks an error above {TOLERANCE:g}.")
     patched = []
     for title, lora in (("Full fine-tuning", False), ("LoRA on all linear layers", True)):
         print(flush=True)
-        job = language_model_job(tiny_config("qwen4_exp"), lora)
+        job = ALL_MODELS["plain PLE"].job(lora)
         before = run_on_layout(job, LAYOUT).comparison
         patched.append(run_on_layout(job, LAYOUT, patches={}).comparison)
         print(table(title, before, patched[-1]))

@@ -1,24 +1,21 @@
-"""The Megatron jobs whose steps are measured. Import it after `cpu.preload(*check.STACK)`."""
+"""The Megatron jobs whose steps are measured. Import it after `cpu.preload(*harness.STACK)`."""
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 
-from mcore_gradfix.check import Layout
 from mcore_gradfix.harness.batches import Batches
-from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job, Trainer
-from rigs.tiny import tiny_config
+from rigs.models import ALL_MODELS
 
 from .turns import Step
 
 _TP2 = Layout(tp=2, sp=True)
-_LOSSES: dict[str, Any] = {"moe_aux_loss_coeff": 0.01, "moe_z_loss_coeff": 0.001}
 
 
 class Stepper(Trainer):
@@ -32,21 +29,21 @@ class Stepper(Trainer):
 
 @dataclass(frozen=True)
 class Case:
-    model_type: str
+    model: str
     layout: Layout = _TP2
     packed: bool = False
     lora: bool = False
     masks_padding: bool = False
-    config: Mapping[str, Any] = field(default_factory=dict)
 
     def job(self, layers: int) -> Job:
-        hf_config = tiny_config(self.model_type)
+        model = ALL_MODELS[self.model]
+        hf_config = model.hf_config()
         text = hf_config.get_text_config()
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = kinds * (layers // len(kinds))
         text.num_hidden_layers = layers
         batches = Batches(text.vocab_size, self.packed, self.layout)
-        job = language_model_job(hf_config, self.lora, batches=batches, **self.config)
+        job = model.job(self.lora, hf_config=hf_config, batches=batches)
         # One micro-batch gives what a patch does once in a step its largest share.
         return dataclasses.replace(job, distributed_optimizer=True, micro_batches=self.layout.dp)
 
@@ -70,17 +67,15 @@ def _mask_the_last_token(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 CASES = {
-    "Dense, DP=2": Case("qwen3", Layout(dp=2), config={"calculate_per_token_loss": False}),
-    "Dense, TP=2": Case("qwen3"),
-    "PLE, padded, TP=2": Case("qwen4_exp"),
-    "PLE, packed, TP=2": Case("qwen4_exp", packed=True),
-    "Gated delta net, TP=2": Case("qwen3_5"),
-    "Gated delta net with LoRA, TP=2": Case("qwen3_5", lora=True),
-    "MoE with auxiliary losses, TP=2, EP=1": Case("qwen3_moe", config=_LOSSES),
+    "Dense, DP=2": Case("dense, no per-token loss", Layout(dp=2)),
+    "Dense, TP=2": Case("dense"),
+    "PLE, padded, TP=2": Case("plain PLE"),
+    "PLE, packed, TP=2": Case("plain PLE", packed=True),
+    "Gated delta net, TP=2": Case("gated delta net"),
+    "Gated delta net with LoRA, TP=2": Case("gated delta net", lora=True),
+    "MoE with auxiliary losses, TP=2, EP=1": Case("MoE, light losses"),
     "MoE with seq_aux_loss and a padding mask, TP=2, EP=1": Case(
-        "qwen3_moe",
-        masks_padding=True,
-        config=_LOSSES | {"moe_router_load_balancing_type": "seq_aux_loss"},
+        "MoE, seq_aux_loss", masks_padding=True
     ),
-    "MTP, CP=2": Case("qwen3_vl", Layout(cp=2), packed=True, config={"mtp_num_layers": 1}),
+    "MTP, CP=2": Case("multimodal MTP", Layout(cp=2), packed=True),
 }

@@ -13,7 +13,7 @@ from unittest import mock
 
 import mcore_gradfix
 from benchmarks.results import save, spread
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.patching import Context, Hook, installation
 from mcore_gradfix.patching.wrapping import Wrapping
 
@@ -67,7 +67,7 @@ def measure(layers: int) -> dict[str, float]:
 def main() -> None:
     count = repeats(__doc__, usual=5, quick=2)
     logging.getLogger("mcore_gradfix").setLevel(logging.WARNING)
-    cpu.preload(*check.STACK)
+    cpu.preload(*harness.STACK)
     from .jobs import CASES
 
     rows = []

@@ -3,7 +3,7 @@
 import functools
 
 from benchmarks.results import save
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 
 from .options import repeats
 
@@ -12,7 +12,7 @@ LAYERS = (2, 20)
 
 def main() -> None:
     rounds = repeats(__doc__, usual=12, quick=2)
-    cpu.preload(*check.STACK)
+    cpu.preload(*harness.STACK)
     from .comparison import compare
     from .jobs import CASES
 

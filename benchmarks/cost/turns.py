@@ -8,8 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-import mcore_gradfix
-from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.runs import run_patched
 
 RANKS = 2
 _TIMEOUT = 600
@@ -26,15 +25,14 @@ def live_job(build: Build, patched: bool) -> Iterator[Ask]:
     ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(RANKS)), strict=True)
 
     def serve() -> None:
-        if patched:
-            mcore_gradfix.apply(strict=True)
         step, pipe = build(), theirs[dist.get_rank()]
         while measure := pipe.recv():
             pipe.send(measure(step))
 
-    # `run_ranks` blocks until its ranks end, so each set has a process to wait in.
+    patches = {"strict": True} if patched else None
+    # `run_patched` blocks until its ranks end, so each set has a process to wait in.
     host = multiprocessing.get_context("fork").Process(
-        target=run_ranks, args=(serve, RANKS), kwargs={"timeout": _TIMEOUT}
+        target=run_patched, args=(serve, RANKS, patches), kwargs={"timeout": _TIMEOUT}
     )
 
     def answer(pipe: Connection) -> Any:

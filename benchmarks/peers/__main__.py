@@ -5,14 +5,14 @@ import dataclasses
 import importlib.util
 from typing import Any
 
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.harness.output import silence
 
 from .. import results
 from .cases import Case, cases
 
 # Imported before the ranks are forked, so that no tool's time holds an import.
-_TOOLS = ("mcore_gradfix.guard.watch", "traincheck.infer_engine", "traincheck.checker")
+_TOOLS = ("mcore_gradfix.guard.model_monitor", "traincheck.infer_engine", "traincheck.checker")
 _PACKAGES = (*results.FRAMEWORKS, "traincheck")
 
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser.parse_args()
     if importlib.util.find_spec("traincheck") is None:
         parser.error("TrainCheck is missing: run `make bench-peers`")
-    cpu.preload(*check.STACK, *_TOOLS)
+    cpu.preload(*harness.STACK, *_TOOLS)
     rows = []
     for case in cases():
         with silence(errors_too=True):

@@ -9,7 +9,7 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.compare.step import Step
-from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.trainer import Trainer
 
 from ..cost.guard import timing_the_guard
 from . import jobs
@@ -28,9 +28,7 @@ class Training:
 
 
 def train(case: Case) -> Training:
-    one_rank = jobs.reference(case.setup)
-    world_size = case.setup.layout.world_size
-    ranks = run_ranks(lambda: _on_a_rank(case, one_rank), world_size, timeout=jobs.TIMEOUT)
+    ranks = jobs.on_each_rank(case, jobs.reference(case.setup), _on_a_rank, guard="warn")
     first_steps, step_seconds, outcomes = zip(*ranks, strict=True)
     return Training(
         jobs.error_against_one_rank(case, first_steps),
@@ -39,8 +37,7 @@ def train(case: Case) -> Training:
     )
 
 
-def _on_a_rank(case: Case, one_rank: Step) -> tuple[Step, float, dict[str, Outcome]]:
-    trainer = jobs.start(case, one_rank, guard="warn")
+def _on_a_rank(trainer: Trainer) -> tuple[Step, float, dict[str, Outcome]]:
     steps = []
     guard_seconds = 0.0
     for _ in range(jobs.STEPS):
@@ -56,7 +53,7 @@ def _on_a_rank(case: Case, one_rank: Step) -> tuple[Step, float, dict[str, Outco
     # The CPU stack's redirection of tensor calls would slow the peers down.
     with torch._C.DisableTorchFunction(), mock.patch.object(torch.Tensor, "cuda", lambda t: t):
         differ, hash_seconds = timed(lambda: hashes_differ(trainer.ddps))
-        names, replica_seconds = timed(lambda: differing_replicas(trainer.chunks, one_rank.weights))
+        names, replica_seconds = timed(lambda: differing_replicas(trainer.chunks, trainer.weights))
     outcomes = {
         "guard": Outcome([finding.verdict.value for finding in report.findings], guard_seconds),
         "hash check": Outcome(["hashes differ"] if differ else [], hash_seconds),

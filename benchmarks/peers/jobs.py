@@ -2,59 +2,57 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-import mcore_gradfix
-from mcore_gradfix.check import Layout
 from mcore_gradfix.compare.comparison import compare
 from mcore_gradfix.compare.difference import worst
 from mcore_gradfix.compare.step import Step
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.batches import Batches
-from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.jobs import run_on_one_rank
+from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Job, Trainer
-from rigs.tiny import tiny_config
+from rigs.models import ALL_MODELS
 
 from .cases import Case, Setup
 
+T = TypeVar("T")
+
 STEPS = 3
 TIMEOUT = 300.0
-_BF16_WITH_DROPOUT = {"bf16": True, "hidden_dropout": 0.1, "attention_dropout": 0.1}
+_BF16_WITH_DROPOUT: dict[str, Any] = {"bf16": True, "hidden_dropout": 0.1, "attention_dropout": 0.1}
 
 
 @functools.cache
 def _job(setup: Setup) -> Job:
-    config = tiny_config(setup.model_type)
-    batches = Batches(config.get_text_config().vocab_size, setup.packed, setup.layout)
-    overrides: dict[str, Any] = {
-        **setup.config,
-        **(_BF16_WITH_DROPOUT if setup.bf16_with_dropout else {}),
-    }
-    job = language_model_job(config, setup.lora, batches=batches, **overrides)
+    model = ALL_MODELS[setup.model]
+    batches = Batches(model.hf_config().get_text_config().vocab_size, setup.packed, setup.layout)
+    overrides = _BF16_WITH_DROPOUT if setup.bf16_with_dropout else {}
+    job = model.job(setup.lora, batches=batches, **overrides)
     return dataclasses.replace(job, distributed_optimizer=setup.distributed_optimizer)
 
 
 @functools.cache
 def reference(setup: Setup) -> Step:
     """The first step on one rank, with every patch."""
-
-    def work() -> Step:
-        mcore_gradfix.apply(strict=True)
-        return Trainer(_job(setup), Layout(), weights=None).step()
-
-    return run_ranks(work, 1, timeout=TIMEOUT)[0]
+    return run_on_one_rank(_job(setup), {"strict": True})
 
 
-def start(case: Case, one_rank: Step, **options: Any) -> Trainer:
-    """On a rank. `options` go to `apply()`."""
-    mcore_gradfix.apply(skip=case.skip, **options)
-    trainer = Trainer(_job(case.setup), case.setup.layout, one_rank.weights)
-    if case.flips_a_bit:
-        flip_a_bit(trainer.model)
-    return trainer
+def on_each_rank(
+    case: Case, one_rank: Step, work: Callable[[Trainer], T], **options: Any
+) -> list[T]:
+    """From `one_rank`'s weights. `options` go to `apply()`."""
+    layout = case.setup.layout
+
+    def start() -> T:
+        trainer = Trainer(_job(case.setup), layout, one_rank.weights)
+        if case.flips_a_bit:
+            flip_a_bit(trainer.model)
+        return work(trainer)
+
+    return run_patched(start, layout.world_size, {"skip": case.skip, **options}, timeout=TIMEOUT)
 
 
 def flip_a_bit(model: torch.nn.Module) -> None:

@@ -13,7 +13,7 @@ import torch
 from megatron.core import parallel_state
 
 from mcore_gradfix.compare.step import Step
-from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.trainer import Trainer
 
 from . import jobs
 from .cases import Case
@@ -23,15 +23,13 @@ from .outcome import timed
 def collect(case: Case, one_rank: Step, folder: Path) -> float:
     """Train from `one_rank`'s weights with a trace in `folder`. Returns the sampling's CPU time."""
     folder.mkdir()
-    ranks = case.setup.layout.world_size
-    return sum(run_ranks(lambda: _on_a_rank(case, one_rank, folder), ranks, timeout=jobs.TIMEOUT))
+    return sum(jobs.on_each_rank(case, one_rank, lambda trainer: _on_a_rank(trainer, folder)))
 
 
-def _on_a_rank(case: Case, one_rank: Step, folder: Path) -> float:
+def _on_a_rank(trainer: Trainer, folder: Path) -> float:
     os.environ["TRAINCHECK_OUTPUT_DIR"] = str(folder)
     instrumentor = importlib.import_module("traincheck.instrumentor")
     control = importlib.import_module("traincheck.instrumentor.control")
-    trainer = jobs.start(case, one_rank)
     instrumentor.META_VARS.update(  # for its preconditions, which say who is whose replica
         stage="init",
         tp_rank=parallel_state.get_tensor_model_parallel_rank(),

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.check import CheckError, Layout, check_model
-from rigs import python311, stacks
+from rigs import stacks
 from rigs.architectures import MODEL_TYPES, full_size_config
 
 from .. import results
@@ -59,8 +59,7 @@ def main() -> None:
     stack = parser.parse_args().stack
     stacks.require(stacks.pinned_in(stack))
     done = judged([*STACKS][: [*STACKS].index(stack)])
-    python311.backfill()
-    cpu.preload(*check.STACK)
+    cpu.preload(*harness.STACK)
     found: dict[str, dict[str, Verdict]] = {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")

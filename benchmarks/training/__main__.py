@@ -8,7 +8,7 @@ import logging
 import sys
 import warnings
 
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 
 from .. import results
 from .cases import CASES
@@ -27,7 +27,7 @@ def main() -> None:
     if options.seeds < 1 or options.steps < 1 or options.steps % SNAPSHOT_EVERY:
         parser.error(f"--seeds must be 1 or more, and --steps a multiple of {SNAPSHOT_EVERY}")
 
-    cpu.preload(*check.STACK)
+    cpu.preload(*harness.STACK)
     from .measure import measure
 
     warnings.filterwarnings("ignore", "The .grad attribute")  # from the frameworks' set-up

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from rigs.models import ALL_MODELS
+
 from .. import markdown, results
 from . import saved
 from .cases import CASES, CLIP, CONTROL, ONE_RANK, PATCHED, UNPATCHED
@@ -52,7 +54,7 @@ def cases() -> str:
     rows = (
         (
             case.title,
-            f"`{case.model_type}`",
+            f"`{ALL_MODELS[case.model].model_type}`",
             case.layout,
             f"{figures['parameters']:,}",
             f"{case.learning_rate:g}",

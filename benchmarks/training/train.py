@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-import mcore_gradfix
-from mcore_gradfix.cpu import run_ranks
-from mcore_gradfix.harness.jobs import present_weights
-from mcore_gradfix.harness.language_model import language_model_job
+from mcore_gradfix.harness.jobs import present_weights, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.harness.weights import load_shards
-from rigs.tiny import tiny_config
+from rigs.models import ALL_MODELS
 
 from .cases import Case
 from .saved import SNAPSHOT_EVERY
@@ -38,10 +36,11 @@ class History:
 
 
 def job_for(case: Case, batches: TextBatches) -> Job:
-    config = tiny_config(case.model_type)
+    model = ALL_MODELS[case.model]
+    config = model.hf_config()
     text_config = config.get_text_config()
     text_config.update({name: size for name, size in _WIDER.items() if hasattr(text_config, name)})
-    job = language_model_job(config, case.lora, batches=batches)
+    job = model.job(case.lora, hf_config=config, batches=batches)
     return dataclasses.replace(job, distributed_optimizer=True)  # ms-swift's default
 
 
@@ -49,8 +48,6 @@ def train(
     job: Job, layout: Layout, start: Weights | None, steps: int, peak_rate: float, patched: bool
 ) -> list[History]:
     def work() -> History:
-        if patched:
-            mcore_gradfix.apply(strict=True)
         history = History()
         in_order = dataclasses.replace(
             job, token_losses=lambda model, _: job.token_losses(model, len(history.losses))
@@ -66,7 +63,8 @@ def train(
                 history.snapshots.append(present_weights(trainer))
         return history
 
-    return run_ranks(work, layout.world_size, timeout=_TIMEOUT)
+    patches = {"strict": True} if patched else None
+    return run_patched(work, layout.world_size, patches, timeout=_TIMEOUT)
 
 
 def _schedule(step: int, steps: int) -> float:
@@ -77,7 +75,7 @@ def _schedule(step: int, steps: int) -> float:
 
 def starting_point(job: Job, pretrained: Weights) -> tuple[Weights, Mapping[str, tuple[int, ...]]]:
     """`pretrained` with any adapters at no effect, and the model's `stacked_sections`."""
-    (step,) = run_ranks(lambda: Trainer(job, Layout(), None).step(), 1)
+    step = run_on_one_rank(job)
 
     def value(name: str, drawn: Tensor) -> Tensor:
         if ".lora_" in name:
@@ -99,4 +97,4 @@ def held_out_losses(job: Job, checkpoints: Sequence[Weights], batches: int) -> l
             found.append(statistics.fmean(losses))
         return found
 
-    return run_ranks(work, 1, timeout=_TIMEOUT)[0]
+    return run_patched(work, 1, None, timeout=_TIMEOUT)[0]
