@@ -5,7 +5,6 @@ own all-reduce averages over them as well.
 """
 
 import functools
-import sys
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -18,15 +17,12 @@ from mcore_gradfix.patching import (
     defined,
     mentions,
     parameter_names,
+    target,
 )
 from mcore_gradfix.patching.trial import Inert
 
-_MODULE = "deepspeed.runtime.engine"
-_CALLER = "DeepSpeedEngine._reduce_non_expert_gradients"
-
-
-def _engine_class() -> Any:
-    return sys.modules[_MODULE].DeepSpeedEngine
+_MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
+_CALLER, _ALL_REDUCE = f"{_CLASS}._reduce_non_expert_gradients", f"{_CLASS}.allreduce_bucket"
 
 
 def _not_needed() -> str | None:
@@ -52,7 +48,7 @@ def _divisor_for_six_ranks_in_pairs(caller: Any) -> Any:
         split_half_float_double_sparse=lambda grads: ([], [(torch.float32, grads)]),
     ) as trial:
         engine = trial.instance(
-            _engine_class(), sequence_parallel_size=2, allreduce_no_retain=all_reduce
+            target(_MODULE, _CLASS), sequence_parallel_size=2, allreduce_no_retain=all_reduce
         )
         trial.copy(caller)(engine, [torch.ones(1)], 1)
         (divisor,) = divisors
@@ -60,11 +56,10 @@ def _divisor_for_six_ranks_in_pairs(caller: Any) -> Any:
 
 
 def _probe() -> None:
-    all_reduce = getattr(_engine_class(), "allreduce_bucket", None)
     known = ["self", "bucket", "dp_group", "dp_world_size"]
-    found = parameter_names(defined(_MODULE, "DeepSpeedEngine.allreduce_bucket"))
+    found, all_reduce = parameter_names(defined(_MODULE, _ALL_REDUCE)), target(_MODULE, _ALL_REDUCE)
     if found not in (known, known[:-1]) or not mentions(all_reduce, "get_world_size"):
-        raise Unsupported("DeepSpeedEngine.allreduce_bucket is not known to divide by a group size")
+        raise Unsupported(f"{_ALL_REDUCE} is not known to divide by a group size")
 
 
 def _allreduce_bucket(
@@ -108,5 +103,5 @@ PATCH = Patch(
     affected=Releases("0.11.2", "0.14.2"),
     probe=_probe,
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, "DeepSpeedEngine.allreduce_bucket", _allreduce_bucket),),
+    hooks=(Hook(_MODULE, _ALL_REDUCE, _allreduce_bucket),),
 )

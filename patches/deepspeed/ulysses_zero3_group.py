@@ -5,7 +5,6 @@ data-parallel ranks, and gradients over those and the Ulysses ranks. Each rank t
 part of a parameter with some other part of the gradient.
 """
 
-import sys
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -16,6 +15,7 @@ from mcore_gradfix.patching import (
     arguments,
     call_with,
     live_instances,
+    target,
 )
 
 _MODULE, _CLASS = "deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload"
@@ -74,8 +74,8 @@ def _count_misfits(module: Any, mpu: Any) -> int:
 
 
 def _catch_up(context: Context) -> None:
-    mpu = getattr(sys.modules.get("deepspeed.utils.groups"), "mpu", None)
-    for offload in live_instances(getattr(sys.modules[_MODULE], _CLASS)):
+    mpu = target("deepspeed.utils.groups", "mpu")
+    for offload in live_instances(target(_MODULE, _CLASS)):
         if _groups_differ(mpu) and (count := _count_misfits(offload.module, mpu)):
             context.warn(
                 f"apply() came too late for {count} parameters that are partitioned without the "

@@ -6,9 +6,9 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
 
+from ._averaging import average_the_summed
 from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence
 
 _MODULE = "mcore_bridge.model.modules.gated_delta_net"
@@ -27,14 +27,9 @@ def _fix_model(context: Context, model: Any) -> None:
         return
     linears = linears_on_whole_sequence(context, model)
     for name, module in model.named_modules():
-        if module not in linears or ".lora_" in name:  # factors have a patch of their own
-            continue
-        for parameter in module.parameters(recurse=False):
-            if sync_of(parameter, sequence_parallel=True) is Sync.SUM:
-                set_sync(parameter, Sync.AVERAGE)
-                tp = config.tensor_model_parallel_size
-                what = f"of gated delta net averaged over TP, not summed (removed x{tp})"
-                context.changed(what, int(parameter.requires_grad))
+        if module in linears and ".lora_" not in name:  # factors have a patch of their own
+            own, tp = module.parameters(recurse=False), config.tensor_model_parallel_size
+            average_the_summed(context, "gated delta net", own, tp)
 
 
 PATCH = Patch(

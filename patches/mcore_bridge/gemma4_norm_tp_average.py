@@ -6,8 +6,9 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
+
+from ._averaging import average_the_summed
 
 _MODULE, _MODEL = "mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel"
 _NORM = "per_layer_projection_norm"
@@ -27,15 +28,8 @@ def _fix_model(context: Context, model: Any) -> None:
         if _NORM not in owner._modules or not isinstance(owner, target(_MODULE, _MODEL)):
             continue
         tp = owner.config.tensor_model_parallel_size
-        summed = [
-            parameter
-            for parameter in owner._modules[_NORM].parameters()
-            if sync_of(parameter, owner.config.sequence_parallel and tp > 1) is Sync.SUM
-        ]
-        for parameter in summed:
-            set_sync(parameter, Sync.AVERAGE)
-        what = f"of {_NORM} averaged over TP, not summed (removed x{tp})"
-        context.changed(what, sum(parameter.requires_grad for parameter in summed))
+        if owner.config.sequence_parallel and tp > 1:
+            average_the_summed(context, _NORM, owner._modules[_NORM].parameters(), tp)
 
 
 PATCH = Patch(

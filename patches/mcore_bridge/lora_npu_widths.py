@@ -7,10 +7,9 @@ The result is checked rather than the stack's name: `weight.shape` is local ever
 that fits is left exactly as it was built, and one that does not is built again.
 """
 
-import sys
 from typing import Any, NamedTuple
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances, target
 
 from ._npu import MODULE, no_npu
 
@@ -74,7 +73,7 @@ def _update_layer(
 
 def _catch_up(context: Context) -> None:
     misfits = 0
-    for layer in live_instances(sys.modules[MODULE].LoraParallelLinear):
+    for layer in live_instances(target(MODULE, "LoraParallelLinear")):
         if found := _sharded_factor(layer):
             factor, needed = found
             misfits += sum(_width(layer, factor, adapter) != needed for adapter in layer.lora_A)

@@ -4,11 +4,11 @@ Under sequence parallelism the layer gathers the whole sequence, computes on it 
 result. Every rank therefore has the complete gradient, yet the parameters are tagged as partial.
 """
 
-import sys
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
-from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions
+from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
+
+from ._averaging import average_the_summed
 
 _MODULE, _LAYER = "mcore_bridge.model.modules.ple", "Qwen4ExpTextPLELayer"
 _GATHER_THEN_SCATTER = (
@@ -19,29 +19,15 @@ _GATHER_THEN_SCATTER = (
 
 def _probe() -> None:
     # A layer rewritten to compute on its own shard would need the sum.
-    forward = getattr(getattr(sys.modules[_MODULE], _LAYER, None), "forward", None)
-    if not mentions(forward, *_GATHER_THEN_SCATTER):
+    if not mentions(target(_MODULE, f"{_LAYER}.forward"), *_GATHER_THEN_SCATTER):
         raise Unsupported(f"{_LAYER}.forward is not known to compute on the gathered sequence")
 
 
 def _fix_model(context: Context, model: Any) -> None:
-    layer_class = getattr(sys.modules[_MODULE], _LAYER)
     for layer in model.modules():
-        if not isinstance(layer, layer_class) or not _gathers(layer):
-            continue
-        summed = [
-            parameter
-            for name, parameter in layer.named_parameters()
-            # Adapters follow their base weight, which is why frozen weights are retagged too.
-            if ".lora_" not in name and sync_of(parameter, sequence_parallel=True) is Sync.SUM
-        ]
-        for parameter in summed:
-            set_sync(parameter, Sync.AVERAGE)
-        tp = layer.config.tensor_model_parallel_size
-        context.changed(
-            f"of PLE averaged over TP, not summed (removed x{tp})",
-            sum(parameter.requires_grad for parameter in summed),
-        )
+        if isinstance(layer, target(_MODULE, _LAYER)) and _gathers(layer):
+            base = (p for name, p in layer.named_parameters() if ".lora_" not in name)
+            average_the_summed(context, "PLE", base, layer.config.tensor_model_parallel_size)
 
 
 def _gathers(layer: Any) -> bool:

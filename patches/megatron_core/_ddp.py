@@ -6,10 +6,11 @@ import sys
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, mentions
+from mcore_gradfix.frameworks.megatron.config import uses_gtp
+from mcore_gradfix.patching import Context, call_with, mentions, target
 
 from . import _flag
-from ._fit import misfits, uses_gtp
+from ._fit import misfits
 from ._groups import Groups, backends, uses_sharp
 
 MODULE, CLASS = "megatron.core.distributed.distributed_data_parallel", "DistributedDataParallel"
@@ -36,7 +37,8 @@ def on_init(context: Context, wrapped: Any, ddp: Any, *args: Any, **kwargs: Any)
     if found := misfits(config, ddp_config, module, groups):
         raise ValueError(f"{CLASS} would compute wrong gradients: {'; '.join(found)}")
 
-    why_true_fails = _why_true_fails(config, ddp_config, groups, exact=not _is_tolerant(wrapped))
+    compares_exactly = not mentions(wrapped, "isclose")
+    why_true_fails = _why_true_fails(config, ddp_config, groups, compares_exactly)
     requested = _flag.requested(context, ddp_config)
     if requested is None:
         reason = why_true_fails or _why_true_is_a_risk(config, ddp_config, module, groups)
@@ -47,20 +49,12 @@ def on_init(context: Context, wrapped: Any, ddp: Any, *args: Any, **kwargs: Any)
         value = _flag.honour(context, requested, why_true_fails)
 
     ddp_config = _flag.with_flag(context, ddp_config, value, module)
-    if "ddp_config" in kwargs:
-        kwargs["ddp_config"] = ddp_config
-    else:
-        args = (args[0], ddp_config, *args[2:])
-    wrapped(ddp, *args, **kwargs)
+    call_with(wrapped, {"ddp_config": ddp_config}, ddp, *args, **kwargs)
 
     if value and requested is None:
         _chosen_for.add(ddp)
     if _reduce_scatter_only_sums():
         _take_back_our_choices(context)
-
-
-def _is_tolerant(constructor: Any) -> bool:
-    return mentions(constructor, "isclose")
 
 
 def _reduce_scatter_only_sums() -> bool:
@@ -166,7 +160,7 @@ def _take_back_our_choices(context: Context) -> None:
 
 def look_at_if_late(context: Context, model: Any) -> None:
     """A DDP that was built without us has its buffers scaled, so all that is left is to tell."""
-    if not isinstance(model, getattr(sys.modules[MODULE], CLASS)) or model in _seen:
+    if not isinstance(model, target(MODULE, CLASS)) or model in _seen:
         return
     if "dp_cp_group" not in vars(model):
         return  # still being built, by a constructor that displaced ours

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.config import uses_gtp
+
 from ._groups import Groups, backends
 
 
@@ -16,11 +18,6 @@ def misfits(config: Any, ddp_config: Any, module: Any, groups: Groups) -> list[s
     if experts and not uses_gtp(config):  # GTP takes ranks out of both data-parallel groups
         found += _experts(config, experts[0], groups)
     return found
-
-
-def uses_gtp(config: Any) -> bool:
-    sizes = ("gtp_weight_remat_size", "expert_gtp_weight_remat_size")
-    return any(getattr(config, size, 1) > 1 for size in sizes)
 
 
 def _ranks(group: Any) -> set[int]:

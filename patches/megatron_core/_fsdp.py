@@ -1,6 +1,5 @@
 """`average_in_collective` on Megatron-FSDP, where True is wrong on several paths."""
 
-import sys
 import weakref
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,7 @@ from . import _flag
 
 _PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 MODULE, CLASS = f"{_PACKAGE}.megatron_fsdp", "MegatronFSDP"
+INIT_BUFFERS = f"{CLASS}._init_fsdp_param_and_grad_buffer"
 _BUFFERS = f"{_PACKAGE}.param_and_grad_buffer"
 _REDUCER = "GradReducePipeline._bucket_group_gradient_reduce"
 
@@ -54,7 +54,7 @@ def _rescales_what_has_accumulated(fsdp: Any) -> bool:
 
 
 def is_megatron_fsdp(model: Any) -> bool:
-    return isinstance(model.module, getattr(sys.modules.get(MODULE), CLASS, ()))
+    return isinstance(model.module, target(MODULE, CLASS) or ())
 
 
 def finish_wrapper(context: Context, model: Any) -> None:

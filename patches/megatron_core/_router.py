@@ -26,36 +26,25 @@ def hook(kind: str, wrapper: Callable[..., Any], optional: bool = False) -> Hook
     return Hook(MODULE, f"{CLASS}.{_method(kind)}", wrapper, optional, takes)
 
 
-def upstream_weight(
+def upstream_weight(kind: str, ranks: int, **batch: Any) -> float:
+    """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks."""
+    code = tuple(defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH))
+    return _weight(code, kind, ranks, **batch)
+
+
+@functools.cache
+def _weight(
+    _code: object,
     kind: str,
     ranks: int,
-    *,
     per_token: bool = True,
     padded: bool = False,
     uneven: bool = False,
     sequences: int = 1,
     dp: int = 1,
 ) -> float:
-    """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks.
-
-    Under per-token loss it is given over the micro-batch's tokens. With `uneven` padding the other
-    ranks have more tokens than this one.
-    """
-    code = [defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH)]
-    return _weight(kind, ranks, per_token, padded, uneven, sequences, dp, *code)
-
-
-@functools.cache
-def _weight(
-    kind: str,
-    ranks: int,
-    per_token: bool,
-    padded: bool,
-    uneven: bool,
-    sequences: int,
-    dp: int,
-    *_: Any,
-) -> float:
+    """Under per-token loss it is given over the micro-batch's tokens. With `uneven` padding the
+    other ranks have more tokens than this one."""
     import torch
 
     def over(group: Any) -> int:

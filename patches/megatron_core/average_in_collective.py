@@ -4,10 +4,9 @@ The value is, in order: the one passed to `apply()`, the one given in the config
 True on classic DDP where that costs nothing. True is dropped wherever it would be wrong or crash.
 """
 
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions, target
 
 from . import _ddp, _flag, _fsdp, _groups
 
@@ -15,8 +14,7 @@ _CONFIG_MODULE = "megatron.core.distributed.distributed_data_parallel_config"
 
 
 def _probe() -> None:
-    constructor = getattr(getattr(sys.modules[_ddp.MODULE], _ddp.CLASS, None), "__init__", None)
-    if not mentions(constructor, _flag.NAME, *_ddp.ARGUMENTS):
+    if not mentions(target(_ddp.MODULE, f"{_ddp.CLASS}.__init__"), _flag.NAME, *_ddp.ARGUMENTS):
         raise Unsupported(f"{_ddp.CLASS}.__init__ is not known to read {_flag.NAME}")
 
 
@@ -40,12 +38,7 @@ PATCH = Patch(
         Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__setattr__", _flag.on_config_setattr),
         Hook("megatron.core.parallel_state", "create_group", _groups.on_create_group),
         Hook(_ddp.MODULE, f"{_ddp.CLASS}.__init__", _ddp.on_init, takes=_ddp.ARGUMENTS),
-        Hook(
-            _fsdp.MODULE,
-            f"{_fsdp.CLASS}._init_fsdp_param_and_grad_buffer",
-            _fsdp.on_init_buffers,
-            optional=True,
-        ),
+        Hook(_fsdp.MODULE, _fsdp.INIT_BUFFERS, _fsdp.on_init_buffers, optional=True),
     ),
     fix_model=_fix_model,
     acts_on_sound_jobs=True,

@@ -7,7 +7,6 @@ and in 0.16 added to itself. Marking the buffer as sharded gives it the path of 
 0.16 has no expert mesh under hybrid sharding, and mixes different experts. That is refused.
 """
 
-import sys
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -18,9 +17,11 @@ from mcore_gradfix.patching import (
     Unsupported,
     live_instances,
     mentions,
+    target,
 )
 
-from ._fsdp import CLASS, MODULE, has_expert_mesh, reducer
+from ._experts import is_split_unlike_dense_layers
+from ._fsdp import CLASS, INIT_BUFFERS, MODULE, has_expert_mesh, reducer
 
 _REDUCED_EVERY_BACKWARD = ("optim_grads", "optim_grads_params")
 
@@ -31,7 +32,7 @@ def _probe() -> None:
 
 
 def _not_needed() -> str | None:
-    if hasattr(getattr(sys.modules[MODULE], CLASS, None), "_reduces_grad_every_backward"):
+    if hasattr(target(MODULE, CLASS), "_reduces_grad_every_backward"):
         return "this release reduces an unsharded buffer only once"
     return None
 
@@ -48,11 +49,7 @@ def _mixes_experts(fsdp: Any) -> str | None:
     config = getattr(fsdp.module, "config", None)
     if not getattr(config, "num_moe_experts", None) or has_expert_mesh(fsdp):
         return None
-    assert config is not None
-    same_split = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
-    if not fsdp.dist_index.use_hybrid_fsdp or (
-        config.expert_model_parallel_size == 1 and same_split
-    ):
+    if not fsdp.dist_index.use_hybrid_fsdp or not is_split_unlike_dense_layers(config):
         return None
     return (
         "with hybrid sharding this release reduces experts as if they were dense; set "
@@ -78,7 +75,7 @@ def _shard_one_rank_buffers(context: Context, fsdp: Any) -> None:
 
 
 def _catch_up(context: Context) -> None:
-    for fsdp in live_instances(getattr(sys.modules[MODULE], CLASS)):
+    for fsdp in live_instances(target(MODULE, CLASS)):
         _shard_one_rank_buffers(context, fsdp)
         if problem := _mixes_experts(fsdp):
             context.warn(f"apply() came too late to refuse a Megatron-FSDP model: {problem}")
@@ -94,6 +91,6 @@ PATCH = Patch(
     affected=Releases("0.16.1", "0.19.2"),
     probe=_probe,
     not_needed=_not_needed,
-    hooks=(Hook(MODULE, f"{CLASS}._init_fsdp_param_and_grad_buffer", _on_init_buffers),),
+    hooks=(Hook(MODULE, INIT_BUFFERS, _on_init_buffers),),
     catch_up=_catch_up,
 )

@@ -98,8 +98,7 @@ def _spans_ranks(layer: Any) -> bool:
 
 def _is_duplicated_linear(module: Any) -> bool:
     """Transformer Engine tags every linear's weight as a shard, even on a group of one."""
-    extension = sys.modules.get("megatron.core.extensions.transformer_engine")
-    linear = getattr(extension, "TELinear", None)
+    linear = target("megatron.core.extensions.transformer_engine", "TELinear")
     is_linear = isinstance(linear, type) and isinstance(module, linear)
     return is_linear and (
         module.parallel_mode == "duplicated" or getattr(module, "tp_size", 0) == 1
@@ -108,10 +107,8 @@ def _is_duplicated_linear(module: Any) -> bool:
 
 def _expert_splits(layer: Any) -> Splits:
     """Ranks that differ in TP rank hold other experts, other shards, or other optimizer shards."""
-    if "expert_tp_group" in parameter_names(
-        defined(_LAYERS, _IS_COUNTED)
-    ):  # it counts by expert rank
-        return
+    if "expert_tp_group" in parameter_names(defined(_LAYERS, _IS_COUNTED)):
+        return  # it counts by expert rank
     config = layer.config
     like_dense = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
     for name, parameter in layer.experts.named_parameters():

@@ -143,10 +143,9 @@ def _refuse_if_uneven(group: Any, number: int, trains: bool) -> None:
     """Every stage has wrapped its model by now, since a micro-batch has been through them all."""
     import torch.distributed as dist
 
+    ranks = dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else ()
     with contextlib.suppress(StoreError):
-        for rank in (
-            dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else ()
-        ):
+        for rank in ranks:
             if Store().read(_key(rank, number)) == (not trains):
                 trained, frozen = (dist.get_rank(), rank) if trains else (rank, dist.get_rank())
                 raise ValueError(
@@ -168,12 +167,7 @@ PATCH = Patch(
     not_needed=_not_needed,
     hooks=(
         Hook(WRAPPER_MODULE, f"{WRAPPER}.__init__", _on_wrap),
-        Hook(
-            REDUCTION_MODULE,
-            _SUM,
-            _on_sum,
-            takes=("model", "embd_group"),
-        ),
+        Hook(REDUCTION_MODULE, _SUM, _on_sum, takes=("model", "embd_group")),
         Hook(
             "peft.tuners.tuners_utils",
             "BaseTuner.inject_adapter",
