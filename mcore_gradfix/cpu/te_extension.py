@@ -1,6 +1,10 @@
-"""`transformer_engine_torch`, Transformer Engine's compiled module, made of our CPU kernels."""
+"""`transformer_engine_torch`, Transformer Engine's compiled module, made of our CPU kernels.
+
+Every public function of the five modules of kernels below becomes one of its functions.
+"""
 
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -47,8 +51,9 @@ def _refuse_fused_permutation(permutation: ModuleType) -> None:
 def _build_extension() -> ModuleType:
     extension = ModuleType(_NAME)
     for kernels in (gemm, norm, multi_tensor, packed, rope):
-        for name in kernels.__all__:
-            setattr(extension, name, te_release.checking_arguments(getattr(kernels, name)))
+        for name, kernel in inspect.getmembers(kernels, inspect.isfunction):
+            if kernel.__module__ == kernels.__name__ and not name.startswith("_"):
+                setattr(extension, name, te_release.checking_arguments(kernel))
 
     def get_fused_attn_backend(*args: Any) -> Any:
         backend = extension.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from . import refuse, torch_dtype, widened
 
-__all__ = ["generic_gemm", "te_general_grouped_gemm"]
-
 
 def _product(a: Tensor, transa: bool, b: Tensor, transb: bool) -> Tensor:
     right = a.flatten(0, -2).T if transa else a.flatten(0, -2)

@@ -7,13 +7,6 @@ from torch import Tensor
 
 from . import widened
 
-__all__ = [
-    "multi_tensor_adam",
-    "multi_tensor_l2norm",
-    "multi_tensor_scale",
-    "multi_tensor_scale_tensor",
-]
-
 TensorLists = Sequence[Sequence[Tensor]]
 
 

@@ -7,27 +7,9 @@ from torch import Tensor
 
 from . import refuse, torch_dtype, widened
 
-__all__ = ["layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]
-
 
 def _gain(weight: Tensor, zero_centered: bool) -> Tensor:
     return widened(weight) + 1 if zero_centered else widened(weight)
-
-
-def _normalize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    inverse_std = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return x * inverse_std, inverse_std.flatten()
-
-
-def _normalize_backward(
-    grad: Tensor, x: Tensor, inverse_std: Tensor, gain: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and the gain, for `[tokens, width]` inputs."""
-    inverse_std = inverse_std.view(-1, 1)
-    normalized = x * inverse_std
-    grad_normalized = grad * gain
-    along_x = (grad_normalized * normalized).mean(-1, keepdim=True)
-    return (grad_normalized - normalized * along_x) * inverse_std, (grad * normalized).sum(0)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -49,9 +31,10 @@ def rmsnorm_fwd(
     zero_centered: bool,
 ) -> tuple[Tensor, None, Tensor]:
     refuse("rmsnorm_fwd", quantization=quantizer)
-    normalized, inverse_std = _normalize(widened(x), eps)
-    result = normalized * _gain(weight, zero_centered)
-    return _output(result, out, torch_dtype(out_dtype, x.dtype)), None, inverse_std
+    wide = widened(x)
+    inverse_std = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    result = wide * inverse_std * _gain(weight, zero_centered)
+    return _output(result, out, torch_dtype(out_dtype, x.dtype)), None, inverse_std.flatten()
 
 
 def rmsnorm_bwd(
@@ -62,9 +45,11 @@ def rmsnorm_bwd(
     sm_margin: int,
     zero_centered: bool,
 ) -> tuple[Tensor, Tensor]:
-    gain = _gain(weight, zero_centered)
-    grad_x, grad_weight = _normalize_backward(_rows(grad), _rows(x), inverse_std, gain)
-    return grad_x.view_as(x).to(x.dtype), grad_weight.to(weight.dtype)
+    grad, inverse_std = _rows(grad), inverse_std.view(-1, 1)
+    normalized, grad_normalized = _rows(x) * inverse_std, grad * _gain(weight, zero_centered)
+    along_x = (grad_normalized * normalized).mean(-1, keepdim=True)
+    grad_x = (grad_normalized - normalized * along_x) * inverse_std
+    return grad_x.view_as(x).to(x.dtype), (grad * normalized).sum(0).to(weight.dtype)
 
 
 def layernorm_fwd(
@@ -80,9 +65,10 @@ def layernorm_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     refuse("layernorm_fwd", quantization=quantizer)
     mean = widened(x).mean(-1, keepdim=True)
-    normalized, inverse_std = _normalize(widened(x) - mean, eps)
-    result = normalized * _gain(weight, zero_centered) + bias
-    return _output(result, out, torch_dtype(out_dtype, x.dtype)), mean.flatten(), inverse_std
+    scaled, _, inverse_std = rmsnorm_fwd(
+        widened(x) - mean, weight, eps, None, None, None, sm_margin, zero_centered
+    )
+    return _output(scaled + bias, out, torch_dtype(out_dtype, x.dtype)), mean.flatten(), inverse_std
 
 
 def layernorm_bwd(
@@ -95,7 +81,6 @@ def layernorm_bwd(
     zero_centered: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, centered = _rows(grad), _rows(x) - mean.view(-1, 1)
-    gain = _gain(weight, zero_centered)
-    grad_centered, grad_weight = _normalize_backward(grad, centered, inverse_std, gain)
-    grad_x = grad_centered - grad_centered.mean(-1, keepdim=True)
-    return grad_x.view_as(x).to(x.dtype), grad_weight.to(weight.dtype), grad.sum(0).to(weight.dtype)
+    grad_x, grad_weight = rmsnorm_bwd(grad, centered, inverse_std, weight, sm_margin, zero_centered)
+    grad_x = grad_x - grad_x.mean(-1, keepdim=True)
+    return grad_x.view_as(x).to(x.dtype), grad_weight, grad.sum(0).to(weight.dtype)

@@ -10,18 +10,6 @@ from torch import Tensor
 
 from . import refuse, widened
 
-__all__ = [
-    "thd_copy_valid_tokens_from_per_split_to_rank_local",
-    "thd_cp_rank_order_to_sequence_order",
-    "thd_get_partitioned_indices",
-    "thd_grad_correction",
-    "thd_out_correction",
-    "thd_read_half_tensor",
-    "thd_read_second_half_lse",
-    "thd_second_half_lse_correction",
-    "thd_sequence_order_to_cp_rank_order",
-]
-
 
 def _chunks(cu_seqlens: Tensor, count: int, wanted: tuple[int, ...]) -> Tensor:
     """Cuts each sequence into `count` equal chunks, and lists the tokens of the wanted ones."""

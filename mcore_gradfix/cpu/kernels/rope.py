@@ -8,8 +8,6 @@ from torch import Tensor
 from . import refuse, widened
 from .packed import thd_get_partitioned_indices
 
-__all__ = ["fused_rope_backward", "fused_rope_forward"]
-
 
 def _angles(
     x: Tensor, table: Tensor, layout: Any, cu_seqlens: Tensor | None, cp_size: int, cp_rank: int
