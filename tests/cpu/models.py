@@ -5,24 +5,27 @@ import itertools
 import torch
 import torch.distributed as dist
 from mcore_bridge import ModelConfig, get_mcore_model, hf_to_mcore_config
-from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
+from mcore_gradfix.cpu import run_ranks
+from mcore_gradfix.harness.layout import Layout
 from rigs.tiny import tiny_config
 
 # If the longest were as long as a rank's share, mcore-bridge would misread "gpt"'s rotary table.
 LENGTHS, VOCABULARY = (8, 24, 12), 128
 
 
-def join_context_parallel_group():
-    size = dist.get_world_size()
-    parallel_state.initialize_model_parallel(
-        context_parallel_size=size, create_gloo_process_groups=False
-    )
-    tensor_parallel.model_parallel_cuda_manual_seed(1)
+def on_ranks(ranks, work):
+    """What `work` returns on the first rank."""
+
+    def in_one_group():
+        Layout(cp=ranks).initialize()
+        return work()
+
+    return run_ranks(in_one_group, ranks)[0]
 
 
 def build(name, **options):

@@ -13,6 +13,7 @@ from mcore_gradfix.cpu import run_ranks
 from tests.support import older_than
 
 HEADS, WIDTH = 8, 8
+spot = pytest.mark.spot  # each release has its own selection and context-parallel code
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,11 @@ for release, cases in SINCE.items():
     CASES |= {} if older_than("transformer-engine", release) else cases
 
 
-@pytest.fixture(scope="module", params=[1, 2, 4], ids="CP={}".format)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(1, marks=spot), pytest.param(2, marks=spot), 4],
+    ids="CP={}".format,
+)
 def errors(request):
     def work():
         return {name: errors_on_this_rank(case) for name, case in CASES.items()}
@@ -180,6 +185,7 @@ def test_output_and_gradients(errors, name):
         assert all(error < CASES[name].tolerance for error in on_rank[name].values()), on_rank[name]
 
 
+@spot
 @pytest.mark.parametrize(("format", "ranks"), [("sbhd", 1), ("thd", 1), ("thd", 2)])
 def test_dropout_drops_the_same_weights_in_both_passes(format, ranks):
     case = Case(format)
@@ -197,6 +203,7 @@ def test_dropout_drops_the_same_weights_in_both_passes(format, ranks):
     assert forward == pytest.approx(backward, rel=1e-4)
 
 
+@spot
 @pytest.mark.parametrize(("format", "backend"), [("sbhd", "unfused"), ("thd", "fused")])
 def test_the_batch_chooses_the_backend_even_if_flash_attention_is_asked_for(format, backend):
     case, used = Case(format, key_heads=1), []
@@ -214,6 +221,7 @@ def test_the_batch_chooses_the_backend_even_if_flash_attention_is_asked_for(form
     assert run_ranks(work, 1) == [[f"{backend}_attention"]]
 
 
+@spot
 def test_a_bias_is_refused_by_name():
     case = Case("thd")
     with pytest.raises(NotImplementedError, match="fused attention does not support bias"):

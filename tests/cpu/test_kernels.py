@@ -7,7 +7,7 @@ import transformer_engine_torch as extension
 from torch.nn import functional
 from transformer_engine.pytorch.optimizers import FusedAdam
 
-from mcore_gradfix.cpu.kernels import multi_tensor
+pytestmark = pytest.mark.spot  # each release calls the kernels in its own way
 
 WIDTH, OUTPUTS, EPS = 12, 10, 1e-3
 
@@ -120,14 +120,14 @@ def test_adam(decoupled):
 
 def test_l2norm():
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([[12.0]])]
-    total, each = multi_tensor.multi_tensor_l2norm(0, torch.zeros(1), [tensors], True)
+    total, each = extension.multi_tensor_l2norm(0, torch.zeros(1), [tensors], True)
     assert (total.tolist(), each.tolist()) == ([13.0], [5.0, 12.0])
 
 
 @pytest.mark.parametrize(("value", "overflows"), [(2.0, False), (float("inf"), True)])
 def test_scale(value, overflows):
     target, overflow = torch.zeros(1), torch.zeros(1)
-    multi_tensor.multi_tensor_scale(0, overflow, [[torch.tensor([value])], [target]], 0.25)
+    extension.multi_tensor_scale(0, overflow, [[torch.tensor([value])], [target]], 0.25)
     assert (target.item(), bool(overflow)) == (value / 4, overflows)
 
 

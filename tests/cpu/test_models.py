@@ -4,7 +4,6 @@ import functools
 
 import pytest
 
-from mcore_gradfix.cpu import run_ranks
 from tests.cpu import models
 from tests.support import older_than
 
@@ -21,38 +20,41 @@ GATED_DELTA_NET = {
     "qwen3_next": ("qwen3_next", {}),
     "qwen4_exp": ("qwen4_exp", {"cp_comm_type": "all_gather"}),
 }
-ON_ONE_RANK = ATTENTION | GATED_DELTA_NET
-# Before 0.18, megatron-core's gated delta net has no context parallelism.
-ON_TWO_RANKS = ATTENTION if older_than("megatron-core", "0.18") else ON_ONE_RANK
+FAMILIES = {"attention": ATTENTION, "gated delta net": GATED_DELTA_NET}
 
 
-def on_ranks(ranks, cases, **options):
+def cases():
+    for ranks in (1, 2):
+        for case in ATTENTION:  # Transformer Engine's release matters to these
+            yield pytest.param(ranks, "attention", case, marks=pytest.mark.spot)
+        # Before 0.18, megatron-core's gated delta net has no context parallelism.
+        if ranks == 1 or not older_than("megatron-core", "0.18"):
+            yield from ((ranks, "gated delta net", case) for case in GATED_DELTA_NET)
+
+
+@functools.cache
+def expected(family):
+    """From unfused attention, unfused rotation and Megatron's own gated delta rule."""
+    names = dict.fromkeys(name for name, _ in FAMILIES[family].values())
+    return models.on_ranks(
+        1, lambda: {n: models.loss_and_gradients(n, deterministic_mode=True) for n in names}
+    )
+
+
+@functools.cache
+def found(ranks, family):
     def work():
-        models.join_context_parallel_group()
         return {
-            case: models.loss_and_gradients(name, **own, **options)
-            for case, (name, own) in cases.items()
+            (case, packed): models.loss_and_gradients(name, packed, **options)
+            for case, (name, options) in FAMILIES[family].items()
+            for packed in (False, True)
         }
 
-    return run_ranks(work, ranks, timeout=60)[0]
-
-
-@functools.cache
-def expected():
-    """From unfused attention, unfused rotation and Megatron's own gated delta rule."""
-    plain = {name: (name, {}) for name, _ in ON_ONE_RANK.values()}
-    return on_ranks(1, plain, deterministic_mode=True)
-
-
-@functools.cache
-def found(ranks, packed):
-    return on_ranks(ranks, ON_ONE_RANK if ranks == 1 else ON_TWO_RANKS, packed=packed)
+    return models.on_ranks(ranks, work)
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["one at a time", "packed"])
-@pytest.mark.parametrize(
-    ("ranks", "case"), [*((1, c) for c in ON_ONE_RANK), *((2, c) for c in ON_TWO_RANKS)]
-)
-def test_loss_and_gradients(ranks, case, packed):
-    name, _ = ON_ONE_RANK[case]
-    assert models.largest_error(found(ranks, packed)[case], expected()[name]) < 1e-4
+@pytest.mark.parametrize(("ranks", "family", "case"), list(cases()))
+def test_loss_and_gradients(ranks, family, case, packed):
+    name, _ = FAMILIES[family][case]
+    assert models.largest_error(found(ranks, family)[case, packed], expected(family)[name]) < 1e-4

@@ -1,6 +1,7 @@
 """Training steps through Megatron's DDP and optimizer, against the plain fp32 ones."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from mcore_gradfix.cpu import RankError, run_ranks
 from tests.cpu import models
 
 EXACT_FUSIONS = {
@@ -65,11 +65,7 @@ def train(
 
 
 def on_ranks(ranks, *args, **options):
-    def work():
-        models.join_context_parallel_group()
-        return train(*args, **options)
-
-    return run_ranks(work, ranks, timeout=60)[0]
+    return models.on_ranks(ranks, lambda: train(*args, **options))
 
 
 @functools.cache
@@ -98,11 +94,19 @@ def test_fp16_skips_the_steps_that_overflow():
     assert on_ranks(1, "qwen3", torch.float16, loss_scale=2.0**32) == [None, None]
 
 
+def refusal_of(name, **options):
+    def work():
+        with pytest.raises(NotImplementedError) as raised:
+            train(name, **options)
+        return str(raised.value)
+
+    return models.on_ranks(1, work)
+
+
 def test_fused_permutation_is_refused_by_its_flag():
-    with pytest.raises(RankError, match="turn moe_permute_fusion off"):
-        on_ranks(1, "qwen3_moe", moe_permute_fusion=True)
+    assert "turn moe_permute_fusion off" in refusal_of("qwen3_moe", moe_permute_fusion=True)
 
 
 def test_a_triton_kernel_raises_with_its_name():
-    with pytest.raises(RankError, match=r"no kernel for Triton's transformer_engine\..*entropy"):
-        on_ranks(1, "qwen3", cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te")
+    refusal = refusal_of("qwen3", cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te")
+    assert re.search(r"no kernel for Triton's transformer_engine\..*entropy", refusal)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
 
 import pytest
 
+from mcore_gradfix import cpu
 from mcore_gradfix.cpu import te_release
 from tests.support import run_python
 
@@ -12,21 +14,17 @@ MODULES = ("transformer_engine_torch", "flash_attn", "flash_attn_2_cuda", "flash
 MODULES += ("apex", "amp_C", "fused_weight_gradient_mlp_cuda", "fla", "causal_conv1d", "deep_ep")
 STEP = """
 import json, os
-from rigs import python311
-python311.backfill()
 from mcore_gradfix import cpu
 cpu.preload("transformer_engine.pytorch", "megatron.core.optimizer", "mcore_bridge.model")
 from tests.cpu import models
 import on_the_path
 
 def work():
-    models.join_context_parallel_group()
     plain = models.loss_and_gradients("qwen3_5")
     return models.largest_error(models.loss_and_gradients("qwen3_5", packed=True), plain)
 
-print(json.dumps([os.environ["CUDA_VISIBLE_DEVICES"], *cpu.run_ranks(work, 1)]))
+print(json.dumps([os.environ["CUDA_VISIBLE_DEVICES"], models.on_ranks(1, work)]))
 """
-PRELOAD = "from mcore_gradfix import cpu; cpu.preload('transformer_engine.pytorch')"
 
 
 def declare(folder, name, version):
@@ -62,7 +60,19 @@ def test_a_step_loads_no_gpu_package_and_writes_nothing(tmp_path):
 def test_a_release_that_cannot_be_served_is_named(release, reason, tmp_path):
     declare(tmp_path, "transformer_engine", release)
     (tmp_path / "transformer_engine.py").write_text("assert False, 'a new check'")
-    error = run_python(PRELOAD, env=environment(tmp_path), exit_code=1).stderr.splitlines()[-1]
+
+    def preload_anew():
+        """A fork that forgets the frameworks, since a new interpreter would import torch again."""
+        for name in [*sys.modules]:
+            if name.startswith(("transformer_engine", "megatron", "mcore_bridge")):
+                del sys.modules[name]
+        sys.path.insert(0, str(tmp_path))
+        cpu.install.cache_clear()
+        with pytest.raises(RuntimeError) as raised:
+            cpu.preload("transformer_engine.pytorch")
+        return str(raised.value)
+
+    (error,) = cpu.run_ranks(preload_anew, 1)
     assert f"cannot serve Transformer Engine {release}" in error
     assert reason in error
 
