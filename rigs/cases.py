@@ -64,8 +64,6 @@ class Case:
     """Without such a stack, this puts a fix into the faulty one. By default a second copy of the
     patch does, which has set the right state."""
     state_with_the_fix: str = "active"
-    same_bits_with_the_fix: bool = True
-    """Where the fix is, the patch changes not even the rounding."""
     reads: tuple[tuple[str, str], ...] = ()
     """What the patch looks at without wrapping it, as `(module, attribute)`."""
     prepare: Callable[[], None] | None = None

@@ -50,8 +50,9 @@ def outcome(case: Case, patches: Patches) -> Run | Crash:
     try:
         return run_case(case, patches)
     except RankError as error:
+        words = str(error.raised or error.summary)
         for foreseen in (isinstance(case.wrong, Crash) and case.wrong.error, case.refused_with):
-            if foreseen and (found := re.search(foreseen, str(error))):
+            if foreseen and (found := re.search(foreseen, words)):
                 return Crash(found[0])
         raise
 

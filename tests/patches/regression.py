@@ -46,7 +46,7 @@ class Regression(Rows):
         before, after = with_the_fix(fixed, False), with_the_fix(fixed, True)
         assert is_right(before)
         assert is_right(after)
-        assert after.is_identical_to(before, norm=True) or not fixed.same_bits_with_the_fix
+        assert after.is_identical_to(before, norm=True)
 
     def test_the_fault_shows_on_the_releases_that_the_patch_declares(self, on_stack):
         patch = PATCHES[on_stack[0].patch]

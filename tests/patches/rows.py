@@ -1,6 +1,5 @@
 """The catalogue's rows as parameters of tests, and the runs that those tests share."""
 
-import dataclasses
 import functools
 import importlib
 
@@ -106,5 +105,7 @@ def with_the_fix(case, is_on):
 
 
 def _apply_a_copy(name):
-    engine = Engine(lambda: [dataclasses.replace(PATCHES[name], after=())], frameworks())
-    engine.apply(parse_options(engine.patches, name, None, None, False, None))
+    """With the patches that it builds on, which would otherwise act too late for it."""
+    engine = Engine(PATCHES.values, frameworks())
+    only = [name, *PATCHES[name].after]
+    engine.apply(parse_options(engine.patches, only, None, None, False, None))
