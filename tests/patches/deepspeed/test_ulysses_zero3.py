@@ -1,13 +1,13 @@
 """Both ZeRO-3 patches: the group that parameters are partitioned over, and the scale."""
 
 import deepspeed
-import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from rigs.ulysses import LR, SequenceMpu, step_and_measure
 from rigs.ulysses import UlyssesJob as Job
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.ratios import all_scaled_by
 from tests.support import older_than
 
@@ -72,12 +72,12 @@ def test_zero_init_with_the_right_group_is_unchanged():
 
 
 def test_zero_init_with_the_wrong_group_is_warned_about():
-    with pytest.raises(RankError, match=r"give zero\.Init the sequence-data-parallel group"):
+    with raises_on_a_rank(r"give zero\.Init the sequence-data-parallel group"):
         run_ranks(lambda: step_under_zero_init("data", True), 4)
 
 
 def test_apply_after_initialize_says_that_it_came_too_late():
-    with pytest.raises(RankError, match="came too late for 4 parameters"):
+    with raises_on_a_rank("came too late for 4 parameters"):
         run_applied_late(JOB)
 
 
@@ -91,7 +91,7 @@ def test_a_checkpoint_of_the_diverged_job_is_refused(tmp_path, monkeypatch):
         return engine.load_checkpoint(tmp_path) if resume else engine.save_checkpoint(tmp_path)
 
     run_ranks(lambda: work(resume=False), 4)
-    with pytest.raises(RankError, match="must match the size"):
+    with raises_on_a_rank("must match the size"):
         run_ranks(lambda: work(resume=True), 4)
 
 

@@ -10,11 +10,11 @@ from megatron.core.extensions.transformer_engine import TELayerNormColumnParalle
 from torch.nn.functional import rms_norm
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from rigs.npu_branch import take_npu_branch
 from rigs.tiny import tiny_config
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import full, patched, run_with
 
 NAME, SP2 = "lora_npu_fused_norm", Layout(2, sp=True)
@@ -41,7 +41,7 @@ def assert_mended(found):
 
 
 def test_one_rank_crashes_too_until_patched():
-    with pytest.raises(RankError, match="requires base_layer to expose post-norm activations"):
+    with raises_on_a_rank("requires base_layer to expose post-norm activations"):
         on_npu(job("qwen3"), Layout(), skip=NAME)
     assert_mended(on_npu(job("qwen3"), Layout()))
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from rigs.npu_branch import take_npu_branch
+from tests.patches.failures import raises_on_a_rank
 
 TOKENS, RANK, SCALE = 8, 8, 2.0
 FACTOR = {"row": "lora_A", "column": "lora_B"}
@@ -191,7 +192,7 @@ def test_output_and_gradients_match_unsharded_matrices(kind, tp, sp, device):
 @pytest.mark.parametrize("kind", FACTOR)
 def test_a_local_width_that_tp_does_not_divide(kind, device):
     case = Case(kind, tp=2, width=6)
-    with pytest.raises(RankError, match="3 is not divisible by 2"):
+    with raises_on_a_rank("3 is not divisible by 2"):
         replace(case, patched=False).run(factor_shape, device)
     assert_matches_the_matrices(case, device)
 

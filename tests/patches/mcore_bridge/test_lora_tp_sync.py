@@ -7,12 +7,13 @@ from mcore_bridge.tuners import lora
 from megatron.core.distributed import finalize_model_grads
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.language_model import add_lora, language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.bridge import build_model, linear_layers
 from rigs.tiny import tiny_config
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import endings, full, one_rank, patched, run_with, spot, unpatched
 from tests.support import older_than
 
@@ -161,7 +162,7 @@ def test_lora_bias_on_an_overlapped_shared_expert_is_warned_about():
     run = patched(job, MOE2, strict=False)
     assert run.comparison.loss.is_off  # the forward pass is wrong, which no reduction can mend
     assert "added TP times" in run.status["lora_tp_sync"].warnings[0]
-    with pytest.raises(RankError, match=r"GradfixError: .*added TP times"):
+    with raises_on_a_rank(r"GradfixError: .*added TP times"):
         patched(job, MOE2)
 
 
@@ -251,5 +252,5 @@ def test_the_sharded_checkpoint_keeps_its_keys_shapes_and_sharding():
 
 def test_a_gated_delta_net_that_cannot_be_asked_is_warned_about(monkeypatch):
     monkeypatch.delattr(GatedDeltaNet, "_restore_linear_sequence_parallel")
-    with pytest.raises(RankError, match="cannot tell whether GatedDeltaNet runs on the whole"):
+    with raises_on_a_rank("cannot tell whether GatedDeltaNet runs on the whole"):
         patched(QWEN3_NEXT, MOE2)

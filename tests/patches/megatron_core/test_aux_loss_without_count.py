@@ -12,7 +12,7 @@ from rigs.mtp import gpt_mtp_job
 from rigs.routers import Loss
 from rigs.uncounted import TrainerWithoutCount
 from tests.guard.gpt import token_losses
-from tests.patches.runs import one_rank, spot
+from tests.patches.runs import full, one_rank, spot
 
 NAME, SP2 = "aux_loss_without_count", Layout(2, sp=True)
 ALL = {"strict": True, "enable": "moe_global_aux_loss_dp"}
@@ -56,7 +56,7 @@ def moe_job(per_token):
     return Job(build, token_losses, micro_batches=4, batch_shape=(2, gpt.LENGTH))
 
 
-@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(2, sp=True, pp=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(pp=2), full(Layout(2, sp=True, pp=2))], ids=str)
 def test_earlier_pipeline_stages_are_right_from_the_first_step(layout):
     reference, job = one_rank(moe_job(per_token=False)), moe_job(per_token=True)
     found = without_count(job, layout, reference)

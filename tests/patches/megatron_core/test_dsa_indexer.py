@@ -13,7 +13,6 @@ from mcore_gradfix.harness.trainer import Trainer
 from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call, run
 from rigs.stacks import BASE
 from tests.patches.ratios import all_scaled_by
-from tests.patches.runs import spot
 from tests.support import older_than
 
 
@@ -21,7 +20,7 @@ from tests.support import older_than
     ("layout", "per_token", "factor"),
     [
         (Layout(), False, 2),
-        spot(Layout(dp=2), True, 2 / (LENGTH * BATCH)),
+        (Layout(dp=2), True, 2 / (LENGTH * BATCH)),
     ],
     ids=["two micro-batches", "per-token loss"],
 )

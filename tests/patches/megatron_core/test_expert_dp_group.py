@@ -1,11 +1,12 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import MOE, gpt_job
-from tests.patches.runs import one_rank, patched, run_with, spot, unpatched
+from tests.patches.failures import raises_on_a_rank
+from tests.patches.runs import one_rank, patched, run_with, unpatched
 from tests.support import older_than
 
 NAME = "expert_dp_group"
@@ -17,7 +18,7 @@ SP2 = Layout(2, sp=True)
 @pytest.mark.parametrize(
     ("job", "layout"),
     [
-        spot(GROUPED, SP2),
+        (GROUPED, SP2),
         (SEQUENTIAL, SP2),
         (GROUPED, Layout(4, True, etp=2)),
         (GROUPED, Layout(dp=2, etp=2)),
@@ -69,7 +70,7 @@ def test_optimizer_state_that_was_saved_unpatched_loads_or_is_refused_with_the_w
 
     weights = one_rank(GROUPED).weights
     if AFFECTED:
-        with pytest.raises(RankError, match=r"ValueError: .*--no_load_optim true"):
+        with raises_on_a_rank(r"ValueError: .*--no_load_optim true"):
             run_ranks(resume, 2)
     else:
         assert run_ranks(resume, 2) == pytest.approx([one_rank(GROUPED).loss] * 2)

@@ -13,9 +13,10 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.runs import run_patched
 from rigs.quadratic import FLAG, Setup
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import spot
 from tests.support import older_than
 
@@ -184,14 +185,14 @@ def test_which_backends_are_trusted_to_average(backend, size, sharp, reason):
     ids=name_by_reason,
 )
 def test_a_true_that_would_crash_is_cleared_with_the_reason(setup, reason):
-    with pytest.raises(RankError, match="AssertionError"):
+    with raises_on_a_rank("AssertionError"):
         setup.run(**{FLAG: True})
 
     outcome = setup.run({}, **{FLAG: True})
     assert not outcome.flag
     assert outcome.is_right
     assert reason in outcome.status[FLAG].warnings[0]
-    with pytest.raises(RankError, match=f"GradfixError: .*{reason}"):
+    with raises_on_a_rank(f"GradfixError: .*{reason}"):
         setup.run({**STRICT, FLAG: True})
 
 
@@ -202,7 +203,7 @@ def test_group_sizes_whose_scale_factors_are_not_exactly_equal():
     assert outcome.is_right
     if older_than("megatron-core", "0.21"):
         assert "compares scale factors exactly" in outcome.status[FLAG].warnings[0]
-        with pytest.raises(RankError, match="AssertionError"):
+        with raises_on_a_rank("AssertionError"):
             setup.run(**{FLAG: True})
     else:
         assert outcome.flag

@@ -4,10 +4,11 @@ import pytest
 from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as buffers
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from rigs.quadratic import FLAG, Setup
 from rigs.stacks import BASE
 from tests.patches.backports import rewritten
+from tests.patches.failures import raises_on_a_rank
 from tests.support import older_than
 
 TRUE = {FLAG: True}
@@ -40,17 +41,12 @@ def test_experts_get_ep_times_their_gradient():
         assert_left_alone(after, before)
 
 
-def test_hybrid_sharding_divides_a_per_token_sum():
-    assert HYBRID_PER_TOKEN.run(**TRUE).has_ratio("dense", 0.5)
-    assert_cleared(HYBRID_PER_TOKEN.run({}, **TRUE), "per-token sum (a factor of 1/2)")
-
-
 @pytest.mark.spot
 def test_a_dense_model_keeps_a_true_unless_it_would_crash():
     if older_than("megatron-core", "0.18"):
         assert_left_alone(DENSE.run({}, **TRUE), DENSE.run(**TRUE))
     else:
-        with pytest.raises(RankError, match="AttributeError"):
+        with raises_on_a_rank("AttributeError"):
             DENSE.run(**TRUE)
         assert_cleared(DENSE.run({}, **TRUE), "expert group that this model does not have")
 
@@ -76,7 +72,7 @@ def test_the_value_passed_to_apply_is_checked_too_and_the_config_is_untouched():
         assert config.average_in_collective
         return model
 
-    assert_cleared(HYBRID_PER_TOKEN.run(TRUE, build), "per-token sum")
+    assert_cleared(HYBRID_PER_TOKEN.run(TRUE, build), "per-token sum (a factor of 1/2)")
 
 
 def test_apply_after_a_wrong_model_was_built_says_that_it_came_too_late():
@@ -86,7 +82,7 @@ def test_apply_after_a_wrong_model_was_built_says_that_it_came_too_late():
         mcore_gradfix.apply(strict=True)
         return model
 
-    with pytest.raises(RankError, match=r"came too late .* its gradients are wrong"):
+    with raises_on_a_rank(r"came too late .* its gradients are wrong"):
         run_ranks(work, 4)
 
 

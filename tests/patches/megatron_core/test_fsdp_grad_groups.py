@@ -1,8 +1,8 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError
 from rigs.quadratic import Setup
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import spot
 from tests.support import older_than
 
@@ -45,7 +45,7 @@ def test_hybrid_sharding_with_ep_is_right_or_refused():
     setup = Setup(4, ep=2, instances=2, fsdp=True)
     if ADDS_TO_ITSELF:
         assert not setup.run().is_right
-        with pytest.raises(RankError, match=r"ValueError: .*reduces experts as if they were dense"):
+        with raises_on_a_rank(r"ValueError: .*reduces experts as if they were dense"):
             setup.run({})
     else:
         assert setup.run(STRICT).is_right

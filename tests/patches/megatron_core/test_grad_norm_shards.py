@@ -6,7 +6,7 @@ from megatron.core.extensions.transformer_engine import TELinear
 import mcore_gradfix
 from mcore_gradfix.harness.layout import Layout
 from rigs.gpt import MOE, gpt_job, native_mlp, training
-from tests.patches.runs import patched, run_with, unpatched
+from tests.patches.runs import patched, run_with, spot, unpatched
 from tests.support import older_than
 
 NAME = "grad_norm_shards"
@@ -44,8 +44,9 @@ CASES = {
 }
 
 
-@pytest.mark.spot
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", ["embedding", "native linears", spot("duplicated linear"), spot("experts")]
+)
 def test_the_norm_is_one_ranks(case):
     job, layout, fixed_in = CASES[case]
     before, after = unpatched(job, layout), patched(job, layout)

@@ -7,11 +7,11 @@ import torch
 from megatron.core.distributed import DistributedDataParallel
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
 from rigs.gpt import gpt_job
 from rigs.quadratic import FLAG, Setup
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import run_with
 
 
@@ -51,7 +51,7 @@ def run_on_three_ranks(options_of_rank_1):
 )
 def test_ranks_with_different_patches_are_noticed_without_a_hang(options, message, monkeypatch):
     monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0.2)
-    with pytest.raises(RankError, match=f"GradfixError: .*{message}"):
+    with raises_on_a_rank(f"GradfixError: .*{message}"):
         run_on_three_ranks(options)
 
 

@@ -5,23 +5,18 @@ import itertools
 
 import pytest
 
-from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
 from rigs import routers
 from rigs.routers import Loss
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.ratios import scaled_by
 from tests.patches.runs import full, spot
 from tests.support import older_than
 
 GLOBAL = "moe_global_aux_loss_dp"
 BEFORE_0_19, BEFORE_0_20 = (older_than("megatron-core", v) for v in ("0.19", "0.20"))
-LAYOUTS = [
-    Layout(),
-    spot(Layout(2, True)),
-    Layout(cp=2),
-    spot(Layout(dp=2)),
-    full(Layout(2, True, dp=2, cp=2)),
-]
+SP2, DP2 = Layout(2, True), Layout(dp=2)
+OTHER_LAYOUTS = [Layout(), Layout(cp=2), full(Layout(2, True, dp=2, cp=2))]
 MODES = list(itertools.product([True, False], [False, True]))
 LOCAL_LOSSES = [
     *(Loss(kind, *mode) for kind in ("aux_loss", "seq_aux_loss", "z_loss") for mode in MODES),
@@ -62,7 +57,7 @@ def is_unchanged(name, after, before):
     return all(ours.grads[name].equal(theirs.grads[name]) for ours, theirs in ranks)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", [spot(SP2), DP2, *OTHER_LAYOUTS], ids=str)
 def test_aux_seq_aux_and_z_loss(layout):
     before, after = unpatched(layout), run(LOCAL_LOSSES, layout, {"strict": True})
     assert not after.wrong
@@ -72,12 +67,12 @@ def test_aux_seq_aux_and_z_loss(layout):
         assert is_unchanged(name, after, before) == (factor == 1), name
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", [SP2, spot(DP2), *OTHER_LAYOUTS], ids=str)
 def test_global_aux_loss_is_right_when_opted_in(layout):
     assert not run(GLOBAL_LOSSES, layout, {"strict": True, "enable": GLOBAL}).wrong
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", [SP2, DP2, *OTHER_LAYOUTS], ids=str)
 def test_by_default_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
     before, after = unpatched(layout), run(GLOBAL_LOSSES, layout, {})
     for loss in GLOBAL_LOSSES:
@@ -102,7 +97,7 @@ def test_a_job_that_the_opt_in_would_change_gets_one_warning(layout, patch, warn
 
 
 def test_that_warning_is_an_error_in_strict_mode():
-    with pytest.raises(RankError, match=r"GradfixError: .*apply\(enable="):
+    with raises_on_a_rank(r"GradfixError: .*apply\(enable="):
         run(GLOBAL_LOSSES[:1], Layout(dp=2), {"strict": True})
 
 

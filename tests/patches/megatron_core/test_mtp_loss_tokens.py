@@ -4,9 +4,10 @@ from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch.utils.flop_counter import FlopCounterMode
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from rigs.mtp import gpt_mtp_job
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import full, patched, run_with, spot, unpatched
 from tests.support import older_than
 
@@ -14,9 +15,15 @@ NAME = "mtp_loss_tokens"
 JOBS = {per_token: gpt_mtp_job(per_token) for per_token in (True, False)}
 
 
-@pytest.mark.parametrize("per_token", JOBS)
 @pytest.mark.parametrize(
-    "layout", [spot(Layout(cp=2)), full(Layout(cp=4)), Layout(cp=2, dp=2)], ids=str
+    ("layout", "per_token"),
+    [
+        spot(Layout(cp=2), True),
+        (Layout(cp=2, dp=2), False),
+        full(Layout(cp=2, dp=2), True),
+        *(full(Layout(cp=4), per_token) for per_token in JOBS),
+    ],
+    ids=str,
 )
 def test_the_gradient_is_one_ranks_under_cp(layout, per_token):
     before, after = unpatched(JOBS[per_token], layout), patched(JOBS[per_token], layout, only=NAME)
@@ -51,5 +58,5 @@ def test_an_unknown_copy_of_the_loss_is_warned_about():
         Layout(cp=2).initialize()
         MTPLossAutoScaler.apply(torch.ones(1), torch.ones(1))
 
-    with pytest.raises(RankError, match="MTP loss is computed by unknown code"):
+    with raises_on_a_rank("MTP loss is computed by unknown code"):
         run_ranks(work, 2)

@@ -5,13 +5,13 @@ import functools
 import peft  # noqa: F401  (once here, not once in each rank)
 import pytest
 
-from mcore_gradfix.cpu import RankError
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
 from mcore_gradfix.harness.jobs import run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.gpt import gpt_job, native_mlp, with_peft_lora
+from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import endings, spot
 from tests.support import older_than
 
@@ -28,7 +28,7 @@ def reference():
 @pytest.mark.spot
 def test_one_rank_crashes_until_patched():
     crash = "lora_bias|tuple" if older_than("peft", "0.19") else "fan_in_fan_out"
-    with pytest.raises(RankError, match=crash):
+    with raises_on_a_rank(crash):
         run_on_one_rank(JOB)
     assert len(reference().grads) == 8
     assert all(grad.any() for grad in reference().grads.values())

@@ -5,8 +5,9 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from rigs.quadratic import Setup
+from tests.patches.failures import raises_on_a_rank
 
 NEEDED = ["dp", "dp_cp", "expt_dp", "tp", "pp", "ep"]
 
@@ -49,7 +50,7 @@ MISFITS = {
 def test_groups_that_give_wrong_gradients_are_refused(message):
     setup, make_groups = MISFITS[message]
     assert not run(setup, False, make_groups, as_shards).is_right
-    with pytest.raises(RankError, match=f"ValueError: .*would compute wrong gradients.*{message}"):
+    with raises_on_a_rank(f"ValueError: .*would compute wrong gradients.*{message}"):
         run(setup, True, make_groups, as_shards)
 
 
@@ -62,7 +63,7 @@ def test_parameters_on_the_meta_device_are_refused():
         return [hasattr(parameter, "main_grad") for parameter in model.parameters()]
 
     assert not any(run_ranks(lambda: work(lambda: None), 2)[0])  # DDP never sees their gradients
-    with pytest.raises(RankError, match=r"dense\.0\.weight is on the meta device"):
+    with raises_on_a_rank(r"dense\.0\.weight is on the meta device"):
         run_ranks(lambda: work(mcore_gradfix.apply), 2)
 
 
@@ -72,7 +73,7 @@ def test_a_group_that_does_not_serve_the_parameters_device_is_refused():
         found.dp = found.dp_cp = torch.distributed.new_group(backend="cuda:gloo")
         return found
 
-    with pytest.raises(RankError, match="is on cpu, but the dp_cp group serves only cuda"):
+    with raises_on_a_rank("is on cpu, but the dp_cp group serves only cuda"):
         run(Setup(), True, gpu_only_groups)
 
 

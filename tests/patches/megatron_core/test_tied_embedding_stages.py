@@ -3,9 +3,10 @@
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.cpu import RankError, run_ranks
+from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from tests.guard.gpt import builder
+from tests.patches.failures import hangs_in, raises_on_a_rank
 
 PP2 = Layout(pp=2)
 
@@ -27,9 +28,9 @@ def step(frozen, patched):
 
 @pytest.mark.parametrize("frozen", ["word_embeddings.weight", "output_layer.weight"])
 def test_one_frozen_copy_is_refused_in_place_of_a_hang(frozen):
-    with pytest.raises(RankError, match=r"(?s)hang.*_allreduce_embedding_grad"):
+    with hangs_in("_allreduce_embedding_grad"):
         step(frozen, patched=False)
-    with pytest.raises(RankError, match="ValueError: the tied embedding is trained on rank"):
+    with raises_on_a_rank("ValueError: the tied embedding is trained on rank"):
         step(frozen, patched=True)
 
 

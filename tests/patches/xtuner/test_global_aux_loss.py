@@ -1,8 +1,8 @@
 import pytest
 
-from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
 from rigs.xtuner import balancing_loss, run_aux_loss, z_loss
+from tests.patches.failures import raises_on_a_rank
 
 STRICT = {"strict": True}
 
@@ -14,7 +14,7 @@ def test_the_local_form_depends_on_the_world_size_until_patched(loss, world, cap
     assert run_aux_loss(layout, None, loss).wrong["router.weight"].error > 0.1
     assert not run_aux_loss(layout, {}, loss).wrong
     assert capfd.readouterr().err.count("_global_average=False") == 1
-    with pytest.raises(RankError, match=r"GradfixError: .*_global_average=False"):
+    with raises_on_a_rank(r"GradfixError: .*_global_average=False"):
         run_aux_loss(layout, STRICT, loss)
 
 
