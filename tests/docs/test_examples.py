@@ -1,13 +1,16 @@
 """The demo and the docs' examples run. The README's are in `tests/packaging`."""
 
-import os
+import itertools
 import re
-import sys
-from pathlib import Path
+import runpy
+import shlex
 
 import pytest
 
-from tests.support import ROOT, run, run_python
+from benchmarks import demo
+from mcore_gradfix import cpu, harness
+from tests.forked import mcore_gradfix_command, run_forked
+from tests.support import ROOT, run_python
 from tools.docs import pages
 
 from .blocks import code_blocks, shows
@@ -15,12 +18,17 @@ from .blocks import code_blocks, shows
 DOCS = ROOT / "docs"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def the_stack_is_imported():
+    cpu.preload(*harness.STACK)
+
+
 def examples(page, language):
     return [code for kind, code in code_blocks(page) if kind == language]
 
 
 def test_the_demo_shows_the_faults_and_their_end():
-    printed = run(sys.executable, "-m", "benchmarks.demo").stdout
+    printed = run_forked(demo.main)
     counts = re.findall(r"gradients that are off, of \d+ +(\d+) +(\d+)", printed)
     assert counts == [("6", "0"), ("19", "0")]
     assert re.search(r"ple\.key_proj +2\.000 ! +1\.000\n", printed)
@@ -28,13 +36,14 @@ def test_the_demo_shows_the_faults_and_their_end():
 
 def test_the_example_of_a_builder_passes(tmp_path):
     (example,) = examples(DOCS / "check.md", "python")
-    (tmp_path / "test_ours.py").write_text(example)
-    assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=tmp_path).stdout
+    file = tmp_path / "test_ours.py"
+    file.write_text(example)
+    run_forked(lambda: runpy.run_path(file)["test_our_model"]())
 
 
 def test_the_example_of_the_cpu_stack_prints_what_its_comment_says():
     (example,) = examples(DOCS / "cpu-stack.md", "python")
-    assert run_python(example).stdout.endswith(example.rpartition("# ")[2])
+    assert run_forked(lambda: exec(example, {})).endswith(example.rpartition("# ")[2])
 
 
 def test_every_call_of_apply_is_accepted():
@@ -48,5 +57,9 @@ def test_every_call_of_apply_is_accepted():
 def test_the_worked_example_prints_what_it_shows(number, exit_code):
     page = DOCS / "adding-a-patch.md"
     command, excerpt = (examples(page, language)[number] for language in ("sh", "text"))
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
-    assert shows(run("sh", "-c", command, env=environment, exit_code=exit_code).stdout, excerpt)
+    words = shlex.split(command.replace("\\\n", ""))
+    variables = dict(w.split("=", 1) for w in itertools.takewhile(lambda w: "=" in w, words))
+    program, *arguments = words[len(variables) :]
+    assert program == "mcore-gradfix"
+    printed = mcore_gradfix_command(*arguments, variables=variables, exit_code=exit_code)
+    assert shows(printed, excerpt)

@@ -1,5 +1,6 @@
 """Each way of installing gives the patches as `mcore_gradfix.patches`, and nothing top-level."""
 
+import functools
 import json
 import os
 import shutil
@@ -9,11 +10,14 @@ from pathlib import Path
 import pytest
 
 import mcore_gradfix
+from rigs.stacks import python_of
 from tests.support import ROOT, run
 
-from .environment import new_environment
+from .environment import BORROWED, new_environment
 
 LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
+# The README's commands install from a folder too.
+COPIES = ["wheel", "sdist", "git URL", pytest.param("folder", marks=pytest.mark.full)]
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +34,30 @@ def sources(checkout):
     }
 
 
-def install(source, folder):
-    python, packages = new_environment(folder)
-    options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
-    run(python, "-m", "pip", "install", *options, *source, cwd=folder)
-    return python, packages
+@pytest.fixture(scope="module")
+def install(sources, tmp_path_factory):
+    @functools.cache
+    def install(kind, interpreter=sys.executable):
+        folder = tmp_path_factory.mktemp("env")
+        python, packages = new_environment(folder, interpreter)
+        options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
+        run(python, "-m", "pip", "install", *options, *sources[kind], cwd=folder)
+        return python, packages
+
+    return install
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git URL", "folder", "editable"])
-def test_every_patch_is_found_outside_and_inside_the_checkout(kind, sources, checkout, tmp_path):
-    python, packages = install(sources[kind], tmp_path / "env")
+def files_in(folder, pattern="**/*"):
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in folder.glob(pattern)
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+
+@pytest.mark.parametrize("kind", [*COPIES, "editable"])
+def test_every_patch_is_found_outside_and_inside_the_checkout(kind, install, checkout, tmp_path):
+    python, packages = install(kind)
     for cwd in (tmp_path, checkout):
         file, *names = run(python, "-c", LIST_PATCHES, cwd=cwd).stdout.split()
         assert names == list(mcore_gradfix.status())
@@ -49,28 +67,43 @@ def test_every_patch_is_found_outside_and_inside_the_checkout(kind, sources, che
     is_missing = "import importlib.util as u; assert not any(map(u.find_spec, ['patches']))"
     run(python, "-c", is_missing, cwd=tmp_path)
     assert (packages / "mcore_gradfix.pth").exists() == (kind != "editable")
-    ours = {"borrowed.pth", "__pycache__"}
+    ours = {BORROWED, "__pycache__"}
     assert all("mcore_gradfix" in name for name in set(os.listdir(packages)) - ours)
     assert "ple_tp_average" in run(python.with_name("mcore-gradfix"), "status", cwd=tmp_path).stdout
 
 
-def test_the_variable_works_though_our_dependencies_come_later_on_the_path(sources, tmp_path):
-    python, packages = install(sources["wheel"], tmp_path / "env")
-    (packages / "borrowed.pth").rename(packages / "zz_borrowed.pth")
+@pytest.mark.parametrize("kind", COPIES)
+def test_every_source_file_is_installed(kind, install, checkout):
+    """So what the wheel is shown to do, each of these does."""
+    _, packages = install(kind)
+    source = files_in(checkout / "mcore_gradfix") | files_in(checkout, "patches/*/**/*")
+    installed = files_in(packages / "mcore_gradfix")
+    assert installed.keys() == source.keys()
+    assert [path for path in source if installed[path] != source[path]] == []
+
+
+def test_the_wheel_installs_on_python_3_12(install, tmp_path):
+    python, packages = install("wheel", python_of("mcore-0.21.0"))
+    assert packages.parent.name == "python3.12"
+    printed = run(python.with_name("mcore-gradfix"), "status", "--json", cwd=tmp_path).stdout
+    assert json.loads(printed).keys() == mcore_gradfix.status().keys()
+
+
+def test_the_variable_works_though_our_dependencies_come_later_on_the_path(install, tmp_path):
+    python, _ = install("wheel")
     code = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
     done = run(python, "-c", code, cwd=tmp_path, env={**os.environ, "MCORE_GRADFIX": "1"})
     assert (done.stdout, done.stderr) == ("waiting\n", "")
 
 
-def test_run_refuses_an_install_that_cannot_reach_the_command(sources, tmp_path):
-    python, _ = install(sources["editable"], tmp_path / "env")
+def test_run_refuses_an_install_that_cannot_reach_the_command(install, tmp_path):
+    python, _ = install("editable")
     done = run(python.with_name("mcore-gradfix"), "run", "--", "true", cwd=tmp_path, exit_code=2)
     assert "would run unpatched" in done.stderr
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git URL"])
-def test_an_install_patches_a_real_two_rank_run(kind, sources, tmp_path):
-    python, packages = install(sources[kind], tmp_path / "env")
+def test_the_wheel_patches_a_real_two_rank_run(install, tmp_path):
+    python, packages = install("wheel")
     shutil.copytree(ROOT / "rigs", tmp_path / "rigs")
     script = shutil.copy(Path(__file__).with_name("two_ranks.py"), tmp_path)
     done = run(python, script, cwd=tmp_path)

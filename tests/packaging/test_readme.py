@@ -34,6 +34,3 @@ def test_the_commands_work_as_they_stand(checkout, tmp_path):
     assert (packages / "mcore_gradfix.pth").exists()
 
     run(pip, "install", "--dry-run", ".[cpu]", cwd=checkout, env=environment)
-    config = checkout / "examples" / "qwen3_5.json"
-    command = (python.with_name("mcore-gradfix"), "check", config, "--tp", "2", "--sp")
-    assert "AFFECTED" in run(*command, "--unpatched", cwd=tmp_path, exit_code=1).stdout

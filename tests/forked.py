@@ -1,0 +1,44 @@
+"""Run a program's `main` in a fork of this process, which has imported the stack already."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from mcore_gradfix import cli
+from tests.support import ROOT
+
+
+def write_output_to(stdout, stderr):
+    """For a forked process. Under pytest, `sys.stdout` is not descriptor 1."""
+    for name, descriptor, path in (("stdout", 1, stdout), ("stderr", 2, stderr)):
+        with open(path, "a") as file:
+            os.dup2(file.fileno(), descriptor)
+        setattr(sys, name, open(descriptor, "w", buffering=1, closefd=False))  # noqa: SIM115
+
+
+def run_forked(main, *, variables=(), exit_code=0, timeout=240):
+    """What it printed. `main` returns its exit code."""
+
+    def in_the_fork():
+        write_output_to(stdout, stderr)
+        os.chdir(ROOT)
+        os.environ.update(variables)
+        sys.exit(main())
+
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        process = multiprocessing.get_context("fork").Process(target=in_the_fork)
+        process.start()
+        try:
+            process.join(timeout)
+        finally:
+            process.kill()
+            process.join()
+        assert process.exitcode == exit_code, stdout.read_text() + stderr.read_text()
+        return stdout.read_text()
+
+
+def mcore_gradfix_command(*arguments, **options):
+    return run_forked(lambda: cli.main([*map(str, arguments)]), **options)
