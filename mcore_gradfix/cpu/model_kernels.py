@@ -4,6 +4,9 @@ A module named `fla` would be picked up by transformers too, which has to stay a
 reference.
 """
 
+import functools
+from types import ModuleType
+
 from wrapt import register_post_import_hook
 
 from .kernels import hadamard, linear_attention, sparse_attention
@@ -32,4 +35,8 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
 
 def install() -> None:
     for user, names in _NAMES_BY_USER.items():
-        register_post_import_hook(lambda module, names=names: vars(module).update(names), user)
+        register_post_import_hook(functools.partial(_supply, names), user)
+
+
+def _supply(names: dict[str, object], module: ModuleType) -> None:
+    vars(module).update(names)
