@@ -52,7 +52,7 @@ def test_a_sound_job_is_judged_whole_and_found_sound(layout, job, fields):
     assert agreed(work, layout) == GuardReport(steps=(1, 2, 3))
 
 
-@pytest.mark.parametrize("distributed", [False, spot(True)])
+@pytest.mark.parametrize("distributed", [False, True])
 def test_tied_embeddings_must_agree_and_count_once(distributed):
     layout = Layout(dp=1 + distributed, pp=2)
     build = builder(layout, {"distributed_optimizer": distributed, "micro_batches": layout.dp})

@@ -222,7 +222,6 @@ def test_parts_of_a_large_batch_that_nearly_agree_are_not_taken_for_a_complete_g
     assert (report.findings, unjudged(report, "rounding noise")) == ((), {"summed"})
 
 
-@pytest.mark.spot
 def test_overflowed_steps_are_undecided_until_the_loss_scale_has_come_down():
     def work():
         guard()
