@@ -53,12 +53,13 @@ matrix: test
 matrix-rest: setup
 	@$(TWO_AT_A_TIME) PART=rest $(filter bridge@% layouts@% core@%,$(SPOT)) $(WHOLE) $(SPOT)
 
+WHOLE_MODELS := tests/cpu/test_against_transformers.py tests/cpu/test_models.py
+
 main@%: $(VENV)/stacks/%
-	$(pytest) --ignore=tests/patches --ignore=tests/cpu/test_against_transformers.py
+	$(pytest) --ignore=tests/patches $(addprefix --ignore=,$(WHOLE_MODELS))
 
 bridge@%: $(VENV)/stacks/%
-	$(pytest) tests/patches/mcore_bridge tests/patches/test_*.py \
-		tests/cpu/test_against_transformers.py tests/matrix
+	$(pytest) tests/patches/mcore_bridge tests/patches/test_*.py $(WHOLE_MODELS) tests/matrix
 
 layouts@%: $(VENV)/stacks/%
 	$(pytest) tests/matrix

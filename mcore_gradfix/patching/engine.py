@@ -160,8 +160,11 @@ class Engine:
             if each.on and not each.installed
         ]
         if options.guard:  # patches act by what is installed
-            packages = ["mcore-gradfix", *(p for each in self._frameworks for p in each.packages)]
-            choices += [f"{package} {installed_version(package)}" for package in packages]
+            served = {each.patch.framework for each in self._services}
+            packages = [
+                p for each in self._frameworks if each.name in served for p in each.packages
+            ]
+            choices += [f"{p} {installed_version(p)}" for p in ("mcore-gradfix", *packages)]
         return choices
 
     def _in_step(self, framework: Framework, models: list[Any]) -> None:
