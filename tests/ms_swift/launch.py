@@ -1,0 +1,64 @@
+"""Two ways to start ms-swift's trainer: cold under torchrun, or forked after one import of it."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+from mcore_gradfix.harness.runs import run_patched
+from tests.forked import write_output_to
+
+_TIMEOUT = 400
+
+
+def free_port():
+    """Below those that the kernel hands out, one of which another suite's ranks could get first."""
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    for port in random.sample(range(lowest // 2, lowest), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
+
+
+def torchrun(arguments, log, nodes):
+    """One rank on each node, with MCORE_GRADFIX=1. torchrun ends its workers when told to stop."""
+    variables = {"MCORE_GRADFIX": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **variables}
+    launch = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]
+    launch += [f"--master_port={free_port()}", f"--nnodes={nodes}", "--nproc_per_node=1"]
+    script = Path(__file__).with_name("sft.py")
+    with contextlib.ExitStack() as stack:
+        output, started = stack.enter_context(log.open("w")), []
+        for node in range(nodes):
+            command = [*launch, f"--node_rank={node}", script, *arguments]
+            process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+            started.append(stack.enter_context(process))
+            stack.callback(process.send_signal, signal.SIGTERM)
+        exit_codes = [process.wait(_TIMEOUT) for process in started]
+    assert not any(exit_codes), log.read_text()
+
+
+def fork(arguments, log, ranks, patches):
+    """The message with which each rank refused the job, or `None`."""
+    from swift.megatron import megatron_sft_main
+
+    def work():
+        write_output_to(log, log)
+        os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
+        # Each of these costs more than the training: its plots, and a new interpreter to save from.
+        mock.patch("swift.megatron.pipelines.train.sft.plot_images").start()
+        forking = multiprocessing.get_context("fork")
+        mock.patch("torch.multiprocessing.get_context", return_value=forking).start()
+        try:
+            megatron_sft_main([*map(str, arguments)])
+        except ValueError as error:
+            return str(error)
+        return None
+
+    return run_patched(work, ranks, patches, timeout=_TIMEOUT)
