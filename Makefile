@@ -62,7 +62,7 @@ bridge@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/mcore_bridge tests/patches/test_*.py $(WHOLE_MODELS) tests/matrix
 
 layouts@%: $(VENV)/stacks/%
-	$(pytest) tests/matrix
+	$(pytest) tests/matrix tests/patches/mcore_bridge/test_catalogue.py
 
 core@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/megatron_core tests/frameworks/test_megatron.py tests/guard
@@ -74,7 +74,8 @@ swift@%: $(VENV)/stacks/%
 	$(pytest) tests/ms_swift
 
 cpu@%: $(VENV)/stacks/%
-	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py
+	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py \
+		tests/patches/megatron_core/test_catalogue.py
 
 peft@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/megatron_core/test_peft_megatron_lora.py
