@@ -1,4 +1,4 @@
-"""The collectives that the patches add, and the benchmarks' own instruments. Nothing is timed."""
+"""The collectives and the memory that the patches add to a step. Nothing is timed."""
 
 import functools
 
@@ -10,7 +10,6 @@ from benchmarks.cost.jobs import CASES
 from benchmarks.cost.memory import peak_tensor_bytes
 from benchmarks.cost.show import REASONS, extra_calls
 from benchmarks.cost.turns import live_job
-from mcore_gradfix.cpu import run_ranks
 
 AVERAGE = {"allreduce AVG": 1}
 EXPERTS = {"reduce_scatter_tensor_coalesced SUM": 1, "allgather_into_tensor_coalesced": 2}
@@ -22,16 +21,19 @@ EXTRA_CALLS = {
     "MoE with auxiliary losses, TP=2, EP=1": EXPERTS,
     "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 1, "recv": 1},
 }
+# The other jobs show both of its kinds.
+FURTHER = {"PLE, packed, TP=2": pytest.mark.full}
 
 
-def tally(job, patched):
+def measured(job, patched, *measures):
+    """On the first rank, each in a step of its own."""
     with live_job(functools.partial(CASES[job].build, 2), patched) as ask:
-        return ask(collectives.count)[0]
+        return [ask(measure)[0] for measure in measures]
 
 
-@pytest.mark.parametrize("job", EXTRA_CALLS)
+@pytest.mark.parametrize("job", [pytest.param(j, marks=FURTHER.get(j, ())) for j in EXTRA_CALLS])
 def test_a_step_gains_only_these_collectives(job):
-    before, after = tally(job, patched=False), tally(job, patched=True)
+    (before,), (after,) = (measured(job, patched, collectives.count) for patched in (False, True))
     assert before
     extra = {
         (each["kind"], each["caller"]): each["calls"][1] - each["calls"][0]
@@ -43,12 +45,16 @@ def test_a_step_gains_only_these_collectives(job):
     assert extra.keys() <= REASONS.keys()
 
 
-def test_the_peak_sees_one_more_kilobyte():
-    def work():
-        return [peak_tensor_bytes(functools.partial(torch.ones, n)) for n in (1000, 1250)]
+def peak_of_a_kilobyte(_):
+    smaller, larger = (peak_tensor_bytes(functools.partial(torch.ones, n)) for n in (1000, 1250))
+    return larger - smaller
 
-    ((smaller, larger),) = run_ranks(work, 1)
-    assert larger - smaller == 1000
+
+def test_a_step_gains_no_memory():
+    (before,) = measured("Dense, TP=2", False, peak_tensor_bytes)
+    after, kilobyte = measured("Dense, TP=2", True, peak_tensor_bytes, peak_of_a_kilobyte)
+    assert round(after / before, 2) <= 1
+    assert kilobyte == 1000
 
 
 def test_a_slowdown_is_told_from_noise():

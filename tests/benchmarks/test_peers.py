@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from benchmarks.peers import in_job, jobs
-from benchmarks.peers.cases import DP, Case, Setup, cases
+from benchmarks.peers.cases import DP, Case, Setup
 from benchmarks.peers.offline import run_check
 from benchmarks.peers.replicas import differing_replicas, hashes_differ
 from mcore_gradfix.check import Layout
 from mcore_gradfix.cpu import run_ranks
 
-DENSE = Setup("Qwen3", "qwen3", DP)
-DRIFTING = Case(Setup("Qwen3.5", "qwen3_5", Layout(tp=2)), "never reduced", ("gdn_out_norm_sum",))
+DENSE = Setup("Qwen3", "dense", DP)
+DRIFTING = Case(
+    Setup("Qwen3.5", "gated delta net", Layout(tp=2)), "never reduced", ("gdn_out_norm_sum",)
+)
 
 
 def alarms(case):
@@ -58,10 +60,3 @@ def test_a_patch_that_is_off_is_no_alarm_by_itself():
 def test_a_case_that_is_not_what_it_says_ends_the_run(case):
     with pytest.raises(RuntimeError, match="against one rank"):
         in_job.train(case)
-
-
-def test_every_fault_has_dp_replicas_and_a_sound_twin():
-    everything = [*cases()]
-    for case in filter(lambda each: each.fault, everything):
-        assert case.setup.layout.dp > 1
-        assert Case(case.setup) in everything

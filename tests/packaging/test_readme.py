@@ -9,6 +9,11 @@ from tests.support import ROOT, run
 from .environment import new_environment
 
 
+def make_targets(script):
+    commands = (shlex.split(line, comments=True) for line in script.splitlines())
+    return {word for words in commands if words[:1] == ["make"] for word in words[1:]}
+
+
 def test_the_commands_work_as_they_stand(checkout, tmp_path):
     python, packages = new_environment(tmp_path / "env")
     pip = python.with_name("pip")
@@ -17,7 +22,7 @@ def test_the_commands_work_as_they_stand(checkout, tmp_path):
     # pip reads this variable the wrong way round: 0 turns isolation, and so downloads, off.
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     environment = {**os.environ, **offline, "PATH": f"{python.parent}:{os.defpath}"}
-    in_ci = (ROOT / ".ci" / "run").read_text().splitlines()
+    in_ci = make_targets((ROOT / ".ci" / "run").read_text())
 
     printed, kinds = "", set()
     for kind, code in code_blocks(ROOT / "README.md"):
@@ -27,7 +32,7 @@ def test_the_commands_work_as_they_stand(checkout, tmp_path):
         elif kind == "python":
             run(python, "-c", code, cwd=tmp_path, env=environment)
         elif code.startswith("make "):
-            assert all(line.partition("#")[0].strip() in in_ci for line in code.splitlines())
+            assert set() < make_targets(code) <= in_ci
         else:
             printed = run("sh", "-ec", code, cwd=checkout, env=environment).stdout
     assert kinds == {"sh", "python", "text"}
