@@ -27,8 +27,9 @@ def reference():
 
 @pytest.mark.spot
 def test_one_rank_crashes_until_patched():
-    crash = "lora_bias|tuple" if older_than("peft", "0.19") else "fan_in_fan_out"
-    with raises_on_a_rank(crash):
+    # Before 0.19, the adapter has no entry in `lora_bias`.
+    missing = "default" if older_than("peft", "0.19") else "fan_in_fan_out"
+    with raises_on_a_rank(f"KeyError: '{missing}'"):
         run_on_one_rank(JOB)
     assert len(reference().grads) == 8
     assert all(grad.any() for grad in reference().grads.values())
