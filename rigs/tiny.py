@@ -102,7 +102,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 
 def has_experts(model_type: str) -> bool:
     fields = _ARCHITECTURES[model_type]
-    return _EXPERTS.keys() <= fields.get("text_config", fields).keys()
+    return bool(_EXPERTS.keys() <= fields.get("text_config", fields).keys())
 
 
 def tiny_config(model_type: str, **changes: Any) -> Any:

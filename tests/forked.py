@@ -1,7 +1,9 @@
 """Run a program's `main` in a fork of this process, which has imported the stack already."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +20,24 @@ def write_output_to(stdout, stderr):
         setattr(sys, name, open(descriptor, "w", buffering=1, closefd=False))  # noqa: SIM115
 
 
+@contextlib.contextmanager
+def forked(main):
+    """Yields the process. Its exit code is what `main` returns."""
+
+    def as_on_a_terminal():
+        # A shell that starts the tests in the background has them ignore Ctrl-C.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.exit(main())
+
+    process = multiprocessing.get_context("fork").Process(target=as_on_a_terminal)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
 def run_forked(main, *, variables=(), exit_code=0, timeout=240):
     """What it printed. `main` returns its exit code."""
 
@@ -25,17 +45,12 @@ def run_forked(main, *, variables=(), exit_code=0, timeout=240):
         write_output_to(stdout, stderr)
         os.chdir(ROOT)
         os.environ.update(variables)
-        sys.exit(main())
+        return main()
 
     with tempfile.TemporaryDirectory() as folder:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
-        process = multiprocessing.get_context("fork").Process(target=in_the_fork)
-        process.start()
-        try:
+        with forked(in_the_fork) as process:
             process.join(timeout)
-        finally:
-            process.kill()
-            process.join()
         assert process.exitcode == exit_code, stdout.read_text() + stderr.read_text()
         return stdout.read_text()
 

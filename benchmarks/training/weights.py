@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mcore_gradfix.compare.shards import shard_of
-
-from ..correctness.measured import norm_of
+from rigs.steps import step_of
 
 Weights = Mapping[str, Tensor]
 
@@ -39,4 +38,4 @@ def rounded_otherwise(weights: Weights, seed: int) -> Weights:
 
 
 def distance(one: Weights, other: Weights) -> float:
-    return norm_of(one[name] - other[name] for name in one)
+    return step_of({name: one[name] - other[name] for name in one}).grad_norm

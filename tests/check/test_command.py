@@ -17,10 +17,10 @@ import pytest
 
 from mcore_gradfix import cli
 from mcore_gradfix.check import Layout, check_model
+from tests.forked import forked
 from tests.released_interface import example_report
 from tests.support import ROOT, run, run_python
 
-from .forks import forked
 from .inputs import config_file, fixes, parametrize, row, run_check
 
 COMMAND = (sys.executable, "-m", "mcore_gradfix", "check")

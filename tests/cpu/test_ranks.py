@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mcore_gradfix.cpu import RankError, run_ranks
-from tests.check.forks import forked
+from tests.forked import forked
 
 
 def is_running(pid):

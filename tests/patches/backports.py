@@ -1,3 +1,0 @@
-from rigs.rewriting import edit, replace, rewritten
-
-__all__ = ["edit", "replace", "rewritten"]
