@@ -14,6 +14,7 @@ def check(folder, layout, **options):
     return check_model(path, layout, lora=True, config=no_losses, patches={"only": NAME}, **options)
 
 
+@pytest.mark.full
 def test_padded_batches_give_another_loss_unless_patched(tmp_path):
     report = check(tmp_path, Layout(cp=2), packed=False)
     assert fixes(report.loss) == {NAME: "forward differs"}

@@ -51,7 +51,7 @@ def test_one_rank_crashes_too_until_patched():
     [
         (job("qwen3"), Layout(2)),
         full(job("qwen3"), Layout(4, sp=True)),
-        (job("qwen3"), Layout(2, sp=True, pp=2)),
+        full(job("qwen3"), Layout(2, sp=True, pp=2)),
         (job("qwen3", normalization="LayerNorm"), SP2),
         (
             job(

@@ -126,7 +126,7 @@ def test_duplicated_column_router_and_expert_bases(grouped):
 
 
 @pytest.mark.parametrize(
-    "layout", [SP2, full(Layout(4, sp=True)), Layout(2), Layout(dp=2)], ids=str
+    "layout", [SP2, full(Layout(4, sp=True)), Layout(2), full(Layout(dp=2))], ids=str
 )
 def test_row_and_fused_norm_bases_of_a_dense_model_are_right_and_unchanged(layout):
     run = patched(DENSE, layout)

@@ -18,7 +18,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from rigs.tiny import tiny_config
 from tests.support import older_than
 
-from ..runs import endings, patched, spot, unpatched
+from ..runs import endings, full, patched, spot, unpatched
 
 GRADIENT, POSITIONS = "mtp_cp_embedding_grad", "mtp_cp_positions"
 CP2 = Layout(cp=2)
@@ -30,7 +30,7 @@ def job(model_type, packed):
     return language_model_job(tiny_config(model_type), batches=batches, mtp_num_layers=2)
 
 
-@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("packed", [full(False), True], ids=["padded", "packed"])
 def test_a_multimodal_model_has_both_faults(packed):
     multimodal = job("qwen3_vl", packed)
     lost = patched(multimodal, CP2, skip=GRADIENT).wrong

@@ -8,7 +8,7 @@ from mcore_gradfix.check import Layout, check_model, runs
 from mcore_gradfix.harness.language_model import language_model_job
 from rigs.tiny import tiny_config
 from tests.check.inputs import config_file
-from tests.patches.runs import patched, unpatched
+from tests.patches.runs import full, patched, unpatched
 
 NAME, PP2 = "tied_embedding_stages", Layout(pp=2)
 
@@ -20,7 +20,7 @@ def job(*saved, tied=True, **config):
 
 
 @pytest.mark.parametrize(
-    "layout", [PP2, Layout(2, sp=True, pp=2), Layout(pp=2, vpp=2), Layout(pp=4)], ids=str
+    "layout", [PP2, full(Layout(2, sp=True, pp=2)), Layout(pp=2, vpp=2), Layout(pp=4)], ids=str
 )
 def test_a_saved_embedding_gets_the_gradient_of_both_its_uses(layout):
     found = patched(job("word_embeddings"), layout, guard="raise")
