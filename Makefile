@@ -96,7 +96,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # One at a time, since some are timed. Each saves its figures in benchmarks/results.
 bench:
@@ -121,11 +121,19 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info
 
 # torch comes first, so that nothing pulls in another build of it.
-$(VENV)/3.12/.ready: override PYTHON := $(PYTHON_3_12)
-$(READY) $(VENV)/3.12/.ready: setup.py stacks/common.txt stacks/$(BASE).txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --constraint stacks/$(BASE).txt torch
-	$(@D)/bin/python $(PIP) --constraint stacks/$(BASE).txt --editable '.[cpu,dev]'
+$(READY): setup.py stacks/common.txt stacks/$(BASE).txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) --constraint stacks/$(BASE).txt torch
+	$(BIN)/python $(PIP) --constraint stacks/$(BASE).txt --editable '.[cpu,dev]'
+	cp mcore_gradfix/launch/mcore_gradfix.pth $(VENV)/lib/python*/site-packages/
+	touch $@
+
+# This one may get PyPI's torch, with gigabytes of CUDA, which uv unpacks in half of pip's time.
+$(VENV)/3.12/.ready: setup.py stacks/common.txt stacks/$(BASE).txt
+	$(PYTHON_3_12) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --constraint stacks/common.txt uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode \
+		--constraint stacks/$(BASE).txt --editable '.[cpu]' hypothesis pytest
 	cp mcore_gradfix/launch/mcore_gradfix.pth $(@D)/lib/python*/site-packages/
 	touch $@
 
