@@ -13,15 +13,18 @@ pins_beyond_base = $(filter-out $(call pins,$(BASE)),$(call pins,$(1)))
 # megatron-core installs only on Python 3.12 from 0.17 on, so those stacks have their own.
 venv_of = $(VENV)$(if $(shell grep 'Needs Python 3.12' stacks/$(1).txt),/3.12)
 pytest = PYTHONPATH=$(AHEAD)$(VENV)/stacks/$* $(call venv_of,$*)/bin/python -m pytest -q \
-	--stack=$* $(if $(PART),$(if $(filter $@,$(SPOT)),--spot) $($(PART)),--full)
+	--stack=$* $(if $(and $(PART),$(filter $@,$(WHOLE) $(SPOT))),$(if $(filter $@,$(SPOT)),--spot) $($(PART)),--full)
 
 # A suite is a set of tests and a stack. The longest come first.
-WHOLE := bridge@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.6.0 deepspeed@deepspeed-0.14.2 \
-	guard-layouts@$(BASE) gemma4@transformers-5.12.1
+WHOLE := bridge@$(BASE) layouts@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.6.0 \
+	deepspeed@deepspeed-0.14.2 guard-layouts@$(BASE) gemma4@transformers-5.12.1
 # Of these, `make test` runs only the tests that are marked `spot`, or marked for their stack.
-SPOT := $(filter-out $(WHOLE), \
+SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mcore-0.19.2 \
+	$(addprefix layouts@,$(filter-out $(BASE),$(call stacks,bridge-))) \
+	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0
+# And of these, none.
+OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
-	$(addprefix layouts@,$(filter-out bridge-1.6.5-%,$(call stacks,bridge-))) \
 	$(addprefix core@,$(call stacks,mcore-) $(call stacks,bridge-1.6.5-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
@@ -51,7 +54,8 @@ matrix: test
 	@$(MAKE) --no-print-directory matrix-rest
 
 matrix-rest: setup
-	@$(TWO_AT_A_TIME) PART=rest $(filter bridge@% layouts@% core@%,$(SPOT)) $(WHOLE) $(SPOT)
+	@$(TWO_AT_A_TIME) --silent $(call folders,$(OTHERS))
+	@$(TWO_AT_A_TIME) PART=rest $(SPOT) $(WHOLE) $(OTHERS)
 
 WHOLE_MODELS := tests/cpu/test_against_transformers.py tests/cpu/test_models.py
 
@@ -59,10 +63,11 @@ main@%: $(VENV)/stacks/%
 	$(pytest) --ignore=tests/patches $(addprefix --ignore=,$(WHOLE_MODELS))
 
 bridge@%: $(VENV)/stacks/%
-	$(pytest) tests/patches/mcore_bridge tests/patches/test_*.py $(WHOLE_MODELS) tests/matrix
+	$(pytest) tests/patches/mcore_bridge tests/patches/test_*.py $(WHOLE_MODELS)
 
+# No other suite runs on the older releases of mcore-bridge.
 layouts@%: $(VENV)/stacks/%
-	$(pytest) tests/matrix tests/patches/mcore_bridge/test_catalogue.py
+	$(pytest) tests/matrix $(if $(filter bridge-1.6.5-%,$*),,tests/patches/mcore_bridge/test_catalogue.py)
 
 core@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/megatron_core tests/frameworks/test_megatron.py tests/guard

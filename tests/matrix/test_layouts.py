@@ -1,6 +1,6 @@
 """Every kind of model on every layout, with all the default patches, against one rank.
 
-Each case takes three steps with the plain optimizer and three with the distributed one, under
+Each case takes three steps, with the plain optimizer or the distributed one, under
 the guard, which must find nothing.
 """
 
@@ -62,31 +62,37 @@ def assert_judged_sound(report):
         assert all(".indexer." in name or ".experts." in name for name in each.parameters), each
 
 
-@pytest.mark.parametrize(("model", "lora", "layout"), list(cases(on_spot=pytest.mark.spot)))
-def test_gradients_norm_and_replicas(model, lora, layout):
-    job, reference = job_and_reference(model, lora)
+def with_each_optimizer():
+    """`make test` has every case with one of them. They take turns along each axis."""
+    for case in cases(on_spot=pytest.mark.spot):
+        model, lora, layout = case.values
+        turn = lora + layout.sp + layout.ep + layout.tp // 4 + [*MODELS].index(model)
+        for distributed, name in enumerate(("plain", "distributed")):
+            marks = case.marks if turn % 2 == distributed else pytest.mark.full
+            yield pytest.param(
+                *case.values, bool(distributed), id=f"{case.id}, {name}", marks=marks
+            )
 
-    def three_steps(distributed):
-        trainer = Trainer(
-            dataclasses.replace(job, distributed_optimizer=distributed), layout, reference.weights
-        )
+
+@pytest.mark.parametrize(("model", "lora", "layout", "distributed"), list(with_each_optimizer()))
+def test_gradients_norm_and_replicas(model, lora, layout, distributed):
+    job, reference = job_and_reference(model, lora)
+    job = dataclasses.replace(job, distributed_optimizer=distributed)
+
+    def three_steps():
+        trainer = Trainer(job, layout, reference.weights)
         first = trainer.step()
         # Later steps only let replicas drift apart, for which one micro-batch each is enough.
-        trainer.job = dataclasses.replace(trainer.job, micro_batches=layout.dp)
+        trainer.job = dataclasses.replace(job, micro_batches=layout.dp)
         trainer.step()
         trainer.step()
+        assert_judged_sound(mcore_gradfix.guard_report())
         return first, present_weights(trainer)
 
-    def work():
-        results = three_steps(False), three_steps(True)
-        assert_judged_sound(mcore_gradfix.guard_report())
-        return results
-
-    by_rank = run_patched(work, layout.world_size, {"strict": True, "guard": "raise"})
-    for ranks in zip(*by_rank, strict=True):
-        steps, weights = zip(*ranks, strict=True)
-        found = compare(steps, reference)
-        assert not found.loss.is_off
-        assert not found.wrong_grads
-        assert not found.grad_norm.is_off
-        assert not drifted(weights, reference.weights)
+    ranks = run_patched(three_steps, layout.world_size, {"strict": True, "guard": "raise"})
+    steps, weights = zip(*ranks, strict=True)
+    found = compare(steps, reference)
+    assert not found.loss.is_off
+    assert not found.wrong_grads
+    assert not found.grad_norm.is_off
+    assert not drifted(weights, reference.weights)

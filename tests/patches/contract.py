@@ -45,6 +45,17 @@ def with_wraps(inner):
     return functools.wraps(inner)(plain(inner))
 
 
+def both_kinds(inner):
+    return plain(with_wraps(inner))
+
+
+_WRAPPERS = [
+    (both_kinds, both_kinds),
+    pytest.param(plain, with_wraps, marks=pytest.mark.full),
+    pytest.param(with_wraps, plain, marks=pytest.mark.full),
+]
+
+
 def unknown(*args):
     raise NotImplementedError
 
@@ -72,6 +83,7 @@ class Contract(Rows):
     def test_applied_before_the_import(self, first):
         assert applied_first(self.suites, first.faulty_stack)[first.patch] == ["waiting", True]
 
+    @pytest.mark.full  # the test with other people's wrappers applies twice too
     def test_applied_twice_after_the_import(self, first):
         assert is_right(outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
 
@@ -85,7 +97,7 @@ class Contract(Rows):
 
         assert_has_its_fault(first, outcome_after(first, patching, state="off"))
 
-    @pytest.mark.parametrize(("under", "over"), [(plain, with_wraps), (with_wraps, plain)])
+    @pytest.mark.parametrize(("under", "over"), _WRAPPERS)
     def test_between_other_peoples_wrappers(self, first, under, over):
         def patching():
             wrap_targets(first, under)
