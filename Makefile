@@ -133,13 +133,17 @@ $(READY): setup.py stacks/common.txt stacks/$(BASE).txt
 	cp mcore_gradfix/launch/mcore_gradfix.pth $(VENV)/lib/python*/site-packages/
 	touch $@
 
+COMPILE_WHAT_IS_IMPORTED := import sys, torch._dynamo; from mcore_gradfix import cpu, harness; \
+	cpu.install(); sys.dont_write_bytecode = False; cpu.preload(*harness.STACK)
+
 # This one may get PyPI's torch, with gigabytes of CUDA, which uv unpacks in half of pip's time.
 $(VENV)/3.12/.ready: setup.py stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON_3_12) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --constraint stacks/common.txt uv
-	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode \
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python \
 		--constraint stacks/$(BASE).txt --editable '.[cpu]' hypothesis pytest
 	cp mcore_gradfix/launch/mcore_gradfix.pth $(@D)/lib/python*/site-packages/
+	$(@D)/bin/python -c '$(COMPILE_WHAT_IS_IMPORTED)'
 	touch $@
 
 # Any other stack is a folder with the releases that it pins, to be put ahead on the path.

@@ -43,6 +43,7 @@ def test_with_no_framework_installed(tmp_path):
     assert (done.stdout, done.stderr) == ("not_needed off\n", "")  # off: the opt-in ones
 
 
+@pytest.mark.full  # each patch's contract does this too
 def test_apply_before_the_real_frameworks_are_imported():
     code = """
 import mcore_gradfix as g

@@ -27,6 +27,7 @@ def examples(page, language):
     return [code for kind, code in code_blocks(page) if kind == language]
 
 
+@pytest.mark.full  # CI runs the demo itself, which fails if a patched gradient is off
 def test_the_demo_shows_the_faults_and_their_end():
     printed = run_forked(demo.main)
     counts = re.findall(r"gradients that are off, of \d+ +(\d+) +(\d+)", printed)

@@ -18,12 +18,10 @@ from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.models import MODELS
 
-# Between them: every kind of layer with a patch, both tunings, and every axis.
+# Between them: dense layers and experts, gated delta net, both tunings, DP and EP.
 SPOT = {
     "tied, full, TP=2 DP=2",
-    "MTP, LoRA, TP=2+SP",
     "MLA, LoRA, TP=2+SP EP=2",
-    "shared expert, full, TP=2+SP ETP=2",
     "PLE, full, TP=2+SP",
 }
 
@@ -63,12 +61,17 @@ def assert_judged_sound(report):
 
 
 def with_each_optimizer():
-    """`make test` has every case with one of them. They take turns along each axis."""
+    """`make test` has every model on every layout with one of them, taking turns.
+
+    At TP=4, which costs twice as much, so do full fine-tuning and LoRA.
+    """
     for case in cases(on_spot=pytest.mark.spot):
         model, lora, layout = case.values
-        turn = lora + layout.sp + layout.ep + layout.tp // 4 + [*MODELS].index(model)
+        turn = layout.sp + layout.ep + [*MODELS].index(model)
+        sits_out = layout.tp == 4 and layout.etp == 1 and turn % 2 == lora
+        turn += lora if layout.tp == 2 else layout.sp + layout.etp
         for distributed, name in enumerate(("plain", "distributed")):
-            marks = case.marks if turn % 2 == distributed else pytest.mark.full
+            marks = case.marks if turn % 2 == distributed and not sits_out else pytest.mark.full
             yield pytest.param(
                 *case.values, bool(distributed), id=f"{case.id}, {name}", marks=marks
             )

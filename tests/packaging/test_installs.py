@@ -102,6 +102,7 @@ def test_run_refuses_an_install_that_cannot_reach_the_command(install, tmp_path)
     assert "would run unpatched" in done.stderr
 
 
+@pytest.mark.full  # the README's test runs a check from an install too
 def test_the_wheel_patches_a_real_two_rank_run(install, tmp_path):
     python, packages = install("wheel")
     shutil.copytree(ROOT / "rigs", tmp_path / "rigs")
