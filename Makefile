@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PIP := -m pip install --quiet
 BASE := bridge-1.6.5-mcore-0.16.1
+UV = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint stacks/$(BASE).txt
 
 stacks = $(patsubst stacks/%.txt,%,$(wildcard stacks/$(1)*.txt))
 pins = $(shell grep == stacks/$(1).txt)
@@ -125,11 +126,11 @@ docs: $(READY)
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
-# torch comes first, so that nothing pulls in another build of it.
+# pip takes torch, from wherever it is set up to find a CPU build. uv is quicker with the rest.
 $(READY): setup.py stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(PIP) --constraint stacks/$(BASE).txt torch
-	$(BIN)/python $(PIP) --constraint stacks/$(BASE).txt --editable '.[cpu,dev]'
+	$(BIN)/python $(PIP) --no-compile --constraint stacks/$(BASE).txt torch uv
+	$(UV) --compile-bytecode --editable '.[cpu,dev]'
 	cp mcore_gradfix/launch/mcore_gradfix.pth $(VENV)/lib/python*/site-packages/
 	touch $@
 
@@ -140,8 +141,7 @@ COMPILE_WHAT_IS_IMPORTED := import sys, torch._dynamo; from mcore_gradfix import
 $(VENV)/3.12/.ready: setup.py stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON_3_12) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --constraint stacks/common.txt uv
-	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python \
-		--constraint stacks/$(BASE).txt --editable '.[cpu]' hypothesis pytest
+	$(UV) --editable '.[cpu]' hypothesis pytest
 	cp mcore_gradfix/launch/mcore_gradfix.pth $(@D)/lib/python*/site-packages/
 	$(@D)/bin/python -c '$(COMPILE_WHAT_IS_IMPORTED)'
 	touch $@
