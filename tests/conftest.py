@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import pkgutil
@@ -42,6 +43,7 @@ def pytest_configure(config):
     else:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerance is fp32's
     _warm_up()
+    gc.freeze()  # pytest collects garbage several times as it ends
 
 
 def _warm_up():

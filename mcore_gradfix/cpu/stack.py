@@ -1,6 +1,7 @@
 """Set a process up so that the GPU-only frameworks import and run on its CPU."""
 
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -43,11 +44,12 @@ def install() -> None:
 
 def preload(*modules: str) -> None:
     """Install, then import `modules` once and quietly, so that forked ranks start at no cost."""
-    install()
+    with _not_collecting():
+        install()
     os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     logging.disable(logging.WARNING)
     try:
-        with _needing_the_cpu_extra(), warnings.catch_warnings():
+        with _not_collecting(), _needing_the_cpu_extra(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if any(name.startswith(_FRAMEWORKS) for name in modules):
                 te_release.import_or_refuse()
@@ -57,6 +59,18 @@ def preload(*modules: str) -> None:
         logging.disable(logging.NOTSET)
     # Advice on GPU speed, and the frameworks' deprecations among themselves.
     warnings.filterwarnings("ignore", module=r"(megatron|transformer_engine|torch\.distributed)\.")
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """Imports leave little garbage, and looking for it takes an eighth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
