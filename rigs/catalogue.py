@@ -37,7 +37,7 @@ CASES = (
     # megatron-core
     Case(
         "expert_dp_group", "MoE GPT, TP=2+SP, EP=1",
-        WholeModel(CORE, "gpt_jobs.moe_job", num_attention_heads=max(TP_SIZES)), SP2,
+        WholeModel(CORE, "gpt.moe_job", num_attention_heads=max(TP_SIZES)), SP2,
         Gradients("*.experts.*"), Harm.DRIFT, fixed_on=NEWEST_CORE, grows=True,
     ),
     Case(
@@ -51,7 +51,7 @@ CASES = (
     ),
     Case(
         "grad_norm_shards", "GPT, only sinks trained, TP=2+SP",
-        WholeModel(CORE, "gpt_jobs.sinks_alone_job"), SP2,
+        WholeModel(CORE, "gpt.sinks_alone_job"), SP2,
         Norm(), Harm.WRONG_NORM, variant="sinks", fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -93,7 +93,7 @@ CASES = (
     ),
     Case(
         "mtp_loss_tokens", "GPT, MTP's mean loss alone, CP=2",
-        WholeModel(CORE, "gpt_jobs.mtp_with_targets_job"), CP2,
+        WholeModel(CORE, "mtp.mtp_with_targets_job"), CP2,
         Gradients("*"), Harm.REWEIGHTED_LOSS, fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -130,7 +130,7 @@ CASES = (
     # PEFT
     Case(
         "peft_megatron_lora", "GPT with LoRA, TP=2+SP",
-        WholeModel(CORE, "gpt_jobs.peft_lora_job"), SP2,
+        WholeModel(CORE, "gpt.peft_lora_job"), SP2,
         Crash("KeyError: 'fan_in_fan_out'"), Harm.CRASH, reference_needs_patch=True,
         backport=backports.peft_runs_on_megatron,
         reads=(("peft.tuners.lora.tp_layer", "LoraParallelLinear.forward"),),

@@ -97,6 +97,18 @@ def with_peft_lora(model: Any) -> Any:
     return adapted
 
 
+def moe_job(**fields: Any) -> Job:
+    return gpt_job(moe_grouped_gemm=True, **MOE, **fields)
+
+
+def sinks_alone_job() -> Job:
+    return gpt_job(then=training("softmax_offset"), softmax_type="learnable")
+
+
+def peft_lora_job() -> Job:
+    return gpt_job(native_mlp, with_peft_lora)
+
+
 def gated_delta_net_job() -> Job:
     fields: dict[str, Any] = (
         {"gdn_kernel_backend": "torch"} if hasattr(TransformerConfig, "gdn_kernel_backend") else {}

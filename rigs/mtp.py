@@ -1,5 +1,6 @@
 """Jobs whose only gradient is the MTP loss's, under masks that CP ranks share unevenly."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -76,3 +77,9 @@ def gpt_mtp_job(per_token: bool) -> Job:
         return model(tokens, positions, None, labels=labels, loss_mask=counted.float())
 
     return mtp_job(build, forward)
+
+
+def mtp_with_targets_job() -> Job:
+    """Without the first two micro-batches, which leave a rank with no target."""
+    job = gpt_mtp_job(per_token=False)
+    return dataclasses.replace(job, token_losses=lambda model, n: job.token_losses(model, n + 2))
