@@ -21,7 +21,7 @@ MOE: dict[str, Any] = {
 }
 
 
-def gpt_config(layout: Layout, **fields: Any) -> Any:
+def gpt_config(layout: Layout, config_class: Any = TransformerConfig, **fields: Any) -> Any:
     defaults = {
         "num_layers": 1,
         "hidden_size": 32,
@@ -32,7 +32,7 @@ def gpt_config(layout: Layout, **fields: Any) -> Any:
         "attention_dropout": 0.0,
         "calculate_per_token_loss": True,
     }
-    return TransformerConfig(**{**defaults, **layout.config, **fields})
+    return config_class(**{**defaults, **layout.config, **fields})
 
 
 def te_layer(config: Any) -> Any:
@@ -129,32 +129,20 @@ def gated_delta_net_job() -> Job:
     )
 
 
-def mla_job(**fields: Any) -> Job:
+def mla_job() -> Job:
     """With SP off, the rotary key that all heads share gets only the local heads' gradient."""
-
-    def build(layout: Layout) -> Any:
-        config = MLATransformerConfig(
-            num_layers=2,
-            hidden_size=32,
-            num_attention_heads=4,
-            q_lora_rank=16,
-            kv_lora_rank=16,
-            qk_head_dim=8,
-            qk_pos_emb_head_dim=8,
-            v_head_dim=8,
-            add_bias_linear=False,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            calculate_per_token_loss=True,
-            **layout.config,
-            **fields,
-        )
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            multi_latent_attention=True
-        )
-        return GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope")
-
-    return Job(build, token_losses)
+    layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+    return gpt_job(
+        lambda _: layer(multi_latent_attention=True),
+        config_class=MLATransformerConfig,
+        num_layers=2,
+        q_lora_rank=16,
+        kv_lora_rank=16,
+        qk_head_dim=8,
+        qk_pos_emb_head_dim=8,
+        v_head_dim=8,
+        gated_linear_unit=False,
+    )
 
 
 def all_to_all_job(softmax_type: str) -> Job:
