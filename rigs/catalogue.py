@@ -18,7 +18,7 @@ TP_SIZES = (2, 4, 8)
 SP2, CP2, DP2 = Layout(2, sp=True), Layout(cp=2), Layout(dp=2)
 NEWEST_CORE, NEWEST_DEEPSPEED = "mcore-0.21.0", "deepspeed-0.20.3"
 
-bridge_model = partial(WholeModel, BRIDGE, "bridge_jobs.tiny_job")
+bridge_model = partial(WholeModel, BRIDGE, "bridge.tiny_job")
 gpt = partial(WholeModel, CORE, "gpt.gpt_job")
 router = partial(Rig, CORE, "routers.run")
 quadratic = partial(Rig, CORE, "quadratic.run")
@@ -194,9 +194,7 @@ CASES = (
     ),
     Case(
         "bailing_cp_attention", "Bailing hybrid with LoRA, CP=2",
-        WholeModel(
-            BRIDGE, "bridge_jobs.shrunk_job", model_type="bailing_hybrid", layout=CP2, lora=True
-        ),
+        WholeModel(BRIDGE, "bridge.shrunk_job", model_type="bailing_hybrid", layout=CP2, lora=True),
         CP2, Gradients("*", "loss"), Harm.WRONG_GRADIENTS,
         backport=backports.bailing_gathers_sequence, state_with_the_fix="not_needed",
     ),
@@ -213,12 +211,12 @@ CASES = (
     ),
     Case(
         "mtp_loss_tokens", "Qwen3, MTP's per-token loss alone, CP=2",
-        WholeModel(BRIDGE, "bridge_mtp.bridge_mtp_job", per_token=True), CP2,
+        WholeModel(BRIDGE, "bridge.bridge_mtp_job", per_token=True), CP2,
         Gradients("*"), Harm.REWEIGHTED_LOSS,
     ),
     Case(
         "gemma4_norm_tp_average", "Gemma 4, TP=2+SP",
-        WholeModel(GEMMA4, "bridge_jobs.shrunk_job", model_type="gemma4", layout=SP2), SP2,
+        WholeModel(GEMMA4, "bridge.shrunk_job", model_type="gemma4", layout=SP2), SP2,
         Gradients("*.per_layer_projection_norm.weight", factor=2), Harm.FACTOR_ON_SOME,
         reads=(("mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel.forward"), REDUCTION),
     ),

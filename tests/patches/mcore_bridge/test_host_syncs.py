@@ -14,7 +14,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs import qsa
-from rigs.bridge_jobs import shrunk_job
+from rigs.bridge import shrunk_job
 from rigs.tiny import tiny_config
 from tests.patches.runs import one_rank
 
