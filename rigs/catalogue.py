@@ -107,22 +107,19 @@ CASES = (
     ),
     Case(
         "average_in_collective", "The flag on hybrid Megatron-FSDP, 2 x 2 ranks†",
-        quadratic(
-            wrapper="megatron_fsdp", instances=2, per_token=True,
-            ddp={"average_in_collective": True},
-        ),
+        quadratic(fsdp=True, instances=2, per_token=True, ddp={"average_in_collective": True}),
         Layout(dp=4), Gradients("*", factor=1 / 2), Harm.FACTOR_ON_SOME,
     ),
     Case(
         "fsdp_grad_groups", "Megatron-FSDP, EP=2 on two ranks†",
-        quadratic(wrapper="megatron_fsdp"), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
+        quadratic(fsdp=True), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
         {Harm.FACTOR_ON_SOME: "", Harm.WRONG_GRADIENTS: "where it refuses the job"},
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
         reads=((_FSDP, "GradReducePipeline._bucket_group_gradient_reduce"),),
     ),
     Case(
         "torch_fsdp2_per_token", "FSDP2, 12 tokens on three ranks†",
-        quadratic(wrapper="torch_fsdp2", per_token=True), Layout(dp=3),
+        quadratic(torch_fsdp2=True, per_token=True), Layout(dp=3),
         Gradients("*", factor=4), Harm.FACTOR_ON_ALL,
         faulty_on=NEWEST_CORE, refused_with="unexpected keyword argument 'force_all_reduce'",
         backport=backports.fsdp2_scales_gradients, state_with_the_fix="not_needed",

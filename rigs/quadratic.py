@@ -7,7 +7,7 @@ then a known number times the same shard of the parameter.
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -208,17 +208,7 @@ class QuadraticRun(Run):
         return all(self.has_ratio(kind, 1) for kind in {"dense", *self.reference.grads})
 
 
-def run(
-    layout: Layout,
-    patches: Patches,
-    wrapper: Literal["ddp", "megatron_fsdp", "torch_fsdp2"] = "ddp",
-    **setup_fields: Any,
-) -> QuadraticRun:
+def run(layout: Layout, patches: Patches, **setup_fields: Any) -> QuadraticRun:
     """The model has experts if `layout.ep` is above one, or if `ep` is given."""
-    fields: dict[str, Any] = {
-        "ep": layout.ep if layout.ep > 1 else None,
-        "fsdp": wrapper == "megatron_fsdp",
-        "torch_fsdp2": wrapper == "torch_fsdp2",
-        **setup_fields,
-    }
-    return Setup(layout.world_size, layout.tp, layout.cp, **fields).run(patches)
+    setup_fields.setdefault("ep", layout.ep if layout.ep > 1 else None)
+    return Setup(layout.world_size, layout.tp, layout.cp, **setup_fields).run(patches)
