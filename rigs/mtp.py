@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from torch import Tensor, nn
 
+from mcore_gradfix.harness.batches import own_columns
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job
 
@@ -38,12 +38,6 @@ def mask(number: int) -> Tensor:
     return counted
 
 
-def this_ranks(tensor: Tensor) -> Tensor:
-    group = parallel_state.get_context_parallel_group()
-    chunks = tensor.chunk(2 * group.size(), 1)
-    return torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], 1)
-
-
 def mtp_job(build: Callable[[Layout], Any], forward: Callable[..., Tensor]) -> Job:
     def build_without_cp_attention(layout: Layout) -> Any:
         model = build(layout)
@@ -56,7 +50,7 @@ def mtp_job(build: Callable[[Layout], Any], forward: Callable[..., Tensor]) -> J
         generator = torch.Generator().manual_seed(number)
         text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=generator)
         whole = (text[:, :-1], torch.arange(LENGTH).expand(2, -1), text[:, 1:], mask(number))
-        tokens, positions, labels, counted = map(this_ranks, whole)
+        tokens, positions, labels, counted = (each[:, own_columns([LENGTH])] for each in whole)
         return 0 * forward(model, tokens, positions, labels, counted)[counted]
 
     return Job(build_without_cp_attention, token_losses, micro_batches=4)

@@ -82,12 +82,12 @@ class Batches:
         tokens, labels, bounds = self.whole(number)
         lengths = [end - start for start, end in itertools.pairwise(bounds)]
         positions = torch.cat([torch.arange(n) for n in lengths]).expand(len(tokens), -1)
-        own = _own_columns(lengths)
+        own = own_columns(lengths)
         packing = _packing(bounds, max(lengths)) if self.packed else None
         return Batch(tokens[:, own], positions[:, own], labels[:, own], packing, tokens)
 
 
-def _own_columns(lengths: list[int]) -> Tensor:
+def own_columns(lengths: list[int]) -> Tensor:
     """Of each sequence, a CP rank takes a chunk from the front and its mirror from the back."""
     group = parallel_state.get_context_parallel_group()
     columns = torch.arange(sum(lengths))
