@@ -36,6 +36,7 @@ class Experiment:
         self._job = dataclasses.replace(job, **to_job, ddp=to_ddp)
         self._layout, self._options, self._progress = layout, options, progress
         self._statuses: list[PatchStatus] = []
+        self._crashes: dict[str, RunCrashed] = {}
         progress("one rank")
         with explaining("the run on one rank", 1, options) as limits:
             # Patched, because some faults are there on one rank too.
@@ -46,28 +47,24 @@ class Experiment:
 
     def _on_one_rank(self) -> tuple[Judge, bool]:
         trainer = Trainer(self._job, Layout(), weights=None)
-        return calibrated_judge(
-            trainer, self._layout
-        ), trainer.model.config.calculate_per_token_loss
+        judge = calibrated_judge(trainer, self._layout)
+        return judge, trainer.model.config.calculate_per_token_loss
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
-        runs = {
-            "unpatched": self._attempt("unpatched", None),
-            "patched": self._attempt("patched", self._options.patches, self._statuses),
-        }
-        if isinstance(failure := runs[judged], RunCrashed):
-            if isinstance(runs["unpatched"], RunCrashed):
-                raise runs["unpatched"]  # so the patches are not to blame
-            raise failure
-        unpatched, patched = (None if isinstance(r, RunCrashed) else r for r in runs.values())
-        without = {} if patched is None else self._without_each_patch(runs["unpatched"])
-        finished = {patch: r for patch, r in without.items() if not isinstance(r, RunCrashed)}
+        unpatched = self._attempt("unpatched", None)
+        patched = self._attempt("patched", self._options.patches, self._statuses)
+        failed = dict(self._crashes)
+        if judged in failed:
+            # If the unpatched run crashed too, the patches are not to blame.
+            raise failed.get("unpatched", failed[judged])
+        without = {} if patched is None else self._without_each_patch(unpatched)
+        finished = {patch: run for patch, run in without.items() if run is not None}
         if unpatched and patched:
             finished = with_overlaps(unpatched, patched, finished, self._alone)
         rows = fold(unpatched, patched, finished)
-        needed = tuple(patch for patch, r in without.items() if isinstance(r, RunCrashed))
-        crashes = (Crash(n, str(r), needed) for n, r in runs.items() if isinstance(r, RunCrashed))
+        needed = tuple(patch for patch, run in without.items() if run is None)
+        crashes = (Crash(name, str(crash), needed) for name, crash in failed.items())
         versions = {name: installed_version(name) for name in (*_PACKAGES, *_PACKAGES_BENEATH)}
         left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
@@ -87,7 +84,8 @@ class Experiment:
 
     def _attempt(
         self, name: str, patches: Patches, seen: list[PatchStatus] | None = None
-    ) -> Measures | RunCrashed:
+    ) -> Measures | None:
+        """`None` if the run crashes."""
         layout = self._layout
         self._progress(f"{layout}, {name}")
         title = f"the {name} run at {layout}"
@@ -95,33 +93,28 @@ class Experiment:
             with explaining(title, layout.world_size, self._options) as limits:
                 run = run_on_layout(self._job, layout, patches, self._judge.reference, **limits)
         except RunCrashed as crash:
-            return crash
+            self._crashes[name] = crash
+            return None
         if seen is not None:
             seen += [each for statuses in run.statuses for each in statuses.values()]
         return self._judge.measure(run.steps)
 
-    def _without_each_patch(
-        self, unpatched: Measures | RunCrashed
-    ) -> dict[str, Measures | RunCrashed]:
-        if not isinstance(unpatched, RunCrashed) and all(m.ok for m in unpatched.values()):
+    def _without_each_patch(self, unpatched: Measures | None) -> dict[str, Measures | None]:
+        if unpatched is not None and all(found.ok for found in unpatched.values()):
             return {}
         others = leaving_out_each(self._statuses, self._options.patches)
         return {name: self._attempt(f"without {name}", rest) for name, rest in others.items()}
 
     def _alone(self, patch: str) -> Measures | None:
-        found = self._attempt(f"only {patch}", {"only": patch})
-        return None if isinstance(found, RunCrashed) else found
+        return self._attempt(f"only {patch}", {"only": patch})
 
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""
         grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
         seen = {folded(n) for n, grad in grads.items() if grad.any() and allowed[n] < BLIND}
-        unseen = _unique(row for row in map(folded, grads) if row not in seen)
-        return (
-            [f"the scale of gradients that are zero or mostly rounding: {', '.join(unseen)}"]
-            if unseen
-            else []
-        )
+        unseen = ", ".join(_unique(row for row in map(folded, grads) if row not in seen))
+        what = "the scale of gradients that are zero or mostly rounding"
+        return [f"{what}: {unseen}"] if unseen else []
 
 
 def _unique(items: Iterable[str]) -> tuple[str, ...]:
