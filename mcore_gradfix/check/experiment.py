@@ -52,19 +52,19 @@ class Experiment:
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
+        other = "patched" if self._options.unpatched else "unpatched"
         unpatched = self._attempt("unpatched", None)
         patched = self._attempt("patched", self._options.patches, self._statuses)
-        failed = dict(self._crashes)
-        if judged in failed:
+        if judged in self._crashes:
             # If the unpatched run crashed too, the patches are not to blame.
-            raise failed.get("unpatched", failed[judged])
+            raise self._crashes.get("unpatched", self._crashes[judged])
         without = {} if patched is None else self._without_each_patch(unpatched)
         finished = {patch: run for patch, run in without.items() if run is not None}
         if unpatched and patched:
             finished = with_overlaps(unpatched, patched, finished, self._alone)
         rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, run in without.items() if run is None)
-        crashes = (Crash(name, str(crash), needed) for name, crash in failed.items())
+        crash = self._crashes.get(other)
         versions = {name: installed_version(name) for name in (*_PACKAGES, *_PACKAGES_BENEATH)}
         left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
@@ -76,7 +76,7 @@ class Experiment:
             loss=rows.pop(LOSS),
             grad_norm=rows.pop(NORM),
             gradients=tuple(rows.values()),
-            crash=next(crashes, None),
+            crash=Crash(other, str(crash), needed) if crash else None,
             left_out=left_out,
             warnings=(*self._warnings, *_unique(of_patches)),
             **description,
