@@ -54,10 +54,10 @@ def bridge_layer(bounds: Sequence[int]) -> Attend:
     return lambda *tensors: layer(*tensors, packed_seq_params=packing)
 
 
-def run(layout: Layout, patches: Patches, bounds: Sequence[int] = OFF_THE_GRID) -> Run:
+def run(layout: Layout, patches: Patches) -> Run:
     def step(attend: Attend) -> Step:
-        _, grads = output_and_grads(attend, bounds)
+        _, grads = output_and_grads(attend, OFF_THE_GRID)
         return step_of(dict(zip(("query", "key", "value"), grads, strict=True)))
 
     (reference,) = run_patched(lambda: step(exactly_the_chosen), 1, None)
-    return run_step(lambda: step(bridge_layer(bounds)), layout.world_size, reference, patches)
+    return run_step(lambda: step(bridge_layer(OFF_THE_GRID)), layout.world_size, reference, patches)
