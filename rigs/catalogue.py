@@ -18,7 +18,7 @@ TP_SIZES = (2, 4, 8)
 SP2, CP2, DP2 = Layout(2, sp=True), Layout(cp=2), Layout(dp=2)
 NEWEST_CORE, NEWEST_DEEPSPEED = "mcore-0.21.0", "deepspeed-0.20.3"
 
-bridge_model = partial(WholeModel, BRIDGE, "bridge_jobs.tiny_job")
+bridge_model = partial(WholeModel, BRIDGE, "bridge.tiny_job")
 gpt = partial(WholeModel, CORE, "gpt.gpt_job")
 router = partial(Rig, CORE, "routers.run")
 quadratic = partial(Rig, CORE, "quadratic.run")
@@ -37,7 +37,7 @@ CASES = (
     # megatron-core
     Case(
         "expert_dp_group", "MoE GPT, TP=2+SP, EP=1",
-        WholeModel(CORE, "gpt_jobs.moe_job", num_attention_heads=max(TP_SIZES)), SP2,
+        WholeModel(CORE, "gpt.moe_job", num_attention_heads=max(TP_SIZES)), SP2,
         Gradients("*.experts.*"), Harm.DRIFT, fixed_on=NEWEST_CORE, grows=True,
     ),
     Case(
@@ -51,7 +51,7 @@ CASES = (
     ),
     Case(
         "grad_norm_shards", "GPT, only sinks trained, TP=2+SP",
-        WholeModel(CORE, "gpt_jobs.sinks_alone_job"), SP2,
+        WholeModel(CORE, "gpt.sinks_alone_job"), SP2,
         Norm(), Harm.WRONG_NORM, variant="sinks", fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -93,7 +93,7 @@ CASES = (
     ),
     Case(
         "mtp_loss_tokens", "GPT, MTP's mean loss alone, CP=2",
-        WholeModel(CORE, "gpt_jobs.mtp_with_targets_job"), CP2,
+        WholeModel(CORE, "mtp.mtp_with_targets_job"), CP2,
         Gradients("*"), Harm.REWEIGHTED_LOSS, fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -107,22 +107,19 @@ CASES = (
     ),
     Case(
         "average_in_collective", "The flag on hybrid Megatron-FSDP, 2 x 2 ranks†",
-        quadratic(
-            wrapper="megatron_fsdp", instances=2, per_token=True,
-            ddp={"average_in_collective": True},
-        ),
+        quadratic(fsdp=True, instances=2, per_token=True, ddp={"average_in_collective": True}),
         Layout(dp=4), Gradients("*", factor=1 / 2), Harm.FACTOR_ON_SOME,
     ),
     Case(
         "fsdp_grad_groups", "Megatron-FSDP, EP=2 on two ranks†",
-        quadratic(wrapper="megatron_fsdp"), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
+        quadratic(fsdp=True), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
         {Harm.FACTOR_ON_SOME: "", Harm.WRONG_GRADIENTS: "where it refuses the job"},
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
         reads=((_FSDP, "GradReducePipeline._bucket_group_gradient_reduce"),),
     ),
     Case(
         "torch_fsdp2_per_token", "FSDP2, 12 tokens on three ranks†",
-        quadratic(wrapper="torch_fsdp2", per_token=True), Layout(dp=3),
+        quadratic(torch_fsdp2=True, per_token=True), Layout(dp=3),
         Gradients("*", factor=4), Harm.FACTOR_ON_ALL,
         faulty_on=NEWEST_CORE, refused_with="unexpected keyword argument 'force_all_reduce'",
         backport=backports.fsdp2_scales_gradients, state_with_the_fix="not_needed",
@@ -130,7 +127,7 @@ CASES = (
     # PEFT
     Case(
         "peft_megatron_lora", "GPT with LoRA, TP=2+SP",
-        WholeModel(CORE, "gpt_jobs.peft_lora_job"), SP2,
+        WholeModel(CORE, "gpt.peft_lora_job"), SP2,
         Crash("KeyError: 'fan_in_fan_out'"), Harm.CRASH, reference_needs_patch=True,
         backport=backports.peft_runs_on_megatron,
         reads=(("peft.tuners.lora.tp_layer", "LoraParallelLinear.forward"),),
@@ -194,9 +191,7 @@ CASES = (
     ),
     Case(
         "bailing_cp_attention", "Bailing hybrid with LoRA, CP=2",
-        WholeModel(
-            BRIDGE, "bridge_jobs.shrunk_job", model_type="bailing_hybrid", layout=CP2, lora=True
-        ),
+        WholeModel(BRIDGE, "bridge.shrunk_job", model_type="bailing_hybrid", layout=CP2, lora=True),
         CP2, Gradients("*", "loss"), Harm.WRONG_GRADIENTS,
         backport=backports.bailing_gathers_sequence, state_with_the_fix="not_needed",
     ),
@@ -213,12 +208,12 @@ CASES = (
     ),
     Case(
         "mtp_loss_tokens", "Qwen3, MTP's per-token loss alone, CP=2",
-        WholeModel(BRIDGE, "bridge_mtp.bridge_mtp_job", per_token=True), CP2,
+        WholeModel(BRIDGE, "bridge.bridge_mtp_job", per_token=True), CP2,
         Gradients("*"), Harm.REWEIGHTED_LOSS,
     ),
     Case(
         "gemma4_norm_tp_average", "Gemma 4, TP=2+SP",
-        WholeModel(GEMMA4, "bridge_jobs.shrunk_job", model_type="gemma4", layout=SP2), SP2,
+        WholeModel(GEMMA4, "bridge.shrunk_job", model_type="gemma4", layout=SP2), SP2,
         Gradients("*.per_layer_projection_norm.weight", factor=2), Harm.FACTOR_ON_SOME,
         reads=(("mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel.forward"), REDUCTION),
     ),

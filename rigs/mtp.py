@@ -1,13 +1,14 @@
 """Jobs whose only gradient is the MTP loss's, under masks that CP ranks share unevenly."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from torch import Tensor, nn
 
+from mcore_gradfix.harness.batches import own_columns
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job
 
@@ -37,12 +38,6 @@ def mask(number: int) -> Tensor:
     return counted
 
 
-def this_ranks(tensor: Tensor) -> Tensor:
-    group = parallel_state.get_context_parallel_group()
-    chunks = tensor.chunk(2 * group.size(), 1)
-    return torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], 1)
-
-
 def mtp_job(build: Callable[[Layout], Any], forward: Callable[..., Tensor]) -> Job:
     def build_without_cp_attention(layout: Layout) -> Any:
         model = build(layout)
@@ -55,7 +50,7 @@ def mtp_job(build: Callable[[Layout], Any], forward: Callable[..., Tensor]) -> J
         generator = torch.Generator().manual_seed(number)
         text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=generator)
         whole = (text[:, :-1], torch.arange(LENGTH).expand(2, -1), text[:, 1:], mask(number))
-        tokens, positions, labels, counted = map(this_ranks, whole)
+        tokens, positions, labels, counted = (each[:, own_columns([LENGTH])] for each in whole)
         return 0 * forward(model, tokens, positions, labels, counted)[counted]
 
     return Job(build_without_cp_attention, token_losses, micro_batches=4)
@@ -76,3 +71,9 @@ def gpt_mtp_job(per_token: bool) -> Job:
         return model(tokens, positions, None, labels=labels, loss_mask=counted.float())
 
     return mtp_job(build, forward)
+
+
+def mtp_with_targets_job() -> Job:
+    """Without the first two micro-batches, which leave a rank with no target."""
+    job = gpt_mtp_job(per_token=False)
+    return dataclasses.replace(job, token_losses=lambda model, n: job.token_losses(model, n + 2))
