@@ -5,13 +5,27 @@ uses is changed, and nobody's wrapper sees the call.
 """
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from .declaration import Unsupported
+from .introspection import defined
 from .layers import definition, nested_code
+
+T = TypeVar("T")
+
+
+def trial_of(module: str, attribute: str) -> Callable[[Callable[[Any], T]], Callable[[], T]]:
+    """The decorated function is given upstream's, and its answer holds until that is replaced."""
+
+    def decorate(hold: Callable[[Any], T]) -> Callable[[], T]:
+        remembered = functools.cache(hold)
+        return lambda: remembered(defined(module, attribute))
+
+    return decorate
 
 
 class Trial:

@@ -4,37 +4,20 @@ Dense gradients are divided by it before the sum and multiplied after. Sparse on
 multiplied. They are gathered and not summed, so they have no use for it at all.
 """
 
-import functools
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Patch,
-    Releases,
-    Trial,
-    Unsupported,
-    defined,
-    overridden,
-    target,
-)
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, overridden, target
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
-_MODULE, _CLASS, _METHOD = "deepspeed.runtime.engine", "DeepSpeedEngine", "sparse_allreduce"
+_MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
+_METHOD = f"{_CLASS}.sparse_allreduce"
 
 
-def _not_needed() -> str | None:
-    factor = _effect_of_a_factor_of_four(defined(_MODULE, f"{_CLASS}.{_METHOD}"))
-    if factor not in (1, 4):
-        raise Unsupported(f"{_CLASS}.{_METHOD} scales in a way that we do not know")
-    return "this release keeps the factor out of sparse gradients" if factor == 1 else None
-
-
-@functools.cache
-def _effect_of_a_factor_of_four(method: Any) -> float:
+@trial_of(_MODULE, _METHOD)
+def _not_needed(method: Any) -> str | None:
     import torch
 
-    with Trial(f"{_CLASS}.{_METHOD}", {"get_world_size": lambda *_, **__: 1}) as trial:
+    with Trial(_METHOD, {"get_world_size": lambda *_, **__: 1}) as trial:
         engine = trial.instance(
             target(_MODULE, _CLASS),
             communication_data_type=torch.float32,
@@ -45,7 +28,10 @@ def _effect_of_a_factor_of_four(method: Any) -> float:
             sparse_all_gather=lambda own, _: [own],
         )
         sparse = Blank(indices=torch.zeros(1), values=torch.ones(1, dtype=torch.float32))
-        return float(trial.copy(method)(engine, sparse, None).values)
+        factor = float(trial.copy(method)(engine, sparse, None).values)
+    if factor not in (1, 4):
+        raise Unsupported(f"{_METHOD} scales in a way that we do not know")
+    return "this release keeps the factor out of sparse gradients" if factor == 1 else None
 
 
 def _sparse_allreduce(
@@ -78,5 +64,5 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.3"),
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, f"{_CLASS}.{_METHOD}", _sparse_allreduce),),
+    hooks=(Hook(_MODULE, _METHOD, _sparse_allreduce),),
 )

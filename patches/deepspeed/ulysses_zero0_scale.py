@@ -4,7 +4,6 @@ Ulysses ranks each hold a part of one sample's gradient, so they are to be summe
 own all-reduce averages over them as well.
 """
 
-import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -12,28 +11,21 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
     defined,
     mentions,
     parameter_names,
     target,
 )
-from mcore_gradfix.patching.trial import Inert
+from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
 _MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _CALLER, _ALL_REDUCE = f"{_CLASS}._reduce_non_expert_gradients", f"{_CLASS}.allreduce_bucket"
 
 
-def _not_needed() -> str | None:
-    divisor = _divisor_for_six_ranks_in_pairs(defined(_MODULE, _CALLER))
-    if divisor not in (None, 3):
-        raise Unsupported(f"{_CALLER} chooses a divisor that we do not know")
-    return None if divisor is None else "this release divides by the data-parallel size alone"
-
-
-@functools.cache
-def _divisor_for_six_ranks_in_pairs(caller: Any) -> Any:
+@trial_of(_MODULE, _CALLER)
+def _not_needed(caller: Any) -> str | None:
+    """Tried on six ranks, in Ulysses pairs."""
     import torch
 
     divisors = []
@@ -52,7 +44,9 @@ def _divisor_for_six_ranks_in_pairs(caller: Any) -> Any:
         )
         trial.copy(caller)(engine, [torch.ones(1)], 1)
         (divisor,) = divisors
-        return divisor
+    if divisor not in (None, 3):
+        raise Unsupported(f"{_CALLER} chooses a divisor that we do not know")
+    return None if divisor is None else "this release divides by the data-parallel size alone"
 
 
 def _probe() -> None:

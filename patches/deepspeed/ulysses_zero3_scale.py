@@ -4,7 +4,6 @@ Opt-in: a loss that is built with a differentiable all-gather is SP times too la
 and the two faults cancel.
 """
 
-import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -12,27 +11,19 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
-    defined,
     parameter_names,
     target,
 )
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE, _CLASS = "deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3"
-_METHOD = f"_{_CLASS}__avg_scatter_grads"
+_METHOD = f"{_CLASS}._{_CLASS}__avg_scatter_grads"
 
 
-def _not_needed() -> str | None:
-    factor = _factor_on_the_mean_of_a_pair(defined(_MODULE, f"{_CLASS}.{_METHOD}"))
-    if factor not in (1, 2):
-        raise Unsupported(f"{_CLASS} scales its reduce-scatter in a way that we do not know")
-    return "this release sums over Ulysses ranks" if factor == 2 else None
-
-
-@functools.cache
-def _factor_on_the_mean_of_a_pair(method: Any) -> float:
+@trial_of(_MODULE, _METHOD)
+def _not_needed(method: Any) -> str | None:
+    """Tried on a pair of ranks, whose mean gradient is 1."""
     import torch
 
     with Trial(
@@ -52,7 +43,10 @@ def _factor_on_the_mean_of_a_pair(method: Any) -> float:
         )
         dtype = [torch.float32] if "communication_data_type" in parameter_names(method) else []
         (partition,) = trial.copy(method)(optimizer, [Blank(grad=torch.ones(1))], *dtype)
-        return float(partition)
+        factor = float(partition)
+    if factor not in (1, 2):
+        raise Unsupported(f"{_CLASS} scales its reduce-scatter in a way that we do not know")
+    return "this release sums over Ulysses ranks" if factor == 2 else None
 
 
 def _avg_scatter(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,6 +74,6 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases("0.14.2", "0.19.9"),
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, f"{_CLASS}.{_METHOD}", _avg_scatter),),
+    hooks=(Hook(_MODULE, _METHOD, _avg_scatter),),
     opt_in=True,
 )

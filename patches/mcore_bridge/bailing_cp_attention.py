@@ -5,7 +5,6 @@ the sequence. Here each rank gathers the sequence, runs the recurrence, and keep
 """
 
 import contextvars
-import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -13,14 +12,12 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
     arguments,
     call_with,
-    defined,
     target,
 )
-from mcore_gradfix.patching.trial import Blank, Inert
+from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
 from . import _zigzag
 
@@ -31,15 +28,9 @@ _INPUTS = ("query", "key", "value")
 _own_tokens: contextvars.ContextVar[int | None] = contextvars.ContextVar("tokens", default=None)
 
 
-def _not_needed() -> str | None:
-    length = _length_that_the_kernel_gets_of_four(defined(_MODULE, _CORE))
-    if length not in (4, 8):
-        raise Unsupported(f"{_CORE} cuts the sequence in a way that we do not know")
-    return "this release gathers the sequence for its linear attention" if length == 8 else None
-
-
-@functools.cache
-def _length_that_the_kernel_gets_of_four(core: Any) -> int:
+@trial_of(_MODULE, _CORE)
+def _not_needed(core: Any) -> str | None:
+    """Tried on two ranks with four tokens each."""
     import torch
 
     lengths = []
@@ -69,7 +60,9 @@ def _length_that_the_kernel_gets_of_four(core: Any) -> int:
         )
         trial.copy(core)(layer, *torch.ones(3, 4, 1, 1, 1), None)
         (length,) = lengths
-        return int(length)
+    if length not in (4, 8):
+        raise Unsupported(f"{_CORE} cuts the sequence in a way that we do not know")
+    return "this release gathers the sequence for its linear attention" if length == 8 else None
 
 
 def _forward(_: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,17 +8,8 @@ lent one, in plain torch, so the gradient does not rest on how TENPU returns tha
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Patch,
-    Releases,
-    Trial,
-    defined,
-    overridden,
-    target,
-)
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, overridden, target
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from ._npu import MODULE, no_npu
 
@@ -30,12 +21,12 @@ _NORMS = {"LayerNorm": "_layernorm", "RMSNorm": "_rmsnorm"}
 def _not_needed() -> str | None:
     if reason := no_npu():
         return reason
-    if _runs_without_those_methods(defined(MODULE, _FORWARD)):
+    if _runs_without_those_methods():
         return "this release takes the norm's output from the layer's own call"
     return None
 
 
-@functools.cache
+@trial_of(MODULE, _FORWARD)
 def _runs_without_those_methods(forward: Any) -> bool:
     import torch
 

@@ -5,7 +5,6 @@ two chunks, so the last `k` tokens of each get the positions of a distant chunk.
 a table that its own roll turns into this rank's part of the whole table, rolled.
 """
 
-import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -13,14 +12,12 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
     arguments,
     call_with,
-    defined,
     target,
 )
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from . import _zigzag
 
@@ -29,14 +26,9 @@ _FORWARD = f"{_CLASS}.forward"
 _TABLE = "rotary_pos_emb"
 
 
-def _not_needed() -> None:
+@trial_of(_MODULE, _FORWARD)
+def _not_needed(forward: Any) -> None:
     """A fix needs other ranks, which a trial lacks, so anything but the fault is unknown."""
-    if _table_that_depth_one_gets(defined(_MODULE, _FORWARD)) != [1, 2, 3, 0]:
-        raise Unsupported(f"{_FORWARD} is not known to roll the rotary table within each rank")
-
-
-@functools.cache
-def _table_that_depth_one_gets(forward: Any) -> list[int]:
     import torch
 
     tables = []
@@ -53,7 +45,8 @@ def _table_that_depth_one_gets(forward: Any) -> list[int]:
         )
         trial.copy(forward)(layer, None, None, None, None, **{_TABLE: torch.arange(4)})
         (table,) = tables
-        return [*table.tolist()]
+        if table.tolist() != [1, 2, 3, 0]:
+            raise Unsupported(f"{_FORWARD} is not known to roll the rotary table within each rank")
 
 
 def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,13 +18,11 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
     arguments,
     call_with,
-    defined,
 )
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from . import _dsa, _mtp, _router, _schedule
 from ._attached import scale_attached_loss
@@ -44,14 +42,9 @@ class _Step:
 _step: _Step | None = None
 
 
-def _not_needed() -> None:
+@trial_of(_schedule.MODULE, _schedule.CALC_LOSS)
+def _not_needed(calc_loss: Any) -> None:
     """What a fix will look like is open, so anything but the fault is unknown."""
-    if not _neither_counts_nor_averages(defined(_schedule.MODULE, _schedule.CALC_LOSS)):
-        raise Unsupported(f"{_schedule.CALC_LOSS} treats a loss without a count in a new way")
-
-
-@functools.cache
-def _neither_counts_nor_averages(calc_loss: Any) -> bool:
     import torch
 
     scales: list[Any] = []
@@ -70,7 +63,8 @@ def _neither_counts_nor_averages(calc_loss: Any) -> bool:
             cp_group_size=1,
             is_last_stage=True,
         )
-        return bool(tokens == 0) and [*map(float, scales)] == [1]
+        if tokens != 0 or [*map(float, scales)] != [1]:  # the fault neither counts nor averages
+            raise Unsupported(f"{_schedule.CALC_LOSS} treats a loss without a count in a new way")
 
 
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:

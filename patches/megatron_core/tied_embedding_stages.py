@@ -8,7 +8,6 @@ Copies that some other code froze unevenly are refused, in place of the hang.
 """
 
 import contextlib
-import functools
 import itertools
 import weakref
 from typing import Any
@@ -19,15 +18,13 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Trial,
     Unsupported,
     arguments,
-    defined,
     overridden,
     target,
 )
 from mcore_gradfix.patching.store import Store, StoreError
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 _SUM = "_allreduce_word_embedding_grads"
@@ -38,14 +35,9 @@ _numbers = itertools.count()
 _unchecked: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
 
 
-def _not_needed() -> None:
+@trial_of(REDUCTION_MODULE, _SUM)
+def _not_needed(reduction: Any) -> None:
     """What a fix will look like is open, so anything but the fault is unknown."""
-    if _copies_that_join_the_sum(defined(REDUCTION_MODULE, _SUM)) != ["trained"]:
-        raise Unsupported(f"{_SUM} is not known to leave a frozen copy out")
-
-
-@functools.cache
-def _copies_that_join_the_sum(reduction: Any) -> list[str]:
     import torch
 
     joined: list[str] = []
@@ -71,7 +63,8 @@ def _copies_that_join_the_sum(reduction: Any) -> list[str]:
                 shared_embedding_or_output_weight=lambda weight=weight: weight,
             )
             trial.copy(reduction)([chunk], Blank(), Blank(), Blank())
-        return joined
+    if joined != ["trained"]:
+        raise Unsupported(f"{_SUM} is not known to leave a frozen copy out")
 
 
 def _holder(model: Any) -> tuple[str, Any] | None:

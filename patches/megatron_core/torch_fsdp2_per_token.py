@@ -4,38 +4,22 @@ Per-token loss sums gradients and leaves that division to `scale_gradients`, whi
 inherits as a no-op. FSDP2 has averaged over the ranks by then, so that is undone too.
 """
 
-import functools
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Patch,
-    Releases,
-    Trial,
-    Unsupported,
-    defined,
-    target,
-)
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, target
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE = "megatron.core.distributed.torch_fully_sharded_data_parallel"
 _CLASS = "TorchFullyShardedDataParallel"
+_METHOD = f"{_CLASS}.scale_gradients"
 _SCALE, _RANKS = 0.25, 3  # in the trial
 
 
-def _not_needed() -> str | None:
-    factor = _upstream_factor(defined(_MODULE, f"{_CLASS}.scale_gradients"))
-    if factor not in (1, _SCALE * _RANKS):
-        raise Unsupported(f"{_CLASS}.scale_gradients scales in a way that we do not know")
-    return None if factor == 1 else "this release scales the gradients itself"
-
-
-@functools.cache
-def _upstream_factor(method: Any) -> float:
+@trial_of(_MODULE, _METHOD)
+def _not_needed(method: Any) -> str | None:
     import torch
 
-    with Trial(f"{_CLASS}.scale_gradients", {"get_world_size": lambda *_, **__: _RANKS}) as trial:
+    with Trial(_METHOD, {"get_world_size": lambda *_, **__: _RANKS}) as trial:
         module = torch.nn.ParameterList([torch.ones(1)])
         module[0].grad = grad = torch.ones(1)
         fsdp = trial.instance(
@@ -46,7 +30,10 @@ def _upstream_factor(method: Any) -> float:
             process_group=Blank(size=lambda: _RANKS),
         )
         trial.copy(method)(fsdp, _SCALE)
-        return float(grad)
+        factor = float(grad)
+    if factor not in (1, _SCALE * _RANKS):
+        raise Unsupported(f"{_METHOD} scales in a way that we do not know")
+    return None if factor == 1 else "this release scales the gradients itself"
 
 
 def _scale_gradients(context: Context, wrapped: Any, fsdp: Any, scaling_factor: Any) -> None:
@@ -69,7 +56,5 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.19.2", "0.21.0"),
     not_needed=_not_needed,
-    hooks=(
-        Hook(_MODULE, f"{_CLASS}.scale_gradients", _scale_gradients, takes=("scaling_factor",)),
-    ),
+    hooks=(Hook(_MODULE, _METHOD, _scale_gradients, takes=("scaling_factor",)),),
 )

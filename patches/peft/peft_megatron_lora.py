@@ -5,22 +5,11 @@ pair that the other returns. Behind those crashes, its plain `nn.Linear` factor 
 shard of the sequence under SP and is never summed. mcore-bridge replaces all of this.
 """
 
-import functools
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Patch,
-    Releases,
-    Trial,
-    Unsupported,
-    arguments,
-    defined,
-    target,
-)
-from mcore_gradfix.patching.trial import Inert
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, target
+from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
 _LAYER, _CLASS = "peft.tuners.lora.tp_layer", "LoraParallelLinear"
 
@@ -49,7 +38,7 @@ def _update_layer(
     plain, parallel = layer.lora_A[adapter_name], layer.lora_B[adapter_name]
     if layer.is_parallel_a:
         plain, parallel = parallel, plain
-    if not _unpacks():
+    if not _takes_a_pair_from_a_factor():
         parallel.register_forward_hook(_drop_bias)
     if getattr(base, "is_expert", False):
         context.warn("PEFT builds LoRA on an expert as if it were dense, so its gradient is wrong")
@@ -60,11 +49,7 @@ def _update_layer(
                 context.changed("summed over TP (was partial)", 1)
 
 
-def _unpacks() -> bool:
-    return _takes_a_pair_from_a_factor(defined(_LAYER, f"{_CLASS}.forward"))
-
-
-@functools.cache
+@trial_of(_LAYER, f"{_CLASS}.forward")
 def _takes_a_pair_from_a_factor(forward: Any) -> bool:
     import torch
 
@@ -100,7 +85,7 @@ def _takes_a_pair_from_a_factor(forward: Any) -> bool:
 
 def _not_needed() -> None:
     """No release sums the factor, and each part of the patch looks for its own fault."""
-    _unpacks()
+    _takes_a_pair_from_a_factor()
 
 
 def _drop_bias(_: Any, __: Any, output: tuple[Any, Any]) -> Any:

@@ -5,23 +5,12 @@ every rank has the whole. Megatron then adds the CP ranks' gradients, like any p
 rank keeps only its own heads here.
 """
 
-import functools
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Patch,
-    Releases,
-    Trial,
-    Unsupported,
-    arguments,
-    defined,
-    target,
-)
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, target
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
-from mcore_gradfix.patching.trial import Blank, Inert
+from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
 _PACKAGE, _AFFECTED = "transformer-engine", Releases("2.8.0", "2.21.0")
 _MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
@@ -33,7 +22,7 @@ def _not_needed() -> str | None:
         version = installed_version(_PACKAGE)
         if version and is_older(version, _AFFECTED.first):
             return f"{_PACKAGE} {version} has no attention sinks"
-    returned = _returned_to_the_first_rank(defined(_MODULE, _EXCHANGE))
+    returned = _returned_to_the_first_rank()
     if returned in ([1, 0], [0.5, 1]):
         return "in this release the ranks' gradients add up to the right one"
     if returned != [1, 2]:
@@ -41,7 +30,7 @@ def _not_needed() -> str | None:
     return None
 
 
-@functools.cache
+@trial_of(_MODULE, _EXCHANGE)
 def _returned_to_the_first_rank(exchange: Any) -> list[float]:
     """Two ranks have one head each, with gradients of 1 and 2."""
     import torch

@@ -6,25 +6,19 @@ on these parameters alone and with SP on.
 
 import contextlib
 import copy
-import functools
 from collections.abc import Mapping
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from ...patching.declaration import Unsupported
-from ...patching.introspection import defined
-from ...patching.trial import Blank, Trial
+from ...patching.trial import Blank, Trial, trial_of
 from .models import REDUCTION, REDUCTION_MODULE
 from .sync import ALWAYS_SUM_TAG
 
 
-def megatron_sums_without_sp() -> bool | None:
+@trial_of(REDUCTION_MODULE, REDUCTION)
+def megatron_sums_without_sp(reduction: Any) -> bool | None:
     """Whether its reduction heeds the tag for that. `None` if it is code that we do not know."""
-    return _heeds_the_tag(defined(REDUCTION_MODULE, REDUCTION))
-
-
-@functools.cache
-def _heeds_the_tag(reduction: FunctionType) -> bool | None:
     import torch
 
     def is_summed(tag: str, sequence_parallel: bool) -> bool:
