@@ -28,8 +28,7 @@ def _fix_model(context: Context, model: Any) -> None:
     linears = linears_on_whole_sequence(context, model)
     for name, module in model.named_modules():
         if module in linears and ".lora_" not in name:  # factors have a patch of their own
-            own, tp = module.parameters(recurse=False), config.tensor_model_parallel_size
-            average_the_summed(context, "gated delta net", own, tp)
+            average_the_summed(context, "gated delta net", module.parameters(recurse=False), config)
 
 
 PATCH = Patch(

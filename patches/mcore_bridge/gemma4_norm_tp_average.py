@@ -25,11 +25,8 @@ def _probe() -> None:
 
 def _fix_model(context: Context, model: Any) -> None:
     for owner in model.modules():
-        if _NORM not in owner._modules or not isinstance(owner, target(_MODULE, _MODEL)):
-            continue
-        tp = owner.config.tensor_model_parallel_size
-        if owner.config.sequence_parallel and tp > 1:
-            average_the_summed(context, _NORM, owner._modules[_NORM].parameters(), tp)
+        if _NORM in owner._modules and isinstance(owner, target(_MODULE, _MODEL)):
+            average_the_summed(context, _NORM, owner._modules[_NORM].parameters(), owner.config)
 
 
 PATCH = Patch(

@@ -25,18 +25,10 @@ def _probe() -> None:
 
 def _fix_model(context: Context, model: Any) -> None:
     for layer in model.modules():
-        if isinstance(layer, target(_MODULE, _LAYER)) and _gathers(layer):
+        gathers = getattr(layer, "pg_collection", True) is not None
+        if isinstance(layer, target(_MODULE, _LAYER)) and gathers:
             base = (p for name, p in layer.named_parameters() if ".lora_" not in name)
-            average_the_summed(context, "PLE", base, layer.config.tensor_model_parallel_size)
-
-
-def _gathers(layer: Any) -> bool:
-    config = layer.config
-    return bool(
-        config.sequence_parallel
-        and config.tensor_model_parallel_size > 1
-        and getattr(layer, "pg_collection", True) is not None
-    )
+            average_the_summed(context, "PLE", base, layer.config)
 
 
 PATCH = Patch(
