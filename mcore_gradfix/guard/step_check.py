@@ -141,7 +141,7 @@ class StepCheck:
         for row, (param, reduction) in enumerate(zip(self._params, reductions, strict=True)):
             if param.in_expert_group and reduction is Sync.NONE:
                 experts.append(row)
-            elif stride and self._may_be_misplaced(param) and reduction is Sync.NONE:
+            elif self._may_be_misplaced(param) and reduction is Sync.NONE:
                 misplaced.append(row)
             else:
                 dense.append(row)

@@ -53,7 +53,7 @@ def _find_in(folder: str, name: str) -> Any:
 def target(module: str, attribute: str) -> Any:
     """What `module.attribute` is at this moment, wrappers and all, or `None`."""
     found: Any = sys.modules.get(module)
-    for name in attribute.split("."):
+    for name in filter(None, attribute.split(".")):
         found = getattr(found, name, None)
     return found
 

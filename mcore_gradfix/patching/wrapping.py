@@ -3,25 +3,22 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .context import Context
 from .declaration import Hook, Unsupported
-from .introspection import signature_of
+from .introspection import signature_of, target
 from .layers import wrapped_callables
 
 
 class Wrapping:
     """A plain function, because wrapt's proxies cannot be deep-copied and configs are."""
 
-    def __init__(
-        self, hook: Hook, context: Context, acts: Callable[[], bool] = lambda: True
-    ) -> None:
+    def __init__(self, hook: Hook, context: Context, acts: Callable[[], bool]) -> None:
         self.target = f"{hook.module}.{hook.attribute}"
-        self._module = hook.module
-        *self._path, self._name = hook.attribute.split(".")
+        path, _, self._name = hook.attribute.rpartition(".")
+        self._find_owner = functools.partial(target, hook.module, path)
         self._owner = self._find_owner()
         original = getattr(self._owner, self._name, None)
         if self._owner is None or not callable(original):
@@ -60,12 +57,6 @@ class Wrapping:
 
         vars(with_signature)["__signature__"] = signature
         return with_signature
-
-    def _find_owner(self) -> Any:
-        owner: Any = sys.modules.get(self._module)
-        for name in self._path:
-            owner = getattr(owner, name, None)
-        return owner
 
     @property
     def in_place(self) -> bool:

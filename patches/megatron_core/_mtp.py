@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 MODULE, SCALER = "megatron.core.transformer.multi_token_prediction", "MTPLossAutoScaler"
-UNKNOWN = "the MTP loss is computed by unknown code"
 
 
 @dataclass

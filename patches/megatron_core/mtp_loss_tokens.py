@@ -48,7 +48,9 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
         return wrapped(hidden_states, loss)
     formula = _mtp.formula_of(loss.grad_fn)
     if formula is None or formula.losses is not getattr(losses, "grad_fn", None):
-        context.give_up(f"{_mtp.UNKNOWN}, so it may change with the CP size")
+        context.give_up(
+            "the MTP loss is computed by unknown code, so it may change with the CP size"
+        )
         return wrapped(hidden_states, loss)
     if formula.ratio is None and formula.count is None:
         return wrapped(hidden_states, loss)  # as in 0.16 under per-token loss: no layout changes it
