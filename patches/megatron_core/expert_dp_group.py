@@ -7,7 +7,7 @@ its own tokens through them, so each keeps a part of the gradient and the replic
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
 
 from ._experts import is_split_unlike_dense_layers, moe_layers
 from ._fsdp import is_megatron_fsdp
@@ -51,18 +51,12 @@ def _fix_model(context: Context, model: Any) -> None:
     context.changed_in(model, "of experts reduced over all their replicas (was partial)", moved)
 
 
-def _on_load(
-    context: Context,
-    wrapped: Any,
-    sharded_state_dict: Any,
-    checkpoint_dir: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if context.changes and _is_chained(sharded_state_dict.get("optimizer")):
-        common = sys.modules[_CHECKPOINTING].load_common_state_dict(checkpoint_dir)
+def _on_load(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    given = arguments(wrapped, *args, **kwargs)
+    if context.changes and _is_chained(given["sharded_state_dict"].get("optimizer")):
+        common = sys.modules[_CHECKPOINTING].load_common_state_dict(given["checkpoint_dir"])
         _refuse_unless_chained(context, common.get("optimizer"))
-    return wrapped(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+    return wrapped(*args, **kwargs)
 
 
 def _on_load_optimizer(context: Context, wrapped: Any, optimizer: Any, state_dict: Any) -> Any:
