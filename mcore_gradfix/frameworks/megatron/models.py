@@ -44,10 +44,12 @@ def service(name: str, **fields: Any) -> Patch:
 
 
 def groups(model: Any) -> dict[str, Any]:
-    """FSDP's wrappers do not keep theirs."""
+    """FSDP's wrappers do not keep theirs, but the config tells if there is no TP at all."""
     from torch.distributed import ProcessGroup
 
     found = {axis: vars(model).get(f"{axis}_group") for axis in ("tp", "dp_cp", "pp")}
+    if found["tp"] is None and getattr(model.config, "tensor_model_parallel_size", 1) == 1:
+        del found["tp"]
     return {
         axis: group if isinstance(group, ProcessGroup) else None for axis, group in found.items()
     }
