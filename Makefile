@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PIP := -m pip install --quiet
 BASE := bridge-1.6.5-mcore-0.16.1
+PTH := mcore_gradfix/launch/mcore_gradfix.pth
 UV = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint stacks/$(BASE).txt
 
 stacks = $(patsubst stacks/%.txt,%,$(wildcard stacks/$(1)*.txt))
@@ -127,22 +128,22 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info
 
 # pip takes torch, from wherever it is set up to find a CPU build. uv is quicker with the rest.
-$(READY): setup.py stacks/common.txt stacks/$(BASE).txt
+$(READY): setup.py $(PTH) stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(PIP) --no-compile --constraint stacks/$(BASE).txt torch uv
 	$(UV) --compile-bytecode --editable '.[cpu,dev]'
-	cp mcore_gradfix/launch/mcore_gradfix.pth $(VENV)/lib/python*/site-packages/
+	cp $(PTH) $(VENV)/lib/python*/site-packages/
 	touch $@
 
 COMPILE_WHAT_IS_IMPORTED := import sys, torch._dynamo; from mcore_gradfix import cpu, harness; \
 	cpu.install(); sys.dont_write_bytecode = False; cpu.preload(*harness.STACK)
 
 # This one may get PyPI's torch, with gigabytes of CUDA, which uv unpacks in half of pip's time.
-$(VENV)/3.12/.ready: setup.py stacks/common.txt stacks/$(BASE).txt
+$(VENV)/3.12/.ready: setup.py $(PTH) stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON_3_12) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --constraint stacks/common.txt uv
 	$(UV) --editable '.[cpu]' hypothesis pytest
-	cp mcore_gradfix/launch/mcore_gradfix.pth $(@D)/lib/python*/site-packages/
+	cp $(PTH) $(@D)/lib/python*/site-packages/
 	$(@D)/bin/python -c '$(COMPILE_WHAT_IS_IMPORTED)'
 	touch $@
 

@@ -4,6 +4,7 @@ import mcore_gradfix
 mcore_gradfix.apply()
 """
 
+import os
 from collections.abc import Iterable, Mapping
 
 from .frameworks import discover as _frameworks
@@ -14,6 +15,7 @@ from .patches import discover as _discover
 from .patching import GradfixError, PatchStatus, State
 from .patching.engine import Engine as _Engine
 from .patching.options import parse_options as _parse_options
+from .record.session import Session as _Session
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
 
 _guard, _sync = _Guard(), _Overrides()
 _engine = _Engine(_discover, _frameworks(), (_sync.patch, _guard.patch), _sync.release)
+_recording = _Session(_engine)
 
 
 def apply(
@@ -44,6 +47,8 @@ def apply(
     guard: str | None = None,
     sync: Mapping[str, str] | None = None,
     guard_every: int | None = None,
+    record: str | os.PathLike[str] | None = None,
+    record_steps: int | None = None,
 ) -> dict[str, PatchStatus]:
     """Turn the patches on in this process. Every rank must make the same call.
 
@@ -62,6 +67,9 @@ def apply(
         sync: Patterns of parameter names, each with "sum", "average" or "none": how to reduce
             them over TP, whatever the model or a patch says. The last match holds.
         guard_every: Have the guard look at every Nth step too.
+        record: A folder to write fingerprints of the gradients to, for `mcore-gradfix diff`. Once
+            started, a recording runs to its end, whatever later calls say.
+        record_steps: How many steps to record. The default is one.
 
     Returns:
         What `status()` returns.
@@ -69,19 +77,11 @@ def apply(
     Raises:
         ValueError: A patch name is unknown, or the arguments contradict each other.
     """
-    _engine.apply(
-        _parse_options(
-            _engine.patches,
-            only,
-            skip,
-            enable,
-            strict,
-            average_in_collective,
-            guard,
-            sync,
-            guard_every,
-        )
+    options = _parse_options(
+        _engine.patches, only, skip, enable, strict, average_in_collective, guard, sync, guard_every
     )
+    _recording.start(record, record_steps)
+    _engine.apply(options)
     return status()
 
 

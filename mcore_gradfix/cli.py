@@ -10,14 +10,17 @@ from pathlib import Path
 
 from . import GradfixError, PatchStatus, State, __version__, apply
 from .check import command, flags
-from .launch import run
+from .diff import command as diff_command
+from .launch import record, run
 from .launch.variables import read_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    argv = sys.argv[1:] if argv is None else [*argv]
     parser = _parser(argv)
-    arguments = parser.parse_args(argv)
+    # argparse would hand the options that follow OUT to the command.
+    end = argv.index("--") if argv[:1] == ["record"] and "--" in argv else len(argv)
+    arguments = parser.parse_args(argv[:end], argparse.Namespace(to_record=argv[end + 1 :]))
     try:
         return int(arguments.action(arguments))
     except (ValueError, GradfixError) as error:
@@ -29,7 +32,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         prog="mcore-gradfix", description="Fixes for silent gradient faults in parallel training."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{status,check,run,plugin-path}")
+    commands = parser.add_subparsers(
+        required=True, metavar="{status,check,run,record,diff,plugin-path}"
+    )
 
     summary = "show what apply() finds in this environment, without importing a framework"
     status = commands.add_parser("status", help=summary, description=summary)
@@ -50,6 +55,12 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
     summary = "run a command with the patches on in every Python process that it starts"
     run.add_arguments(commands.add_parser("run", help=summary, description=summary))
+
+    summary = "run a command, and write fingerprints of its gradients to a folder"
+    record.add_arguments(commands.add_parser("record", help=summary, description=summary))
+
+    summary = "compare the gradients of two recordings"
+    diff_command.add_arguments(commands.add_parser("diff", help=summary, description=summary))
 
     summary = "print the path of the file for ms-swift's --external_plugins"
     commands.add_parser("plugin-path", help=summary).set_defaults(action=_plugin_path)

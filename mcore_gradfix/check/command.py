@@ -11,11 +11,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
+from ..compare.output import printable
 from .api import run_model_check
 from .errors import CheckError, first_line
 from .flags import interpret
 from .report import document
-from .text import printable
 
 MATCHES, DIFFERS, NOT_JUDGED, INTERRUPTED = 0, 1, 2, 130
 _CLEAR_LINE = "\r\033[K"

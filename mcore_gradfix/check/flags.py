@@ -8,7 +8,7 @@ from typing import Any
 
 from ..harness.layout import Layout
 from ..launch.run import add_patch_names
-from ..launch.variables import NAME_LISTS, read_arguments, split_names
+from ..launch.variables import NAME_LISTS, RECORDING, read_arguments, split_names
 from .configs.swift_args import AXES, EDGE_STAGES, SwiftArgs, read_swift_args
 from .declaration import declared
 from .errors import CheckError
@@ -121,7 +121,7 @@ def _patches(flags: dict[str, Any]) -> dict[str, Any]:
         found = read_arguments(os.environ)
     except ValueError as error:
         raise CheckError(str(error)) from error
-    for about_reporting in ("strict", "guard", "guard_every"):
+    for about_reporting in ("strict", "guard", "guard_every", *RECORDING):
         found.pop(about_reporting, None)
     return found | {n: split_names(",".join(flags[n])) for n in NAME_LISTS if n in flags}
 

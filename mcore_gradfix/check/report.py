@@ -1,12 +1,11 @@
 """What a check found. These classes are the JSON schema too, so fields may only be added."""
 
 import dataclasses
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..compare.output import as_json
 from ..compare.rows import Row
 from ..harness.layout import Layout
 
@@ -81,14 +80,4 @@ class Report:
 
 
 def document(verdict: str, **content: Any) -> str:
-    whole = {"schema_version": SCHEMA_VERSION, "verdict": verdict, **content}
-    return json.dumps(_finite(whole), indent=2, allow_nan=False, default=str)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return as_json({"schema_version": SCHEMA_VERSION, "verdict": verdict, **content})

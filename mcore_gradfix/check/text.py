@@ -1,13 +1,12 @@
 """A report as text."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..compare.output import labelled, paragraphs
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
 from .report import Change, Report
 
-_WIDTH = 100
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
 _UPSTREAM = {
     "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
@@ -15,27 +14,9 @@ _UPSTREAM = {
 }
 
 
-def printable(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal or forge a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def render(report: Report) -> str:
     parts = (_header, _table, _against, _uncovered, _notes, _verdict)
-    paragraphs = ("\n".join(map(printable, part(report))) for part in parts)
-    return "\n\n".join(filter(None, paragraphs))
-
-
-def _wrapped(label: str, text: str) -> list[str]:
-    indent = " " * 10
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=label.ljust(len(indent)),
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return paragraphs(part(report) for part in parts)
 
 
 def _header(report: Report) -> Iterator[str]:
@@ -45,11 +26,11 @@ def _header(report: Report) -> Iterator[str]:
     if "lora" in settings:
         how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
     yield f"{report.model}{kind} at {report.layout}, {', '.join(how)}"
-    yield from _wrapped("Versions", ", ".join(f"{n}=={v}" for n, v in report.versions.items()))
+    yield from labelled("Versions", ", ".join(f"{n}=={v}" for n, v in report.versions.items()))
     if changes := [_change(c) for c in report.shrunk if isinstance(c.real, int)]:
         others = [change.field for change in report.shrunk if not isinstance(change.real, int)]
         more = f"; to match: {', '.join(others)}" if others else ""
-        yield from _wrapped("Shrunk", ", ".join(changes) + more)
+        yield from labelled("Shrunk", ", ".join(changes) + more)
 
 
 def _change(change: Change) -> str:
@@ -120,7 +101,7 @@ def _table(report: Report) -> Iterator[str]:
     yield f"{'replicas':<{width}}{replicas}".rstrip()
     if crash := report.crash:
         fixed = f" Fixed by {', '.join(crash.fixed_by)}." if crash.fixed_by else ""
-        yield from _wrapped("Crash", f"{crash.message}.{fixed}")
+        yield from labelled("Crash", f"{crash.message}.{fixed}")
 
 
 def _against(report: Report) -> Iterator[str]:
@@ -146,7 +127,7 @@ def _uncovered(report: Report) -> Iterator[str]:
         yield "The forward pass differs, so the gradients say nothing more."
     else:
         found = max(measures, key=lambda each: each.error)
-    yield from _wrapped(
+    yield from labelled(
         "Worst",
         f"{found.tensor} on rank {found.rank}: {found.diagnosis}, ratio {found.ratio:.6f}, "
         f"relative error {found.error:.1e} against a tolerance of {found.tolerance:.1e}",
@@ -154,17 +135,17 @@ def _uncovered(report: Report) -> Iterator[str]:
     if report.command:
         yield f"Repeat    {report.command}"
     trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
-    yield from _wrapped("Report", f"with this output and the model's config, at {trackers}")
+    yield from labelled("Report", f"with this output and the model's config, at {trackers}")
 
 
 def _notes(report: Report) -> Iterator[str]:
     for warning in report.warnings:
-        yield from _wrapped("Warning", warning)
+        yield from labelled("Warning", warning)
     measures = (getattr(row, report.judged) for row in report.gradients)
     allowed = sorted(found.tolerance for found in measures if found)
     typical = allowed[len(allowed) // 2]
-    yield from _wrapped("Allowed", f"a relative error of {typical:.1e}, for the median tensor")
-    yield from _wrapped("Left out", "; ".join(report.left_out))
+    yield from labelled("Allowed", f"a relative error of {typical:.1e}, for the median tensor")
+    yield from labelled("Left out", "; ".join(report.left_out))
 
 
 def _verdict(report: Report) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Hold one run against the reference, and say in words how each quantity is wrong."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 from .comparison import Held, held_by
 from .difference import TOLERANCE, Difference
+from .factors import name_factor, subsets
 from .rounding import Tolerances
 from .rows import FORWARD_DIFFERS, Measure
 from .step import Step
@@ -82,7 +82,7 @@ class Judge:
     def _missing_reduction(self, held: list[Held], tolerance: float) -> str:
         """Look for the fewest axes across which the replicas add up to the right gradient."""
         axes = [axis for axis in self.places[0] if self.sizes[axis] > 1]
-        for across in _subsets(axes):
+        for across in subsets(axes):
             groups = self._replicas(held, apart=[axis for axis in axes if axis not in across])
             for verb, is_mean in (("reduced", False), ("averaged", True)):
                 if all(
@@ -94,24 +94,7 @@ class Judge:
     def _wrong_scale(self, held: list[Held], factor: float, tolerance: float) -> str:
         if not all(_adds_up([each], factor, tolerance) for each in held):
             return "part of it is wrong"
-        if names := self._names_for(factor, tolerance):
-            return f"counted {names} times"
-        if names := self._names_for(1 / factor, tolerance):
-            return f"divided by {names}"
-        return "scaled wrongly"
-
-    def _names_for(self, factor: float, tolerance: float) -> str:
-        """The simplest products of the layout's sizes that equal `factor`. Several may."""
-        sizes = {axis: size for axis, size in self.sizes.items() if size > 1}
-        matches = [
-            axes
-            for axes in _subsets([*sizes])
-            if math.isclose(math.prod(sizes[a] for a in axes), factor, rel_tol=tolerance)
-        ]
-        names = [" x ".join(axes) for axes in matches if len(axes) == len(matches[0])]
-        if not names and math.isclose(self.micro_batches, factor, rel_tol=tolerance):
-            return "the number of micro-batches"
-        return " or ".join(names)
+        return name_factor(factor, tolerance, self.sizes, self.micro_batches)
 
 
 def _norm_of(held: Mapping[str, Iterable[Held]]) -> float:
@@ -129,10 +112,6 @@ def _scalar(name: str, values: list[float], expected: float, tolerance: float, w
     agree = all(Difference.between(value, values[0]).error <= tolerance for value in values)
     diagnosis = why if is_off else None
     return Measure(worst.ratio, worst.error, tolerance, name, rank, int(is_off), agree, diagnosis)
-
-
-def _subsets(axes: list[str]) -> list[tuple[str, ...]]:
-    return [c for size in range(len(axes)) for c in itertools.combinations(axes, size + 1)]
 
 
 def _adds_up(replicas: list[Held], divisor: float, tolerance: float) -> bool:

@@ -80,8 +80,11 @@ def fold(
 
 
 def _worst(run: Measures | None, names: Sequence[str]) -> Measure | None:
-    if not (found := [run[name] for name in names if run and name in run]):
-        return None
+    found = [run[name] for name in names if run and name in run]
+    return worst_of(found) if found else None
+
+
+def worst_of(found: Sequence[Measure]) -> Measure:
     worst = max(found, key=lambda each: (not each.ok, math.isnan(each.error), each.error))
     return dataclasses.replace(
         worst,

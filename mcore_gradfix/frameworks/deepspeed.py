@@ -5,7 +5,16 @@ from typing import Any
 
 from ..patching import Context, Hook, Patch
 from ..patching.declaration import service
-from ..patching.framework import Framework, GradientPart, Lifecycle
+from ..patching.framework import (
+    Axis,
+    Framework,
+    GradientPart,
+    Lifecycle,
+    LocalParameter,
+    Outcome,
+    Updates,
+)
+from .pytorch import without_wrappers
 
 _MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _UPDATE = f"{_ENGINE}._take_model_step"  # the pipeline engine calls this, and never `step`
@@ -56,6 +65,41 @@ def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
             yield GradientPart(parameter, 0, parameter.grad.to_dense().reshape(-1))
 
 
+def _local_parameters(engine: Any, _: list[Any]) -> Iterator[LocalParameter]:
+    scale = getattr(engine.optimizer, "loss_scale", 1.0)
+    if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
+        scale = scaler.get_scale()
+    unread = {
+        parameter: without_wrappers(name) for name, parameter in engine.module.named_parameters()
+    }
+    for parameter, start, values in _reduced_gradients(engine):
+        first = 0 if hasattr(parameter, "ds_id") else start  # of ZeRO-3's shard
+        yield LocalParameter(unread.pop(parameter), _weights(parameter), True, values, first, scale)
+    for parameter, name in unread.items():
+        if not hasattr(parameter, "_hp_mapping"):  # or its gradient is all on other ranks
+            yield LocalParameter(name, _weights(parameter), parameter.requires_grad)
+
+
+def _weights(parameter: Any) -> Any:
+    if not hasattr(parameter, "ds_id"):
+        return parameter
+    start = parameter.ds_process_group.rank() * parameter.ds_tensor.ds_numel
+    return parameter.ds_tensor[: max(0, parameter.ds_numel - start)]
+
+
+def _axes(engine: Any) -> dict[str, Axis]:
+    """`seq_data_parallel_group` is the replicas, with Ulysses' ranks next to each other."""
+    group, sp = engine.seq_data_parallel_group, engine.sequence_parallel_size
+    replica, place = divmod(group.rank(), sp)
+    return {"SP": Axis(sp, place), "DP": Axis(group.size() // sp, replica)}
+
+
+def _modes(engine: Any, _: list[Any]) -> Iterator[str]:
+    yield f"ZeRO-{int(engine.zero_optimization_stage())}"
+    if engine.gradient_predivide_factor() != 1:
+        yield "predivided"
+
+
 FRAMEWORK = Framework(
     name="deepspeed",
     model=(_MODULE, _ENGINE),
@@ -64,4 +108,11 @@ FRAMEWORK = Framework(
     groups=_groups,
     gradients=_reduced_gradients,
     packages=("deepspeed",),
+    updates=Updates(
+        methods=((_MODULE, _UPDATE),),
+        parameters=_local_parameters,
+        outcome=lambda engine, _: Outcome(engine.was_step_applied(), engine.get_global_grad_norm()),
+        axes=_axes,
+        modes=_modes,
+    ),
 )

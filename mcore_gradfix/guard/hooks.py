@@ -12,6 +12,7 @@ from ..frameworks.megatron.models import (
     are_whole_chunks,
     service,
 )
+from ..frameworks.megatron.optimizers import OPTIMIZER_MODULE, OPTIMIZERS
 from ..patching import Context, Hook
 from .findings import FindingLog
 from .report import GuardReport
@@ -19,9 +20,6 @@ from .report import GuardReport
 if TYPE_CHECKING:
     from .model_monitor import ModelMonitor
     from .step_check import StepCheck
-
-_OPTIMIZER_MODULE = "megatron.core.optimizer.optimizer"
-_OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 
 
 class Guard:
@@ -38,8 +36,8 @@ class Guard:
                 Hook(REDUCTION_MODULE, REDUCTION, self._on_tp_reduction),
                 Hook(REDUCTION_MODULE, AFTER_REDUCTIONS, self._after_reductions),
                 *(
-                    Hook(_OPTIMIZER_MODULE, f"{name}.prepare_grads", self._on_step, optional=True)
-                    for name in _OPTIMIZERS
+                    Hook(OPTIMIZER_MODULE, f"{name}.prepare_grads", self._on_step, optional=True)
+                    for name in OPTIMIZERS
                 ),
             ),
         )

@@ -10,21 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from ..compare.shards import shard_of
+from ..frameworks.megatron.names import EMBEDDING, PEFT_COPY, globally_named
 
 Chunks = nn.Module | Sequence[nn.Module]
 """A model, or one rank's virtual pipeline stages of it."""
-
-_LOCAL_EXPERT_NUMBER = re.compile(
-    r"(?<=\.local_experts\.)\d+|(?<=\.weight)\d+$|(?<=\.bias)\d+$"  # sequential, then grouped
-)
-_DECODER_LAYER = re.compile(r"^(.*\bdecoder\.layers\.)\d+(?=\.)")
-_EMBEDDING = "embedding.word_embeddings"
-_PEFT_COPY = r"\.modules_to_save\.[^.]+|\.original_module"
-_OUTPUT_LAYER = re.compile(rf"(.*)output_layer((?:{_PEFT_COPY})?\.weight)")
 
 
 def chunks_of(model: Chunks) -> list[Any]:
@@ -32,29 +24,7 @@ def chunks_of(model: Chunks) -> list[Any]:
 
 
 def parameters_by_global_name(model: Chunks) -> dict[str, nn.Parameter]:
-    """Parameters under their one-rank names, where layers and experts are numbered globally."""
-    named = {name: p for chunk in chunks_of(model) for name, p in _across_stages(chunk)}
-    numbers = [int(number) for name in named for number in _LOCAL_EXPERT_NUMBER.findall(name)]
-    first = (max(numbers, default=0) + 1) * parallel_state.get_expert_model_parallel_rank()
-    return {
-        _LOCAL_EXPERT_NUMBER.sub(lambda number: str(first + int(number[0])), name): parameter
-        for name, parameter in named.items()
-    }
-
-
-def _across_stages(chunk: Any) -> Iterator[tuple[str, nn.Parameter]]:
-    is_tied = getattr(chunk, "share_embeddings_and_output_weights", False)
-    named = dict(chunk.named_parameters())
-    for name, parameter in named.items():
-        if layer := _DECODER_LAYER.match(name):
-            number = chunk.get_submodule(layer[0]).layer_number - 1
-            name = f"{layer[1]}{number}{name[layer.end() :]}"
-        elif is_tied and (output := _OUTPUT_LAYER.fullmatch(name)):
-            embedding = f"{output[1]}{_EMBEDDING}"
-            if any(other.startswith(embedding) for other in named):
-                continue  # MTP gives the last stage an embedding, which leaves this one unused
-            name = f"{embedding}{output[2]}"
-        yield name, parameter
+    return dict(globally_named(chunks_of(model)))
 
 
 def stacked_sections(model: Chunks) -> dict[str, tuple[int, ...]]:
@@ -102,15 +72,15 @@ def random_weight(name: str, like: Tensor) -> Tensor:
 def _tied_weight(name: str, weights: Mapping[str, Tensor]) -> str:
     """PEFT may have copied a tied weight on one rank and not on this stage, or the reverse."""
     in_use = (other for other in weights if ".original_module." not in other)
-    plain = re.sub(_PEFT_COPY, "", name)
-    return next((other for other in in_use if re.sub(_PEFT_COPY, "", other) == plain), name)
+    plain = re.sub(PEFT_COPY, "", name)
+    return next((other for other in in_use if re.sub(PEFT_COPY, "", other) == plain), name)
 
 
 @torch.no_grad()
 def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
     rank, sections = torch.distributed.get_rank(), stacked_sections(model)
     for name, parameter in parameters_by_global_name(model).items():
-        if name not in weights and _EMBEDDING in name:
+        if name not in weights and EMBEDDING in name:
             name = _tied_weight(name, weights)
         if name not in weights:
             raise ValueError(f"{name} is on rank {rank} but not in the one-rank model")

@@ -23,6 +23,12 @@ def add_patch_names(parser: Any) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_apply_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.set_defaults(action=_run)
+
+
+def add_apply_options(parser: argparse.ArgumentParser) -> None:
     add_patch_names(parser)
     parser.add_argument("--strict", action="store_const", const=["1"], help="raise, do not warn")
     parser.add_argument("--average-in-collective", nargs=1, choices=("true", "false"))
@@ -39,25 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN=POLICY",
         help="reduce the parameters that match over TP by sum, average or none",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
-    parser.set_defaults(action=_run)
+
+
+def apply_options(arguments: argparse.Namespace) -> dict[str, str]:
+    given = {name: getattr(arguments, name, None) for name in ARGUMENTS}
+    return {name: ",".join(values) for name, values in given.items() if values}
 
 
 def _run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command or not command[0]:
         raise ValueError("run needs a command, as in: mcore-gradfix run -- torchrun train.py")
-    given = {name: getattr(arguments, name) for name in ARGUMENTS}
-    return become(command, {name: ",".join(values) for name, values in given.items() if values})
+    return become(command, apply_options(arguments))
 
 
-def become(command: Sequence[str], options: Mapping[str, str]) -> int:
+def become(command: Sequence[str], options: Mapping[str, str], patched: bool = True) -> int:
     """Replacing this process keeps the command's signals and exit code. Returns only on failure.
 
     Raises:
         ValueError: An option is wrong, or the variables would have no effect.
     """
-    environment = {**os.environ, SWITCH: "1"}
+    environment = {**os.environ, SWITCH: str(int(patched))}
     environment.update({variable_for(name): value for name, value in options.items()})
     apply(**read_arguments(environment))  # to fail once, and not in every rank
     folders = [*site.getsitepackages(), site.getusersitepackages()]

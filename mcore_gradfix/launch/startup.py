@@ -1,4 +1,4 @@
-"""Imported by `mcore_gradfix.pth`, at the start of any interpreter that has `MCORE_GRADFIX` set.
+"""Imported by `mcore_gradfix.pth` at start-up, if `MCORE_GRADFIX` or `..._RECORD` is set.
 
 Our dependencies may be in a folder that `site` has not reached yet, so this waits for its last
 step, which is to look for `sitecustomize`.

@@ -10,6 +10,7 @@ from ..patching.options import GUARD_MODES
 SWITCH = "MCORE_GRADFIX"
 NAME_LISTS = ("only", "skip", "enable")
 FLAGS = ("strict", "average_in_collective")
+RECORDING = ("record", "record_steps")
 _OFF = "off"
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
@@ -76,6 +77,8 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
     "guard": _guard_mode,
     "guard_every": _steps,
     "sync": _sync_rules,
+    "record": lambda _, value: value,
+    "record_steps": _steps,
 }
 ARGUMENTS = tuple(_READERS)
 
@@ -86,8 +89,12 @@ def apply_or_exit(if_unset: bool) -> None:
 
     try:
         switch = os.environ.get(SWITCH, "").strip()
-        if _truth(SWITCH, switch) if switch else if_unset:
+        is_recorded = bool(os.environ.get(variable_for("record"), "").strip())
+        if _truth(SWITCH, switch) if switch else if_unset or is_recorded:
             apply(**read_arguments(os.environ))
+        elif is_recorded:
+            arguments = read_arguments(os.environ)
+            apply(only=(), **{name: arguments[name] for name in RECORDING if name in arguments})
     except Exception as error:
         print(f"[mcore_gradfix] cannot apply the {SWITCH} variables: {error}", file=sys.stderr)
         sys.stderr.flush()

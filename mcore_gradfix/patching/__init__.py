@@ -1,7 +1,7 @@
 """What a patch is written with. Nothing here imports a framework."""
 
 from .context import Context, GradfixError
-from .declaration import Hook, Patch, Unsupported
+from .declaration import Hook, Patch, Symptom, Unsupported
 from .introspection import (
     arguments,
     call_with,
@@ -24,6 +24,7 @@ __all__ = [
     "PatchStatus",
     "Releases",
     "State",
+    "Symptom",
     "Trial",
     "Unsupported",
     "arguments",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .context import Context
 from .releases import Releases
@@ -25,6 +25,22 @@ class Hook:
     """The patch does not wait for this hook's module, which some jobs never import."""
     takes: tuple[str, ...] = ()
     """Parameters by which the target is recognised, among them all that the wrapper reads."""
+
+
+Sign = Literal["factor", "replicas", "direction", "norm"]
+"""A gradient is a multiple of the right one, differs between replicas, or is wrong in another
+way; or only their norm is wrong."""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """How the fault shows in a recording, from which `diff` suggests the patch."""
+
+    signs: tuple[Sign, ...]
+    needs: tuple[str, ...] = ()
+    """Each is an axis above 1 or a mode of the job. `"TP|CP"` takes either."""
+    tensors: tuple[str, ...] = ("*",)
+    """Patterns of the names of the gradients that it reaches."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,8 @@ class Patch:
     """Its acting is no sign of a fault, so `check` spends no run on asking what it fixed."""
     framework: str | None = None
     """Whose models it gets, by its name in `frameworks`. Its folder sets it, as `FRAMEWORK`."""
+    symptom: Symptom | None = None
+    """A fault that ends the job has none."""
 
     @property
     def required_modules(self) -> set[str]:

@@ -30,7 +30,7 @@ class Engine:
         services: Iterable[Patch] = (),
         reset: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        self._discover, self._frameworks, self._reset = discover, frameworks, reset
+        self._discover, self.frameworks, self._reset = discover, frameworks, reset
         self._services = [Installation(each) for each in services]
         self._lifecycles = {each.name: self._lifecycle_of(each) for each in frameworks}
         self._options: Options | None = None
@@ -99,7 +99,7 @@ class Engine:
         newcomers = [each for each in wanted if each.installed and each not in working_before]
         for each in newcomers:
             yield each.catch_up
-        for framework in self._frameworks:
+        for framework in self.frameworks:
             if self._lifecycles[framework.name].installed and (newcomers or changed):
                 revisit_models()
                 for model in framework.existing_models():
@@ -161,9 +161,7 @@ class Engine:
         ]
         if options.guard:  # patches act by what is installed
             served = {each.patch.framework for each in self._services}
-            packages = [
-                p for each in self._frameworks if each.name in served for p in each.packages
-            ]
+            packages = [p for each in self.frameworks if each.name in served for p in each.packages]
             choices += [f"{p} {installed_version(p)}" for p in ("mcore-gradfix", *packages)]
         return choices
 

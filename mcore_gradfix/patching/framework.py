@@ -37,6 +37,51 @@ class GradientPart(NamedTuple):
     """A flat tensor."""
 
 
+class LocalParameter(NamedTuple):
+    """A parameter as this rank holds it, when an optimizer is about to update it."""
+
+    name: str
+    """The same on every layout, as far as the framework can tell."""
+    weights: Any
+    """A tensor: this rank's shard, or the whole."""
+    is_trained: bool = True
+    gradient: Any = None
+    """A tensor of the reduced gradient's elements from `start` on. `None` stands for all zero."""
+    start: int = 0
+    scale: Any = 1.0
+    """By which loss scaling or clipping has multiplied the gradient. A number or a tensor."""
+    addends: int = 1
+    """How many ranks' gradients the optimizer has yet to add up."""
+
+
+class Outcome(NamedTuple):
+    is_applied: bool
+    """False if the update was skipped, as after an overflow in fp16."""
+    grad_norm: Any = None
+
+
+class Axis(NamedTuple):
+    size: int
+    place: int
+    """This rank's."""
+
+
+@dataclass(frozen=True)
+class Updates:
+    """How to read an optimizer's update. Each function gets the object whose method makes it."""
+
+    methods: tuple[tuple[str, str], ...]
+    """Each as a module and an attribute. One may call another."""
+    parameters: Callable[[Any, list[Any]], Iterable[LocalParameter]]
+    """Before the update, with no collective. It also gets the models that are being trained."""
+    outcome: Callable[[Any, Any], Outcome]
+    """After it. It also gets what the method returned."""
+    axes: Callable[[Any], Mapping[str, Axis]]
+    """Parallel axes, by the names that users know."""
+    modes: Callable[[Any, list[Any]], Iterable[str]]
+    """Words for what else decides which code runs, such as "ZeRO-3"."""
+
+
 @dataclass(frozen=True)
 class Framework:
     name: str
@@ -54,6 +99,8 @@ class Framework:
     """A model's reduced gradients, before the optimizer's step."""
     packages: tuple[str, ...]
     """Those whose versions decide what its patches do."""
+    updates: Updates | None = None
+    """Without it, `record` sees only the `torch.optim` optimizer inside the framework's own."""
 
     def existing_models(self) -> list[Any]:
         cls = target(*self.model)

@@ -6,7 +6,16 @@ multiplied. They are gathered and not summed, so they have no use for it at all.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, overridden, target
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    overridden,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
@@ -60,6 +69,7 @@ PATCH = Patch(
     name="sparse_predivide",
     fault="Sparse gradients are multiplied by gradient_predivide_factor",
     trigger="ZeRO-0 with sparse embeddings and a gradient_predivide_factor other than 1",
+    symptom=Symptom(("factor",), needs=("ZeRO-0", "predivided")),
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.3"),

@@ -6,7 +6,7 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
 
 from ._averaging import average_the_summed
 
@@ -34,6 +34,7 @@ PATCH = Patch(
     fault="Gemma 4's per_layer_projection_norm gets TP times its gradient",
     trigger="Full fine-tuning of a Gemma 4 with per-layer inputs, with TP > 1 and sequence "
     "parallelism",
+    symptom=Symptom(("factor",), needs=("SP",), tensors=("*.per_layer_projection_norm.*",)),
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 from mcore_gradfix.patching.framework import revisit_models
 
 from ._gated_delta_net import linears_on_whole_sequence
@@ -125,6 +125,7 @@ PATCH = Patch(
     fault="Replicated LoRA factors get TP times their gradient, or only one rank's part of it",
     trigger="LoRA with TP > 1 and sequence parallelism, on PLE, gated delta net, MLA or "
     "hyper-connections",
+    symptom=Symptom(("factor", "replicas"), needs=("SP",), tensors=("*.lora_[AB].*",)),
     upstream=("https://github.com/modelscope/mcore-bridge/issues/234",),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),

@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
 
 
 def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +83,7 @@ PATCH = Patch(
     name="mtp_cp_embedding_grad",
     fault="Embeddings that MTP shifts to another CP rank lose their gradient",
     trigger="Multi-token prediction with CP > 1 in a multimodal model",
+    symptom=Symptom(("direction",), needs=("CP", "MTP"), tensors=("*word_embeddings.*",)),
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

@@ -6,7 +6,7 @@ result. Every rank therefore has the complete gradient, yet the parameters are t
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, mentions, target
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
 
 from ._averaging import average_the_summed
 
@@ -35,6 +35,7 @@ PATCH = Patch(
     name="ple_tp_average",
     fault="PLE's replicated parameters get TP times their gradient",
     trigger="Qwen4-Exp with TP > 1 and sequence parallelism",
+    symptom=Symptom(("factor",), needs=("SP",), tensors=("*.ple.*",)),
     upstream=(
         "https://github.com/modelscope/mcore-bridge/issues/233",
         "https://github.com/modelscope/mcore-bridge/issues/234",

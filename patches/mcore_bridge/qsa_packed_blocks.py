@@ -9,7 +9,7 @@ length of the kernel's call.
 import contextvars
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
 
 _MODULE = "mcore_bridge.model.modules.kernels.qsa_kernels"
 _KERNEL = "qsa_sparse_attention_thd"
@@ -61,6 +61,7 @@ PATCH = Patch(
     fault="Sparse attention sees keys that its indexer did not choose, so a sequence's gradient "
     "depends on where it was packed",
     trigger="Qwen4-Exp on packed batches, with a sequence longer than the indexer's budget",
+    symptom=Symptom(("direction",), needs=("qwen4_exp",)),
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

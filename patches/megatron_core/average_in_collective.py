@@ -6,7 +6,16 @@ True on classic DDP where that costs nothing. True is dropped wherever it would 
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from . import _ddp, _flag, _fsdp, _groups
 
@@ -29,6 +38,7 @@ PATCH = Patch(
     "DDP accepts process groups that do not fit",
     trigger="The flag with Megatron-FSDP, per-token loss or fp32 accumulation; custom process "
     "groups",
+    symptom=Symptom(("factor",), needs=("FSDP",)),
     upstream=("https://github.com/InfiniTensor/InfiniTrain/pull/214",),
     package="megatron-core",
     affected=Releases("0.16.1", "0.21.0"),

@@ -7,7 +7,7 @@ its own tokens through them, so each keeps a part of the gradient and the replic
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
 
 from ._experts import is_split_unlike_dense_layers, moe_layers
 from ._fsdp import is_megatron_fsdp
@@ -85,6 +85,7 @@ PATCH = Patch(
     name="expert_dp_group",
     fault="Experts are reduced over the dense data-parallel group, and their replicas drift",
     trigger="MoE at EP=1 with ETP other than TP: any TP > 1 on ms-swift's defaults",
+    symptom=Symptom(("replicas",), needs=("TP",), tensors=("*.experts.*",)),
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (1628, 5916)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),

@@ -14,6 +14,7 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
+    Symptom,
     Unsupported,
     live_instances,
     mentions,
@@ -86,6 +87,7 @@ PATCH = Patch(
     fault="Megatron-FSDP scales gradients wrongly on a one-rank shard group, and mixes experts "
     "under hybrid sharding",
     trigger="Megatron-FSDP where EP spans all ranks, or hybrid sharding with EP",
+    symptom=Symptom(("factor", "direction"), needs=("FSDP",), tensors=("*.experts.*",)),
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.1", "0.19.2"),

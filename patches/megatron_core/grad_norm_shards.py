@@ -14,6 +14,7 @@ from mcore_gradfix.patching import (
     Context,
     Patch,
     Releases,
+    Symptom,
     Unsupported,
     defined,
     live_instances,
@@ -131,6 +132,7 @@ PATCH = Patch(
     fault="The gradient norm leaves out shards of embeddings, experts and attention sinks, and "
     "counts duplicated linears TP times",
     trigger="TP > 1, through mcore-bridge or with LoRA, MLA or MoE",
+    symptom=Symptom(("norm",), needs=("TP",)),
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (5916, 7530)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),

@@ -8,7 +8,7 @@ import functools
 import itertools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, arguments
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, arguments
 
 from . import _router
 
@@ -61,6 +61,7 @@ PATCH = Patch(
     fault="The router's balancing losses are divided by TP x CP, and seq_aux_loss by the "
     "micro-batch size too",
     trigger="MoE with per-token loss",
+    symptom=Symptom(("factor", "direction"), needs=("aux loss", "per-token loss")),
     upstream=tuple(
         f"https://github.com/NVIDIA/Megatron-LM/issues/{number}" for number in (1652, 5047, 5798)
     ),

@@ -7,7 +7,7 @@ again. Opt-in, because people have tuned their coefficients to the result.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, arguments
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, arguments
 
 from . import _router
 
@@ -59,6 +59,7 @@ PATCH = Patch(
     name="moe_global_aux_loss_dp",
     fault="global_aux_loss is divided by the data-parallel size",
     trigger="MoE with global_aux_loss and DP > 1",
+    symptom=Symptom(("factor", "direction"), needs=("DP", "global_aux_loss")),
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/3672",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

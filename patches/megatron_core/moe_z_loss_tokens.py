@@ -8,7 +8,7 @@ import functools
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Unsupported, arguments
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, arguments
 
 from . import _router
 
@@ -60,6 +60,7 @@ PATCH = Patch(
     name="moe_z_loss_tokens",
     fault="The router's z-loss is divided by TP x CP, or weights tokens by their rank's padding",
     trigger="MoE with z-loss and TP or CP, under per-token loss or with a padding mask",
+    symptom=Symptom(("factor", "direction"), needs=("TP|CP", "z-loss")),
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1652",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

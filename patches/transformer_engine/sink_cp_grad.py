@@ -7,7 +7,16 @@ rank keeps only its own heads here.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, target
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    arguments,
+    target,
+)
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
 from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
@@ -62,6 +71,7 @@ PATCH = Patch(
     name="sink_cp_grad",
     fault="Learnable attention sinks get CP times their gradient",
     trigger="GPT-OSS with CP > 1",
+    symptom=Symptom(("factor",), needs=("CP",), tensors=("*.softmax_offset",)),
     upstream=(),
     package=_PACKAGE,
     affected=_AFFECTED,

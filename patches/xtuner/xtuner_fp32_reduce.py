@@ -7,7 +7,7 @@ it is harmless where something else has reduced them.
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, defined
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, defined
 
 _MODULE, _METHOD = "xtuner.v1.model.base", "BaseModel.scale_and_reduce_grad"
 
@@ -45,6 +45,7 @@ PATCH = Patch(
     name="xtuner_fp32_reduce",
     fault="Parameters matched by fp32_keys_pattern are never reduced, and their replicas drift",
     trigger="XTuner v1 dense models with fp32_keys_pattern",
+    symptom=Symptom(("replicas",)),
     upstream=("https://github.com/InternLM/xtuner/pull/1968",),
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),

@@ -7,7 +7,7 @@ the world size.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 
 _FLAGS = {
     "BalancingLossContext": "balancing_loss_global_average",
@@ -34,6 +34,7 @@ PATCH = Patch(
     name="xtuner_global_aux_loss",
     fault="The router's gradient from the balancing loss and z-loss depends on the world size",
     trigger="XTuner v1 MoE with balancing_loss_global_average or z_loss_global_average off",
+    symptom=Symptom(("factor", "direction")),
     upstream=("https://github.com/InternLM/xtuner/pull/1969",),
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),

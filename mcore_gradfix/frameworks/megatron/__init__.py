@@ -3,6 +3,7 @@
 from ...patching.framework import Framework
 from . import models
 from .gradients import reduced_gradients
+from .updates import UPDATES
 
 FRAMEWORK = Framework(
     name="megatron",
@@ -12,4 +13,5 @@ FRAMEWORK = Framework(
     groups=models.groups,
     gradients=reduced_gradients,
     packages=("megatron-core", "mcore-bridge"),
+    updates=UPDATES,
 )

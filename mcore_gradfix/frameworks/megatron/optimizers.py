@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+OPTIMIZER_MODULE = "megatron.core.optimizer.optimizer"
+OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 # Each optimizer's lists of model parameters, and of their copies.
 _COPIES = (
     ("float16_groups", "fp32_from_float16_groups"),

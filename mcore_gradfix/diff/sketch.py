@@ -1,0 +1,92 @@
+"""The arithmetic of fingerprints: adding them, scaling them, and the distance between two."""
+
+import cmath
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..record.file import BUCKETS, FREQUENCIES
+
+
+class Sketch(NamedTuple):
+    """Of a gradient, or of some of its elements."""
+
+    squares: float | None
+    """Their sum. It is not known of a gradient that ranks had yet to add up."""
+    buckets: Sequence[float]
+    spectrum: Sequence[complex] | None
+    """Only where the weights are constant."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Sketch":
+        waves = values[1 + BUCKETS :]
+        spectrum = [*map(complex, waves[::2], waves[1::2])] or None
+        return cls(values[0] ** 2, values[1 : 1 + BUCKETS], spectrum)
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.buckets) if self.squares is None else math.sqrt(self.squares)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.norm + sum(self.buckets))
+
+    def repeated(self, times: float) -> "Sketch":
+        """As if each element were there that many times."""
+        return Sketch(
+            self.squares and self.squares * times,
+            [each * times for each in self.buckets],
+            self.spectrum and [each * times for each in self.spectrum],
+        )
+
+    def scaled(self, factor: float) -> "Sketch":
+        """As if each element were multiplied by `factor`, which is not zero."""
+        turns = (factor * cmath.exp(1j * f * math.log(abs(factor))) for f in FREQUENCIES)
+        return Sketch(
+            self.squares and self.squares * factor**2,
+            [each * factor for each in self.buckets],
+            self.spectrum
+            and [each * turn for each, turn in zip(self.spectrum, turns, strict=True)],
+        )
+
+
+def joined(parts: Iterable[Sketch]) -> Sketch:
+    """Of all the parts' elements side by side."""
+    squares, buckets, spectra = zip(*parts, strict=True)
+    if len(squares) == 1:
+        return Sketch(*squares, *buckets, *spectra)
+    return Sketch(
+        None if None in squares else sum(squares),
+        [*map(sum, zip(*buckets, strict=True))],
+        None if None in spectra else [*map(sum, zip(*spectra, strict=True))],
+    )
+
+
+def added(addends: Iterable[Sketch]) -> Sketch:
+    """Of the sum of gradients of the same weights. Only the buckets are linear."""
+    return Sketch(None, joined(addends).buckets, None)
+
+
+def ratio(found: Sketch, reference: Sketch) -> float:
+    """Of the norms. It is exact, unless a sum of squares is not known."""
+    if found.squares is None or reference.squares is None:
+        size, scale = math.hypot(*found.buckets), math.hypot(*reference.buckets)
+    else:
+        size, scale = found.norm, reference.norm
+    return size / scale if scale else math.inf if size else 1.0
+
+
+def error(found: Sketch, reference: Sketch) -> float:
+    """An estimate of the norm of the difference, over the reference's norm."""
+    gaps, sizes = [math.dist(found.buckets, reference.buckets)], [math.hypot(*reference.buckets)]
+    if found.spectrum and reference.spectrum:
+        for ours, theirs, f in zip(found.spectrum, reference.spectrum, FREQUENCIES, strict=True):
+            gain = math.hypot(1, f)  # of a small change in an element
+            gaps.append(abs(ours - theirs) / gain)
+            sizes.append(abs(theirs) / gain)
+    gap, size = (math.hypot(*each) / math.sqrt(len(each)) for each in (gaps, sizes))
+    # Elements that share an address and a sign add up, and so does their rounding.
+    scale = max(size, reference.norm)
+    estimate = gap / scale if scale else math.inf if found.norm else 0.0
+    is_exact = found.squares is not None and reference.squares is not None
+    return max(estimate, abs(ratio(found, reference) - 1)) if is_exact else estimate

@@ -1,0 +1,49 @@
+"""`mcore-gradfix record`: become a command, with the variables for a recording set."""
+
+import argparse
+import os
+from pathlib import Path
+
+from ..record.file import rank_files
+from .run import add_apply_options, apply_options, become
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s OUT [--unpatched] [--steps N] [options of run] -- COMMAND"
+    parser.epilog = "Exits as the command does."
+    parser.add_argument("out", metavar="OUT", help="the folder to write to")
+    parser.add_argument("--unpatched", action="store_true", help="leave the patches off")
+    parser.add_argument(
+        "--steps", type=int, default=1, metavar="N", help="record the first N steps (default: 1)"
+    )
+    add_apply_options(parser)
+    parser.set_defaults(action=_record)
+
+
+def _record(arguments: argparse.Namespace) -> int:
+    command, options = arguments.to_record, apply_options(arguments)
+    if not command or not command[0] or not arguments.out.strip():
+        raise ValueError(
+            "record needs a folder and a command, as in: "
+            "mcore-gradfix record OUT -- torchrun train.py"
+        )
+    if arguments.steps < 1:
+        raise ValueError(f"--steps must be at least 1, not {arguments.steps}")
+    if arguments.unpatched and options:
+        raise ValueError(f"--unpatched cannot go with --{next(iter(options)).replace('_', '-')}")
+    folder = Path(arguments.out).expanduser().absolute()
+    _prepare(folder)
+    options |= {"record": str(folder), "record_steps": str(arguments.steps)}
+    return become(command, options, patched=not arguments.unpatched)
+
+
+def _prepare(folder: Path) -> None:
+    """To fail before the job starts. Its nodes may share the folder: none writes before a step."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"cannot make the folder {str(folder)!r}: {error.strerror}") from error
+    if rank_files(folder):
+        raise ValueError(f"{str(folder)!r} already holds a recording; name another folder")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ValueError(f"cannot write to the folder {str(folder)!r}")

@@ -1,0 +1,68 @@
+"""What a recording says of its job: the layout, the versions and the patches."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from ..patching import Patch, PatchStatus, State
+from ..patching.framework import Axis
+from ..patching.introspection import installed_version
+from .file import Header
+
+Survey = Callable[[], Iterable[tuple[Patch, PatchStatus]]]
+
+_PACKAGES = {
+    "mcore-gradfix": "mcore_gradfix",
+    "torch": "torch",
+    "torch-npu": "torch_npu",
+    "megatron-core": "megatron.core",
+    "mcore-bridge": "mcore_bridge",
+    "transformer-engine": "transformer_engine",
+    "deepspeed": "deepspeed",
+    "transformers": "transformers",
+    "peft": "peft",
+    "ms-swift": "swift",
+}
+
+
+class Job(NamedTuple):
+    framework: str
+    axes: Mapping[str, Axis]
+    modes: Iterable[str] = ()
+
+
+def place_in_the_job() -> Axis:
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        return Axis(dist.get_world_size(), dist.get_rank())
+    return Axis(1, 0)
+
+
+def header_of(job: Job, steps: int, survey: Survey, warnings: Iterable[str]) -> Header:
+    world = place_in_the_job()
+    imported = (package for package, module in _PACKAGES.items() if module in sys.modules)
+    patches = [*survey()]
+    in_force = [found.name for _, found in patches if found.state is State.ACTIVE]
+    if in_force and os.environ.get("MCORE_GRADFIX") == "0":
+        warnings = [*warnings, "it was to run unpatched, but its script turned patches on"]
+    return Header(
+        rank=world.place,
+        world_size=world.size,
+        steps=steps,
+        framework=job.framework,
+        axes={name: axis for name, axis in job.axes.items() if axis.size > 1},
+        modes=[*job.modes],
+        versions={name: version for name in imported if (version := installed_version(name))},
+        patches=in_force,
+        acted=[found.name for _, found in patches if found.changes or found.notes],
+        missing=[
+            found.name
+            for patch, found in patches
+            if found.state is State.OFF
+            and found.known_affected
+            and patch.required_modules <= sys.modules.keys()
+        ],
+        warnings=[*warnings, *(f"{f.name}: {text}" for _, f in patches for text in f.warnings)],
+    )
