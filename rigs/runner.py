@@ -3,7 +3,9 @@
 import functools
 import importlib
 import re
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcore_gradfix import apply
@@ -39,9 +41,7 @@ def run_case(case: Case, patches: Patches) -> Run:
         return run
     from mcore_gradfix.harness.jobs import run_on_layout
 
-    job, reference = _job_and_reference(
-        case.rig, case.patch if case.reference_needs_patch else None
-    )
+    job, reference, _ = _job_and_reference(case.rig, _patch_of_the_reference(case))
     return run_on_layout(job, case.layout, patches, reference, idle=_IDLE_SECONDS)
 
 
@@ -70,9 +70,37 @@ def _call(rig: Rig, *first: Any) -> Any:
     return getattr(importlib.import_module(f"rigs.{module}"), function)(*first, **rig.arguments)
 
 
+def recorded_reference(case: Case) -> Path | None:
+    """The folder that holds its recording. A closed form has none."""
+    _load(case.suite)
+    if isinstance(case.rig, WholeModel):
+        return _job_and_reference(case.rig, _patch_of_the_reference(case))[2]
+    if case.rig.function != "ulysses.run":
+        return None
+    from .ulysses import UlyssesJob
+
+    folder = new_folder()
+    UlyssesJob(case.layout.cp, case.layout.dp, **case.rig.arguments).reference(folder)
+    return folder
+
+
+def new_folder() -> Path:
+    """It lasts as long as this process."""
+    return Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
 @functools.cache
-def _job_and_reference(model: WholeModel, patch: str | None) -> tuple["Job", Step]:
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="mcore-gradfix-")
+
+
+def _patch_of_the_reference(case: Case) -> tuple[str, ...]:
+    return (case.patch,) if case.reference_needs_patch else ()
+
+
+@functools.cache
+def _job_and_reference(model: WholeModel, only: tuple[str, ...]) -> tuple["Job", Step, Path]:
     from mcore_gradfix.harness.jobs import run_on_one_rank
 
-    job = _call(model)
-    return job, run_on_one_rank(job, {"only": patch} if patch else None)
+    job, folder = _call(model), new_folder()
+    return job, run_on_one_rank(job, {"only": only, "record": folder}), folder

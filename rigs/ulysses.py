@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -137,8 +138,10 @@ class UlyssesJob:
             self.backward(engine, 0)
             return step_of(step_and_measure(engine, LR))
 
-        reference = _plain_autograd(self.dp * self.accumulation, self.sparse, self.experts)
-        return run_step(step, self.sp * self.dp, reference, patches)
+        return run_step(step, self.sp * self.dp, self.reference(), patches)
+
+    def reference(self, record: Path | None = None) -> Step:
+        return _plain_autograd(self.dp * self.accumulation, self.sparse, self.experts, record)
 
 
 def run(layout: Layout, patches: Patches, **job_fields: Any) -> Run:
@@ -147,7 +150,7 @@ def run(layout: Layout, patches: Patches, **job_fields: Any) -> Run:
 
 
 @functools.cache
-def _plain_autograd(samples: int, sparse: bool, experts: bool) -> Step:
+def _plain_autograd(samples: int, sparse: bool, experts: bool, record: Path | None) -> Step:
     """The first step's whole batch, in one process and in fp32."""
 
     def step() -> Step:
@@ -157,9 +160,10 @@ def _plain_autograd(samples: int, sparse: bool, experts: bool) -> Step:
             (model(*sample(number)) / samples).backward()
         grads = {name: _grad(parameter) for name, parameter in model.named_parameters()}
         assert all(grad.any() for grad in grads.values())
+        torch.optim.SGD(model.parameters()).step()
         return step_of(grads)
 
-    return run_patched(step, 1, None)[0]
+    return run_patched(step, 1, {"only": (), "record": record})[0]
 
 
 def _grad(parameter: Any) -> Tensor:

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib
 import os
@@ -5,7 +6,7 @@ import pkgutil
 
 import pytest
 
-from mcore_gradfix import cpu, guard, harness, status
+from mcore_gradfix import cpu, guard, harness, record, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from rigs import stacks
 
@@ -13,6 +14,7 @@ from rigs import stacks
 # megatron-core, and DeepSpeed has its own CPU accelerator.
 collect_ignore = ["frameworks", "guard", "patches/deepspeed", "patches/megatron_core"]
 collect_ignore += ["patches/gemma4", "patches/xtuner"]  # each needs a stack of its own
+collect_ignore += ["record/test_deepspeed.py"]
 collect_ignore += ["matrix", "ms_swift"]  # these are slow
 
 
@@ -44,13 +46,15 @@ def pytest_configure(config):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerance is fp32's
     _warm_up()
     gc.freeze()  # pytest collects garbage several times as it ends
+    atexit.register(gc.unfreeze)  # or extension modules report leaks
 
 
 def _warm_up():
     """Once here, what each of some thousand forked ranks would otherwise import and look up."""
     status()
-    for found in pkgutil.walk_packages(guard.__path__, f"{guard.__name__}."):
-        importlib.import_module(found.name)
+    for package in (guard, record):
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(found.name)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,7 +9,7 @@ from ..compare.rows import folded, worst_of
 from ..patches import discover
 from ..patching import Symptom
 from ..record.file import DTYPES
-from . import causes, matching
+from . import causes, matching, outliers
 from .judge import Judge, Verdict
 from .reading import Recording, Step, read
 from .report import Report, Row, Run, Unjudged, listed
@@ -82,6 +82,7 @@ class _Comparison:
         pairs = matching.pairs(a, b)
         self._compare_samples(a, b)
         verdicts = Judge(*self._runs, self._tolerance).verdicts(pairs)
+        verdicts = outliers.set_aside(verdicts, self._tolerance)
         for each in verdicts:
             so_far = self._verdicts.get(each.measure.tensor)
             if so_far is None or so_far.why_unjudged or not each.measure.ok:
@@ -132,6 +133,11 @@ class _Comparison:
             rows[folded(each.measure.tensor)].append(each)
         if split := [m.tensor for m, *_ in judged if m.ok and not m.replicas_agree]:
             self._warnings.append(f"replicas disagree alike in both runs, in {listed(split)}")
+        if outliers.may_be_routing(judged, self._tolerance):
+            self._warnings.append(
+                f"in {self._dtype}, rounding can send a token to another expert, which changes "
+                "gradients as a fault does. Compare in fp32 to be sure"
+            )
         if self._norm is None:
             self._left_out.append("the gradient norm, which a job computes only if it clips")
         symptoms = {patch.name: patch.symptom for patch in discover() if patch.symptom}

@@ -5,7 +5,7 @@ import operator
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..compare.factors import name_factor, subsets
 from ..compare.rows import Measure
@@ -16,8 +16,10 @@ from .sketch import Sketch, added, error, joined, ratio
 from .tensors import Copy, Tensor
 from .tolerance import Tolerance
 
+Rounding = Literal["cannot", "may scale", "may turn"]
 PARTLY_WRONG = "part of it is wrong"
 ZERO = "zero in both runs"
+_FEW = 8  # of the buckets. A dense gradient fills about 21
 _NO_GRADIENT = ("no gradient arrives", "no gradient arrives in A")
 
 
@@ -27,6 +29,9 @@ class Verdict(NamedTuple):
     why_unjudged: str | None = None
     norms: tuple[float, float] = (0.0, 0.0)
     """Of the whole gradient, in each run."""
+    rounding: Rounding = "cannot"
+    """Whether rounding can make a difference of this kind. It makes no clean factor on many
+    elements, and no replicas that disagree."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,15 @@ class Judge:
         split = [side for side in ((x, y), (y, x)) if self._replicas_differ(*side, is_off)]
         diagnosis, sign = self._diagnosis(x, y, reference, found, split) if is_off else (None, None)
         times, gap = ratio(found, reference), error(found, reference)
+        rounding: Rounding = "cannot" if sign == "replicas" else "may turn"
         if sign == "factor":
-            gap = abs(self._factor(found, reference) - 1)
+            factor = self._factor(found, reference)
+            rest = error(found, reference.scaled(factor))
+            if abs(factor - 1) > rest:
+                rounding = "may scale" if _is_concentrated(reference) else "cannot"
+            gap = math.hypot(
+                factor - 1, rest * factor
+            )  # which is exact, where `gap` is an estimate
         elif sign == "direction" and not x.has_the_weights_of(y) and gap > 1:
             refuse_other_weights([x.name])  # and not only other rows of padding
 
@@ -79,7 +91,9 @@ class Judge:
             diagnosis, sign, why_unjudged = None, None, "so small that rounding decides it"
         wrong, allowed = int(diagnosis is not None), self.tolerance.error
         measure = Measure(times, gap, allowed, x.name, theirs.rank, wrong, not split, diagnosis)
-        return Verdict(measure, sign, why_unjudged, (reference.norm, found.norm))
+        return Verdict(
+            measure, sign, why_unjudged, (reference.norm, found.norm), rounding
+        )
 
     def _badness(self, found: Sketch, reference: Sketch) -> float:
         """Above 1 it is more than rounding."""
@@ -151,6 +165,13 @@ class Judge:
             if length and abs(overlap) > 0.98 * length * math.hypot(*gap):
                 return f"the shard of rank {rank} is scaled wrongly"
         return None
+
+
+def _is_concentrated(gradient: Sketch) -> bool:
+    """Whether a few elements make up the norm, so that their rounding looks like a factor."""
+    if gradient.spectrum or not (length := math.hypot(*gradient.buckets)):
+        return True
+    return sum((each / length) ** 4 for each in gradient.buckets) > 1 / _FEW
 
 
 def _candidates(x: Tensor, y: Tensor) -> list[tuple[Copy, Copy]]:

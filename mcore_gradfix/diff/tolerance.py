@@ -11,7 +11,7 @@ from dataclasses import dataclass
 _UNIT_ROUNDOFF = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8, "fp8": 2**-4}
 _LEAST = 1e-4
 """That of `check` in fp32."""
-_MOST = 0.5
+MOST = 0.5
 """Any more, and a gradient with half of its tokens missing would pass."""
 
 
@@ -34,4 +34,4 @@ class Tolerance:
             # signs, which moves the update by the root of e.
             scale, error = math.sqrt(scale), math.sqrt(error)
         noise = max(_LEAST / 16, 4 * u)
-        return cls(dtype, min(scale, _MOST / 2), min(error, _MOST), noise)
+        return cls(dtype, min(scale, MOST / 2), min(error, MOST), noise)

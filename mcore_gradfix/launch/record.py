@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s OUT [--unpatched] [--steps N] [options of run] -- COMMAND"
     parser.epilog = "Exits as the command does."
     parser.add_argument("out", metavar="OUT", help="the folder to write to")
+    parser.add_argument("without_dashes", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--unpatched", action="store_true", help="leave the patches off")
     parser.add_argument(
         "--steps", type=int, default=1, metavar="N", help="record the first N steps (default: 1)"
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _record(arguments: argparse.Namespace) -> int:
     command, options = arguments.to_record, apply_options(arguments)
-    if not command or not command[0] or not arguments.out.strip():
+    if arguments.without_dashes or not command or not command[0] or not arguments.out.strip():
         raise ValueError(
             "record needs a folder and a command, as in: "
             "mcore-gradfix record OUT -- torchrun train.py"

@@ -26,9 +26,9 @@ def free_port():
     raise OSError("no port is free")
 
 
-def torchrun(arguments, log, nodes):
-    """One rank on each node, with MCORE_GRADFIX=1. torchrun ends its workers when told to stop."""
-    variables = {"MCORE_GRADFIX": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+def torchrun(prefix, arguments, log, nodes):
+    """One rank on each node, with `prefix` in front. torchrun ends its workers when told to stop."""
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     environment = {**os.environ, **variables}
     launch = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]
     launch += [f"--master_port={free_port()}", f"--nnodes={nodes}", "--nproc_per_node=1"]
@@ -36,7 +36,7 @@ def torchrun(arguments, log, nodes):
     with contextlib.ExitStack() as stack:
         output, started = stack.enter_context(log.open("w")), []
         for node in range(nodes):
-            command = [*launch, f"--node_rank={node}", script, *arguments]
+            command = [*prefix, *launch, f"--node_rank={node}", script, *arguments]
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
             started.append(stack.enter_context(process))
             stack.callback(process.send_signal, signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from mcore_gradfix import cpu
+from mcore_gradfix.diff import diff
 from tests.forked import mcore_gradfix_command
 from tests.support import run_python
 
@@ -29,6 +31,7 @@ TUNERS = {
     "full": "--tuner_type full",
     "lora": "--tuner_type lora --target_modules all-linear --lora_dropout 0 --merge_lora false",
 }
+COMMAND = Path(sys.executable).with_name("mcore-gradfix")
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 
 
@@ -40,6 +43,10 @@ class Training:
     @property
     def log(self):
         return self.folder / "output.txt"
+
+    @property
+    def recording(self):
+        return self.folder / "recording"
 
     def file(self, name):
         assert not any(self.refusals), self.refusals
@@ -84,21 +91,36 @@ def train(inputs, tmp_path_factory):
     def train(tuner, layout="", *more, patched=False):
         training = Training(tmp_path_factory.mktemp("training"))
         arguments = arguments_for(inputs, training, tuner, layout, *more)
-        ranks, patches = 2 if layout else 1, {} if patched else None
+        ranks, patches = 2 if layout else 1, {} if patched else {"only": ()}
+        patches |= {"record": training.recording, "record_steps": 3}
         training.refusals = launch.fork(arguments, training.log, ranks, patches)
         return training
 
     return train
 
 
-def test_torchrun_on_two_nodes_with_the_variable_logs_what_one_rank_does(train, inputs, tmp_path):
+def test_torchrun_on_two_nodes_under_record_logs_what_one_rank_does(train, inputs, tmp_path):
     expected = train("full").logged
     assert len(expected) == 6
     assert train("full", TP2).logged != pytest.approx(expected, rel=1e-3)
     patched = Training(tmp_path)
-    launch.torchrun(arguments_for(inputs, patched, "full", TP2), patched.log, nodes=2)
+    recorded = (COMMAND, "record", patched.recording, "--steps", "3", "--")
+    launch.torchrun(recorded, arguments_for(inputs, patched, "full", TP2), patched.log, nodes=2)
     assert patched.logged == pytest.approx(expected, rel=1e-3)
     assert patched.log.read_text().count("[mcore_gradfix] expert_dp_group:") == 1
+    report = diff(train("full").recording, patched.recording)
+    assert (report.ok, report.steps, report.unjudged, report.warnings) == (True, 3, (), ())
+
+
+@pytest.mark.parametrize("tuner", TUNERS)
+def test_diff_names_the_fault_of_an_unpatched_run_and_its_patch(tuner, train, adapter):
+    start = adapter if tuner == "lora" else ()
+    one = train(tuner, *(("", *start) if start else ()))
+    report = diff(one.recording, train(tuner, TP2, *start).recording)
+    rows = [row for row in report.gradients if not row.worst.ok]
+    assert rows == [row for row in report.gradients if ".experts." in row.name] != []
+    assert {row.worst.diagnosis for row in rows} == {"never reduced across TP"}
+    assert all("expert_dp_group" in row.patches for row in rows)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +134,9 @@ def test_lora_logs_what_one_rank_does(train, adapter):
     assert len(expected) == 6
     assert train("lora", TP2, *adapter).logged != pytest.approx(expected, rel=1e-3)
     assert train("lora", TP2, *adapter, patched=True).logged == pytest.approx(expected, rel=1e-3)
+    assert diff(
+        train("lora", "", *adapter).recording, train("lora", TP2, *adapter, patched=True).recording
+    )
 
 
 def test_an_adapter_trained_through_the_plugin_is_whole_and_loads_without_us(train, inputs):

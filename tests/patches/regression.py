@@ -6,9 +6,12 @@ import importlib.metadata
 import pytest
 
 from mcore_gradfix.compare.difference import TOLERANCE
+from mcore_gradfix.diff import diff
 from rigs.cases import Crash, Norm
+from rigs.runner import recorded_reference
+from tests.record.support import replayed, unjudged, wrong
 
-from .rows import PATCHES, Rows, is_right, off, on, with_the_fix
+from .rows import PATCHES, Rows, is_right, off, on, recording, with_the_fix
 
 
 def assert_has_its_fault(case, run):
@@ -41,6 +44,20 @@ class Regression(Rows):
         statuses = [each[case.patch] for each in on(case).statuses]
         assert all(each.state == "active" for each in statuses)
         assert any(each.changes or each.notes or each.warnings for each in statuses)
+
+    def test_diff_gives_these_verdicts_tensor_by_tensor(self, case):
+        live = recorded_reference(case)
+        for is_on, run in ((False, off(case)), (True, on(case))):
+            if isinstance(run, Crash):
+                continue
+            report = diff(live, recording(case, is_on)) if live else diff(*replayed(run))
+            assert wrong(report).keys() == run.comparison.wrong_grads.keys()
+            assert unjudged(report).keys() == {
+                name for name, grad in run.reference.grads.items() if not grad.any()
+            }
+            assert report.ok == is_on
+            if live:
+                assert any(case.patch in row.patches for row in report.rows) != is_on
 
     def test_where_the_fix_is_it_does_no_harm(self, fixed):
         before, after = with_the_fix(fixed, False), with_the_fix(fixed, True)

@@ -12,7 +12,7 @@ from mcore_gradfix.patching.engine import Engine
 from mcore_gradfix.patching.options import parse_options
 from rigs.cases import Crash
 from rigs.catalogue import cases_of, first_case
-from rigs.runner import ALL_ON, all_but, outcome
+from rigs.runner import ALL_ON, all_but, new_folder, outcome
 from rigs.stacks import BASE
 
 PATCHES = {patch.name: patch for patch in discover()}
@@ -60,13 +60,18 @@ def _on_every_stack(cases):
 
 
 @functools.cache
+def recording(case, is_on):
+    return new_folder()
+
+
+@functools.cache
 def off(case):
-    return outcome(case, all_but(case.patch))
+    return outcome(case, {**all_but(case.patch), "record": recording(case, False)})
 
 
 @functools.cache
 def on(case):
-    return outcome(case, ALL_ON)
+    return outcome(case, {**ALL_ON, "record": recording(case, True)})
 
 
 def is_right(run):

@@ -1,4 +1,11 @@
+import torch
+
+from mcore_gradfix.compare.shards import shard_of
 from mcore_gradfix.harness.runs import run_patched
+from mcore_gradfix.patching.framework import LocalParameter
+from mcore_gradfix.record import file
+from mcore_gradfix.record.fingerprint import fingerprint
+from rigs.runner import new_folder
 
 
 def record(folder, work, ranks=1, steps=None, patches=None):
@@ -14,3 +21,21 @@ def wrong(report):
 
 def unjudged(report):
     return {name: each.why for each in report.unjudged for name in each.tensors}
+
+
+def replayed(run):
+    """Recordings of the reference and the ranks of a run that has gradients but no optimizer."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {n: torch.randn(g.shape, generator=generator) for n, g in run.reference.grads.items()}
+    for steps in ([run.reference], run.steps):
+        folder = new_folder()
+        for rank, step in enumerate(steps):
+            held = (
+                LocalParameter(n, shard_of(weights[n], n, grad.shape, rank), True, grad)
+                for n, grad in step.grads.items()
+            )
+            header = file.Header(rank, len(steps), 1, "torch", {}, [], {}, [], [], [], [])
+            path = file.create(folder, header)
+            file.append(path, file.Update(1, parts=[fingerprint(each)[0] for each in held]))
+            file.finish(path)
+        yield folder

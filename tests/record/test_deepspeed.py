@@ -1,0 +1,87 @@
+"""Recordings of DeepSpeed's real engine, against plain torch."""
+
+import functools
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+
+from mcore_gradfix.diff import diff
+from mcore_gradfix.harness.runs import run_patched
+
+from .support import record, unjudged, wrong
+from .train import SAMPLES, Model, Script, sample
+
+pytestmark = pytest.mark.spot
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+BF16 = {"bf16": {"enabled": True}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+def train(stage, config=(), zero=(), loses_one=False):
+    deepspeed.init_distributed("gloo")
+    model, ranks = Model(), dist.get_world_size()
+    engine, *_ = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters(), lr=1e-3),
+        config={
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": SAMPLES // ranks,
+            "gradient_clipping": 0.1,
+            "zero_optimization": {"stage": stage, **dict(zero)},
+            "zero_force_ds_cpu_optimizer": False,
+            **dict(config),
+        },
+    )
+    for number in range(dist.get_rank(), 2 * SAMPLES, ranks):
+        engine.backward(engine(*sample(number)) * (not loses_one or number != SAMPLES))
+        engine.step()
+    return [getattr(p, "ds_tensor", p).detach().clone() for p in model.parameters()]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("plain"), Script(steps=2), steps=2)
+
+
+@pytest.mark.parametrize(
+    ("stage", "config", "zero"),
+    [
+        (0, {}, {}),
+        (1, {}, {}),
+        (2, BF16, {}),
+        (3, {}, {}),
+        full(0, BF16, {}),
+        full(1, {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}, {}),
+        full(2, {}, {}),
+        full(2, {}, OFFLOAD),
+        full(3, BF16, {}),
+        full(3, {}, OFFLOAD),
+    ],
+    ids=str,
+)
+def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
+    work = functools.partial(train, stage, config, zero)
+    report = diff(plain, record(tmp_path, work, 2, steps=2))
+    assert (report.ok, report.steps, report.warnings) == (True, 2, ())
+    assert all(".k.bias" in name for name in unjudged(report))
+    assert report.b.modes == (f"ZeRO-{stage}",)
+    assert report.grad_norm or stage == 0
+
+
+def test_a_micro_batch_that_is_lost_in_the_second_step(plain, tmp_path):
+    report = diff(plain, record(tmp_path, lambda: train(2, loses_one=True), 2, steps=2))
+    assert report.steps == 2
+    assert len(wrong(report)) >= 24
+    assert "a micro-batch is lost" in report.cause
+
+
+@pytest.mark.parametrize("stage", [full(2), 3])
+def test_the_job_computes_the_same_bits(stage, tmp_path):
+    without, recorded = (
+        run_patched(lambda: train(stage), 2, p) for p in ({}, {"record": tmp_path})
+    )
+    assert len([*tmp_path.iterdir()]) == 2
+    torch.testing.assert_close(recorded, without, rtol=0, atol=0)

@@ -1,0 +1,123 @@
+"""Recordings of Megatron's real optimizers, on the layouts that the catalogue's rows leave out."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from mcore_gradfix.diff import diff
+from mcore_gradfix.harness.batches import Batches
+from mcore_gradfix.harness.jobs import run_on_one_rank
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.trainer import Trainer
+from rigs.models import MODELS
+from rigs.quadratic import Setup, Square
+
+from .support import record, unjudged, wrong
+
+
+def as_new(name, weight):
+    """The constants that a model starts with, when it is not loaded from a checkpoint."""
+    is_norm = "norm" in name
+    return torch.full_like(weight, is_norm) if is_norm or "lora_B" in name else weight
+
+
+def compare(folder, model, layout, steps=1, lora=False, before_step=None, patches=None, **config):
+    batches = Batches(128, config.pop("packed", False), layout)
+    job = MODELS[model].job(lora, batches=batches, **config)
+    job = dataclasses.replace(job, distributed_optimizer=True)
+    weights = {name: as_new(name, each) for name, each in run_on_one_rank(job, {}).weights.items()}
+
+    def train(layout, change=None):
+        trainer = Trainer(job, layout, weights)
+        if change:
+            change(trainer)
+        for _ in range(steps):
+            trainer.step()
+
+    record(folder / "a", lambda: train(Layout()), 1, steps, {})
+    work = functools.partial(train, layout, before_step)
+    return diff(folder / "a", record(folder / "b", work, layout.world_size, steps, patches or {}))
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "options"),
+    [
+        ("tied", Layout(pp=2, dp=2), {}),
+        ("MoE", Layout(2, True, ep=2, cp=2), {"packed": True}),
+        pytest.param("dense", Layout(2, pp=2), {"bf16": True}, marks=pytest.mark.full),
+        pytest.param("MLA", Layout(2, True, ep=2, dp=2), {"lora": True}, marks=pytest.mark.full),
+        pytest.param("MTP", Layout(2, True, pp=2), {}, marks=pytest.mark.full),
+        pytest.param("MoE", Layout(2, True, ep=2, etp=2, dp=2), {}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_sound_layout_matches_tensor_by_tensor(model, layout, options, tmp_path):
+    report = compare(tmp_path, model, layout, **options)
+    assert (report.ok, report.warnings) == (True, ())
+    assert report.grad_norm
+    assert all("lora_A" in name or ".experts." in name for name in unjudged(report))
+    assert not any("*" in each.tensor for each in report.tensors)  # none had to be pooled
+
+
+def test_a_new_adapter_has_lora_b_judged_at_once_and_lora_a_a_step_later(tmp_path):
+    layout, options = Layout(2, True), {"lora": True, "patches": {"skip": "lora_tp_sync"}}
+    first = compare(tmp_path / "1", "gated delta net", layout, **options)
+    assert all("lora_A" in name for name in unjudged(first))
+    assert "record with --steps 3" in " ".join(str(first).split())
+    assert {row.name for row in first.rows if row.patches == ("lora_tp_sync",)} == {
+        "layers.*.self_attention.out_proj.lora_B.weight"
+    }
+    later = compare(tmp_path / "2", "gated delta net", layout, steps=2, lora=True)
+    assert (later.ok, later.steps, later.unjudged) == (True, 2, ())
+
+
+def test_in_bf16_a_factor_of_1_1_is_found_in_one_layer(tmp_path):
+    def plant(trainer):
+        step, layer = trainer.optimizer.step, trainer.model.decoder.layers[1]
+
+        def with_a_factor():
+            layer.mlp.linear_fc1.weight.main_grad *= 1.1
+            layer.mlp.linear_fc1.layer_norm_weight.main_grad *= 1.1
+            return step()
+
+        trainer.optimizer.step = with_a_factor
+
+    report = compare(tmp_path, "dense", Layout(2, True), before_step=plant, bf16=True)
+    assert wrong(report).keys() == {
+        f"decoder.layers.1.mlp.linear_fc1.{name}" for name in ("weight", "layer_norm_weight")
+    }
+    assert not any(row.patches for row in report.rows)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_megatron_fsdp_against_plain_torch(factor, tmp_path):
+    setup = Setup(fsdp=True)
+
+    def plain():
+        model = setup.module()
+        model(torch.tensor(1.5)).backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    def sharded():
+        setup.initialize()
+        module, config = setup.module(), setup.ddp_config()
+        assert isinstance(config, DistributedDataParallelConfig)
+        model = FullyShardedDataParallel(module.config, config, module, [Square])
+        optimizer = get_megatron_optimizer(
+            OptimizerConfig(lr=1e-3, use_distributed_optimizer=True),
+            [model],
+            use_gloo_process_groups=False,
+        )
+        model.zero_grad_buffer()
+        (factor * model(torch.tensor(1.5))).backward()
+        finalize_model_grads([model])
+        optimizer.step()
+
+    report = diff(record(tmp_path / "a", plain), record(tmp_path / "b", sharded, 2, patches={}))
+    assert (len(report.tensors), report.b.modes) == (3, ("FSDP",))
+    assert [*wrong(report).values()] == ["counted DP times"] * (3 if factor == 2 else 0)
