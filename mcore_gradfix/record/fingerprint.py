@@ -7,9 +7,11 @@ sketch. The sketches of shards add up to that of the whole. docs/record.md has t
 Only elementwise operations, `sum` and `scatter_add_` are used, on the gradient's device.
 """
 
+import math
+import operator
 from array import array
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +26,13 @@ _MULTIPLIER = 40503
 _ADDRESS_SHIFT = 16 - BUCKETS.bit_length()
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**16, 2**20  # the cache's size; few kernel launches
 _ROW = 2**12  # each row has its own buckets, or a device's threads would all queue for the same
+_OPERANDS = {
+    number: torch.tensor(number, dtype=torch.int32, device="cpu")
+    for number in (_MULTIPLIER, 0xFFFF, _ADDRESS_SHIFT, 1)
+}
+_FREQUENCIES = torch.tensor(FREQUENCIES, dtype=torch.float32, device="cpu").view(-1, 1)
+_TINY = torch.finfo(torch.float32).tiny
+_CHUNKS_A_SUM = 16  # with more in the same buckets, their rounding would grow with the tensor
 
 
 class Addressed(NamedTuple):
@@ -35,18 +44,28 @@ class Addressed(NamedTuple):
     """On the host."""
 
 
-def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    yield from tensor.split(_CHUNK_ON_CPU if tensor.device.type == "cpu" else _CHUNK_ON_DEVICE)
+def chunks(tensor: Tensor, size: int | None = None) -> Sequence[Tensor]:
+    size = size or _chunk_size(tensor)
+    return tensor.split(size) if tensor.numel() > size else (tensor,)
+
+
+def _chunk_size(tensor: Tensor) -> int:
+    return _CHUNK_ON_CPU if tensor.is_cpu else _CHUNK_ON_DEVICE
+
+
+def _operand(number: int, beside: Tensor) -> Any:
+    """For a number, torch makes two tensors in each call, which takes as long as a small kernel."""
+    return _OPERANDS[number] if beside.is_cpu else number
 
 
 def hashed(values: Tensor) -> Tensor:
     """16 bits each, and 0 for zero. Rounded to bf16, so that runs in two dtypes agree."""
-    bits = values.to(torch.bfloat16).view(torch.int16).to(torch.int32)
-    return bits.mul_(_MULTIPLIER).bitwise_and_(0xFFFF)
+    bits = values.bfloat16().view(torch.int16).int()
+    return bits.mul_(_operand(_MULTIPLIER, bits)).bitwise_and_(_operand(0xFFFF, bits))
 
 
 def address_of(hashes: Tensor) -> Tensor:
-    return (hashes >> _ADDRESS_SHIFT).long()
+    return (hashes >> _operand(_ADDRESS_SHIFT, hashes)).long()
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -61,105 +80,122 @@ def fingerprint(
 ) -> tuple[Part, Addressed]:
     """With `keep`, the second result can serve as `earlier` on a later step."""
     with torch._C.DisableTorchFunction():  # a mode would run Python for each operation
-        return _fingerprint(held, earlier, keep)
+        weights = flat(held.weights)
+        gradient = None if held.gradient is None else flat(held.gradient)
+        # Each operation then skips autograd's bookkeeping. A subclass's views may need that.
+        with torch.inference_mode({type(weights), type(gradient)} <= {Tensor, type(None)}):
+            return _fingerprint(held, weights, gradient, earlier, keep)
 
 
 def _fingerprint(
-    held: LocalParameter, earlier: Addressed | None, keep: bool
+    held: LocalParameter,
+    weights: Tensor,
+    gradient: Tensor | None,
+    earlier: Addressed | None,
+    keep: bool,
 ) -> tuple[Part, Addressed]:
-    weights = flat(held.weights)
-    gradient = weights[:0] if held.gradient is None else flat(held.gradient)
-    start = held.start
-    stop = len(weights) if held.gradient is None else start + len(gradient)
-    if stop > len(weights):
-        raise ValueError(f"its gradient ends at element {stop}, and its weights at {len(weights)}")
+    size, start = weights.numel(), held.start
+    stop = size if gradient is None else start + gradient.numel()
+    if stop > size:
+        raise ValueError(f"its gradient ends at element {stop}, and its weights at {size}")
 
-    sketch = _Sketch(gradient)
+    sketch = None
+    if gradient is not None and stop > start:  # with offloading, only one of them is on the host
+        sketch = _Sketch(gradient, max(_chunk_size(weights), _chunk_size(gradient)))
     if earlier is None:
         earlier = _read_weights(weights, start, stop, sketch, keep)
-    elif earlier.addresses is not None and len(gradient):
-        for addresses in chunks(earlier.addresses):
-            sketch.add(addresses.to(gradient.device).long())
+    elif earlier.addresses is not None and sketch:
+        for addresses in chunks(earlier.addresses, sketch.chunk_size):
+            sketch.add(addresses)
 
     values = array("f")
     if held.is_trained:
         scale = float(held.scale)
-        values.extend(value / scale for value in sketch.result())
+        found = sketch.result() if sketch else [0.0] * (1 + BUCKETS)
         if earlier.is_constant:
-            values.extend(_spectrum(gradient, scale))
-    identity = held.name, len(weights), earlier.digest
-    return Part(*identity, start, stop, held.addends, values), earlier
+            found += _spectrum(weights[:0] if gradient is None else gradient, scale)
+        values.extend([value / scale for value in found])
+    return Part(held.name, size, earlier.digest, start, stop, held.addends, values), earlier
 
 
 def _read_weights(
-    weights: Tensor, start: int, stop: int, sketch: "_Sketch", keep: bool
+    weights: Tensor, start: int, stop: int, sketch: "_Sketch | None", keep: bool
 ) -> Addressed:
     """One pass gives the digest of them all, and the addresses of those from `start` to `stop`."""
-    digests, kept = [], []
-    for section, has_gradient in _sections(weights, start, stop):
-        for chunk in chunks(section):
+    size, chunk_size = weights.numel(), sketch.chunk_size if sketch else _chunk_size(weights)
+    keep = keep and stop > start
+    kept = torch.empty(stop - start, dtype=torch.uint8, device="cpu") if keep else None
+    to_fill = iter(() if kept is None else chunks(kept, chunk_size))
+    sums: list[Tensor] = []
+    for first, last, has_gradient in ((0, start, False), (start, stop, True), (stop, size, False)):
+        if first == last:
+            continue
+        for chunk in chunks(weights if last - first == size else weights[first:last], chunk_size):
             hashes = hashed(chunk)
-            if has_gradient:
-                addresses = address_of(hashes)
-                sketch.add(addresses)
+            if has_gradient and (sketch or keep):
+                addresses = hashes >> _operand(_ADDRESS_SHIFT, hashes)
+                if sketch:
+                    sketch.add(addresses)
                 if keep:
-                    kept.append(addresses.to(torch.uint8).cpu())
-            digests.append(_scrambled(hashes).sum())
-    digests.append(_scrambled(hashed(weights[:1])).sum())
-    *parts, first = torch.stack(digests).tolist()
+                    next(to_fill).copy_(addresses.byte())
+                del addresses
+            # 31 bits, so that sums over different weights hardly ever meet.
+            hashes.mul_(hashes >> _operand(1, hashes))
+            if not sums:
+                sums.append(hashes[0].long())
+            sums.append(hashes.sum())
+            del hashes  # the next chunk then gets the same memory, which is still in the cache
+    of_first, *parts = torch.stack(sums).tolist() if sums else [0]
     digest = sum(parts)
-    return Addressed(digest, digest == first * len(weights), torch.cat(kept) if kept else None)
-
-
-def _sections(weights: Tensor, start: int, stop: int) -> Iterator[tuple[Tensor, bool]]:
-    sections = (weights[:start], False), (weights[start:stop], True), (weights[stop:], False)
-    return (each for each in sections if len(each[0]))
-
-
-def _scrambled(hashes: Tensor) -> Tensor:
-    """31 bits, so that sums over different weights hardly ever meet. It overwrites `hashes`."""
-    return hashes.mul_(hashes >> 1)
+    return Addressed(digest, digest == of_first * size, kept)
 
 
 class _Sketch:
-    """Is given the addresses of the gradient's elements, in order."""
+    """Is given the addresses of the gradient's elements, a chunk at a time and in order."""
 
-    def __init__(self, gradient: Tensor) -> None:
-        self._gradient, self._done = gradient, 0
+    def __init__(self, gradient: Tensor, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+        self._chunks = iter(chunks(gradient, chunk_size))
+        # A power of two, so that the last chunk is likely to fill several too.
+        self._rows = 1 << ((min(gradient.numel(), chunk_size) - 1) // _ROW).bit_length()
+        self._buckets = gradient.new_zeros(self._rows, ADDRESSES, dtype=torch.float32)
         self._sums: list[Tensor] = []
         self._squares: list[Tensor] = []
 
     def add(self, addresses: Tensor) -> None:
-        values = self._gradient[self._done : self._done + len(addresses)].float()
-        if not len(values):
-            return
-        self._done += len(values)
-        shape = (-1, _ROW if len(values) % _ROW == 0 else len(values))
-        rows = values.view(shape)
-        buckets = rows.new_zeros(len(rows), ADDRESSES)
-        buckets.scatter_add_(1, addresses.to(values.device).view(shape), rows)
-        self._sums.append(buckets.sum(0))
-        self._squares.append(values.square().sum())
+        values = next(self._chunks).float()
+        if self._squares and len(self._squares) % _CHUNKS_A_SUM == 0:
+            self._sums.append(self._buckets.sum(0))
+            self._buckets.zero_()
+        rows = math.gcd(values.numel(), self._rows)
+        addresses = addresses.to(values.device).view(rows, -1)
+        self._buckets.scatter_add_(1, addresses.long(), values.view(rows, -1))
+        self._squares.append((values * values).sum(0, True))
 
     def result(self) -> list[float]:
         """The norm, then the buckets."""
-        if not self._sums:
+        if not self._squares:
             return [0.0] * (1 + BUCKETS)
-        sums, squares = torch.stack(self._sums).sum(0), torch.stack(self._squares).sum(0, True)
-        found: list[float] = torch.cat((squares.sqrt(), sums[:BUCKETS] - sums[BUCKETS:])).tolist()
-        return found
+        sums = self._buckets.sum(0)
+        if self._sums:
+            sums += torch.stack(self._sums).sum(0)
+        found = torch.cat((sums, *self._squares)).tolist()  # one wait for the device
+        signed = map(operator.sub, found[:BUCKETS], found[BUCKETS:ADDRESSES])
+        return [math.sqrt(sum(found[ADDRESSES:])), *signed]
 
 
 def _spectrum(gradient: Tensor, scale: float) -> list[float]:
     """For constant weights, which all have one address: the sums of g * exp(i * f * log|g|).
 
-    Like the buckets they add up over shards, and a small change of g moves them by as much.
+    Like the buckets they add up over shards, and a small change of g moves them by as much. The
+    logarithm is of the gradient without its `scale`, and the factor in front is not.
     """
-    sums = [gradient.new_zeros(2 * len(FREQUENCIES), dtype=torch.float32)]
-    for chunk in chunks(gradient) if len(gradient) else ():
-        values = chunk.float() / scale
-        logs = values.abs().clamp_(min=torch.finfo(torch.float32).tiny).log_()
-        waves = (wave(logs * f) for f in FREQUENCIES for wave in (torch.cos, torch.sin))
-        sums.append(torch.stack([wave.mul_(values).sum() for wave in waves]))
-    found: list[float] = torch.stack(sums).sum(0).tolist()
-    return found
+    frequencies = _FREQUENCIES.to(gradient.device)
+    sums = []
+    for chunk in chunks(gradient):
+        values = chunk.float()
+        sizes = values.abs() if scale == 1 else (values / scale).abs_()
+        angles = sizes.clamp_(min=_TINY).log_() * frequencies
+        sums += angles.cos().mul_(values).sum(1), angles.sin_().mul_(values).sum(1)
+    found = torch.stack(sums).tolist()
+    return [sum(row[f] for row in found[i::2]) for f in range(len(FREQUENCIES)) for i in (0, 1)]
