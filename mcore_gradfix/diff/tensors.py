@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ..record.file import Part
-from .sketch import Sketch, added, error, joined
+from .sketch import Sketch, added, error, joined, ratio
 
 _SAME = 1e-5
 """Fingerprints of one gradient differ only by the order in which a device added it up."""
@@ -104,6 +104,11 @@ class Tensor:
 
     def versions(self) -> list[Copy]:
         """The whole gradient as the first replicas have it, then as the next that differ do."""
+        return self._versions
+
+    @functools.cached_property
+    def _versions(self) -> list[Copy]:
+        """It is asked for once for each of the other run's, which may be as many as its ranks."""
         shards = sorted(self.distinct.values(), key=len, reverse=True)
         return [
             Copy(copy.rank, joined(each[min(n, len(each) - 1)].sketch for each in shards))
@@ -125,6 +130,14 @@ def _distinct(copies: list[Copy]) -> list[Copy]:
     found: list[Copy] = []
     for copy in sorted(copies, key=lambda each: each.sketch.norm):
         nearest = (each.sketch for each in reversed(found[-_LOOK_BACK:]))
-        if not any(each == copy.sketch or error(copy.sketch, each) <= _SAME for each in nearest):
+        if not any(_is_same(copy.sketch, each) for each in nearest):
             found.append(copy)
     return sorted(found, key=lambda each: each.rank)
+
+
+def _is_same(found: Sketch, other: Sketch) -> bool:
+    """Most that differ do so in their norms, which is far quicker to see."""
+    is_exact = found.squares is not None and other.squares is not None
+    if is_exact and abs(ratio(found, other) - 1) > _SAME:
+        return False
+    return found == other or error(found, other) <= _SAME
