@@ -65,7 +65,8 @@ def hashed(values: Tensor) -> Tensor:
 
 
 def address_of(hashes: Tensor) -> Tensor:
-    return (hashes >> _operand(_ADDRESS_SHIFT, hashes)).long()
+    addresses: Tensor = hashes >> _operand(_ADDRESS_SHIFT, hashes)
+    return addresses.long()
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -191,7 +192,7 @@ def _spectrum(gradient: Tensor, scale: float) -> list[float]:
     logarithm is of the gradient without its `scale`, and the factor in front is not.
     """
     frequencies = _FREQUENCIES.to(gradient.device)
-    sums = []
+    sums: list[Tensor] = []
     for chunk in chunks(gradient):
         values = chunk.float()
         sizes = values.abs() if scale == 1 else (values / scale).abs_()
