@@ -34,7 +34,7 @@ OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 # pytest's options for each PART of a suite.
 quick :=
 rest := --rest
-BENCHMARKS := correctness training cost peers sweep
+BENCHMARKS := correctness training cost peers record sweep
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
@@ -91,7 +91,7 @@ gemma4@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/gemma4
 
 deepspeed@%: $(VENV)/stacks/%
-	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py
+	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py tests/record/test_deepspeed.py tests/record/test_trainer.py
 
 # XTuner v1 is not on PyPI.
 xtuner: xtuner@xtuner
@@ -116,6 +116,7 @@ bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers deeps
 bench-cost: $(VENV)/stacks/deepspeed-0.14.2
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0
+bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0
 bench-sweep: $(call folders,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)
 
 sweep: bench-sweep

@@ -1,0 +1,1 @@
+"""What `record` and `diff` cost, and what they find beside other tools."""
