@@ -139,7 +139,7 @@ class _Comparison:
                 "gradients as a fault does. Compare in fp32 to be sure"
             )
         if self._norm is None:
-            self._left_out.append("the gradient norm, which a job computes only if it clips")
+            self._left_out.append("the gradient norm, since a job reported none")
         symptoms = {patch.name: patch.symptom for patch in discover() if patch.symptom}
         a, b = map(_run, self._runs)
         return Report(

@@ -49,7 +49,7 @@ def norm_verdict(
 
 def likely_cause(verdicts: Sequence[Verdict], allowed: Tolerance) -> str | None:
     judged = [each for each in verdicts if not each.why_unjudged]
-    wrong = [each for each in judged if each.sign]
+    wrong = [each for each in judged if each.sign and any(each.norms)]
     signs = {each.sign for each in wrong}
     if not wrong:
         return None

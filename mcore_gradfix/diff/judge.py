@@ -51,7 +51,7 @@ class Judge:
         def without_figures(diagnosis: str | None, why_unjudged: str | None = None) -> Verdict:
             wrong = int(diagnosis is not None)
             measure = Measure(math.nan, math.nan, 0.0, x.name, 0, wrong, True, diagnosis)
-            return Verdict(measure, None, why_unjudged)
+            return Verdict(measure, "direction" if wrong else None, why_unjudged)
 
         if x.is_trained != y.is_trained:
             return without_figures(f"trained in {'A' if x.is_trained else 'B'} only")
@@ -91,9 +91,7 @@ class Judge:
             diagnosis, sign, why_unjudged = None, None, "so small that rounding decides it"
         wrong, allowed = int(diagnosis is not None), self.tolerance.error
         measure = Measure(times, gap, allowed, x.name, theirs.rank, wrong, not split, diagnosis)
-        return Verdict(
-            measure, sign, why_unjudged, (reference.norm, found.norm), rounding
-        )
+        return Verdict(measure, sign, why_unjudged, (reference.norm, found.norm), rounding)
 
     def _badness(self, found: Sketch, reference: Sketch) -> float:
         """Above 1 it is more than rounding."""

@@ -2,7 +2,7 @@
 
 A weight has the same value wherever a layout puts it, so its value serves as its address. Each
 element of the gradient is added to the bucket that its weight hashes to, with a sign: a count
-sketch. The sketches of shards add up to that of the whole. docs/record.md has the method.
+sketch. The sketches of shards add up to that of the whole. docs/fingerprints.md has more.
 
 Only elementwise operations, `sum` and `scatter_add_` are used, on the gradient's device.
 """

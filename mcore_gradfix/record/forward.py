@@ -131,9 +131,11 @@ def _samples(
         yield "labels", labels
     if not is_first:
         return
-    known = [each for each in (first, *map(named.get, _INPUTS)) if _is_data(each)]
-    others = (v for name, v in named.items() if _is_data(v) and not _NOT_A_SAMPLE.search(str(name)))
-    for values in known or others:
+    if isinstance(first, Tensor) or named.keys() & _INPUTS:
+        inputs = [first, *map(named.get, _INPUTS)]
+    else:
+        inputs = [value for name, value in named.items() if not _NOT_A_SAMPLE.search(str(name))]
+    for values in filter(_is_data, inputs):
         yield "values" if values.is_floating_point() else "tokens", values
 
 

@@ -27,7 +27,7 @@ def free_port():
 
 
 def torchrun(prefix, arguments, log, nodes):
-    """One rank on each node, with `prefix` in front. torchrun ends its workers when told to stop."""
+    """One rank a node, with `prefix` in front. torchrun ends its workers when told to stop."""
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     environment = {**os.environ, **variables}
     launch = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]

@@ -71,6 +71,18 @@ def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     assert report.grad_norm or stage == 0
 
 
+@pytest.mark.parametrize("stage", [full(0), 2, full(3)])
+def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
+    def work():
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float32, torch.float16]
+        train(stage, {"fp16": {"enabled": True, "loss_scale": 128}})
+
+    report = diff(record(tmp_path / "a", Script(dtype="fp16")), record(tmp_path / "b", work, 2))
+    assert (report.ok, report.tolerance.dtype) == (True, "fp16")
+    assert len(report.tensors) >= 24
+
+
 def test_a_micro_batch_that_is_lost_in_the_second_step(plain, tmp_path):
     report = diff(plain, record(tmp_path, lambda: train(2, loses_one=True), 2, steps=2))
     assert report.steps == 2

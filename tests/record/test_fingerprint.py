@@ -1,5 +1,7 @@
 """The method, against whole tensors: however they are cut, and however wrong."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -35,7 +37,7 @@ def test_shards_ranges_and_replicas_in_any_order_give_the_whole(
     parts = []
     for elements in noise.argsort().chunk(shards):
         cuts = [len(elements) * n // ranges for n in range(ranges + 1)]
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in itertools.pairwise(cuts):
             parts += [part(weights[elements], gradient[elements][start:stop], start)] * replicas
     tensor = Tensor("w", [[*enumerate(parts)]])
     assert not tensor.has_gap

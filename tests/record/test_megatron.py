@@ -5,8 +5,7 @@ import functools
 
 import pytest
 import torch
-from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from mcore_gradfix.diff import diff
@@ -15,7 +14,7 @@ from mcore_gradfix.harness.jobs import run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from rigs.models import MODELS
-from rigs.quadratic import Setup, Square
+from rigs.quadratic import Setup
 
 from .support import record, unjudged, wrong
 
@@ -94,30 +93,38 @@ def test_in_bf16_a_factor_of_1_1_is_found_in_one_layer(tmp_path):
     assert not any(row.patches for row in report.rows)
 
 
-@pytest.mark.parametrize("factor", [1, 2])
-def test_megatron_fsdp_against_plain_torch(factor, tmp_path):
-    setup = Setup(fsdp=True)
+def closed_form(setup):
+    model = setup.module()
+    model(torch.tensor(1.5)).backward()
+    torch.optim.SGD(model.parameters()).step()
 
-    def plain():
-        model = setup.module()
-        model(torch.tensor(1.5)).backward()
-        torch.optim.SGD(model.parameters()).step()
 
-    def sharded():
-        setup.initialize()
-        module, config = setup.module(), setup.ddp_config()
-        assert isinstance(config, DistributedDataParallelConfig)
-        model = FullyShardedDataParallel(module.config, config, module, [Square])
-        optimizer = get_megatron_optimizer(
-            OptimizerConfig(lr=1e-3, use_distributed_optimizer=True),
-            [model],
-            use_gloo_process_groups=False,
-        )
+def steps_of(setup, factors, **options):
+    setup.initialize()
+    model = setup.wrap(setup.ddp_config())
+    config = OptimizerConfig(lr=1e-3, use_distributed_optimizer=setup.fsdp, **options)
+    optimizer = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
+    for factor in factors:
         model.zero_grad_buffer()
-        (factor * model(torch.tensor(1.5))).backward()
+        optimizer.scale_loss(factor * model(torch.tensor(1.5))).backward()
         finalize_model_grads([model])
         optimizer.step()
 
-    report = diff(record(tmp_path / "a", plain), record(tmp_path / "b", sharded, 2, patches={}))
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_megatron_fsdp_against_plain_torch(factor, tmp_path):
+    setup = Setup(fsdp=True)
+    plain = record(tmp_path / "a", lambda: closed_form(setup))
+    report = diff(plain, record(tmp_path / "b", lambda: steps_of(setup, [factor]), 2, patches={}))
     assert (len(report.tensors), report.b.modes) == (3, ("FSDP",))
     assert [*wrong(report).values()] == ["counted DP times"] * (3 if factor == 2 else 0)
+
+
+def test_in_fp16_the_loss_scale_is_taken_off_and_an_overflow_is_no_step(tmp_path):
+    setup = Setup(model={"fp16": True, "params_dtype": torch.float16})
+    half = {"fp16": True, "params_dtype": torch.float16, "loss_scale": 8}
+    work = functools.partial(steps_of, setup, [1e6, 1], **half)
+    report = diff(
+        record(tmp_path / "a", lambda: closed_form(setup)), record(tmp_path / "b", work, 2)
+    )
+    assert (report.ok, len(report.tensors), report.tolerance.dtype) == (True, 3, "fp16")

@@ -14,6 +14,7 @@ from torch.distributed.tensor import parallel as tp
 from torch.nn import functional
 
 VOCABULARY, WIDTH, LENGTH, SAMPLES = 200, 32, 12, 8
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class WrongGelu(torch.autograd.Function):
@@ -71,8 +72,7 @@ class Script:
 
     def __call__(self):
         """The weights and the random state at the end."""
-        model = Model(self.seed).to(torch.bfloat16 if self.dtype == "bf16" else torch.float32)
-        named = dict(model.named_parameters())
+        model = Model(self.seed).to(DTYPES.get(self.dtype, torch.float32))
         if self.fault == "backward":
             model.blocks[0].activation = WrongGelu.apply
         wrapped = self.wrap(model)
