@@ -87,6 +87,13 @@ def _weights(parameter: Any) -> Any:
     return parameter.ds_tensor[: max(0, parameter.ds_numel - start)]
 
 
+def _outcome(engine: Any, _: Any) -> Outcome:
+    norm = engine.get_global_grad_norm()
+    if norm and type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
+        norm = norm / engine.optimizer.loss_scale  # the others have taken it off
+    return Outcome(engine.was_step_applied(), norm)
+
+
 def _axes(engine: Any) -> dict[str, Axis]:
     """`seq_data_parallel_group` is the replicas, with Ulysses' ranks next to each other."""
     group, sp = engine.seq_data_parallel_group, engine.sequence_parallel_size
@@ -111,7 +118,7 @@ FRAMEWORK = Framework(
     updates=Updates(
         methods=((_MODULE, _UPDATE),),
         parameters=_local_parameters,
-        outcome=lambda engine, _: Outcome(engine.was_step_applied(), engine.get_global_grad_norm()),
+        outcome=_outcome,
         axes=_axes,
         modes=_modes,
     ),

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from mcore_gradfix import cpu
 from mcore_gradfix.diff import diff
+from tests.docs.blocks import code_blocks, shows
 from tests.forked import mcore_gradfix_command
 from tests.support import run_python
 
@@ -32,6 +33,7 @@ TUNERS = {
     "lora": "--tuner_type lora --target_modules all-linear --lora_dropout 0 --merge_lora false",
 }
 COMMAND = Path(sys.executable).with_name("mcore-gradfix")
+MANUAL = Path(__file__).parents[2] / "docs" / "record.md"
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 
 
@@ -121,6 +123,9 @@ def test_diff_names_the_fault_of_an_unpatched_run_and_its_patch(tuner, train, ad
     assert rows == [row for row in report.gradients if ".experts." in row.name] != []
     assert {row.worst.diagnosis for row in rows} == {"never reduced across TP"}
     assert all("expert_dp_group" in row.patches for row in rows)
+    if tuner == "full":
+        (excerpt, *_) = (text for kind, text in code_blocks(MANUAL) if kind == "text")
+        assert shows(f"{report}\n", excerpt), str(report)
 
 
 @pytest.fixture(scope="module")

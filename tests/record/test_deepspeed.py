@@ -71,16 +71,28 @@ def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     assert report.grad_norm or stage == 0
 
 
-@pytest.mark.parametrize("stage", [full(0), 2, full(3)])
-def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
+def against_torch_in_fp16(stage, folder):
     def work():
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float32, torch.float16]
         train(stage, {"fp16": {"enabled": True, "loss_scale": 128}})
 
-    report = diff(record(tmp_path / "a", Script(dtype="fp16")), record(tmp_path / "b", work, 2))
+    return diff(record(folder / "a", Script(dtype="fp16")), record(folder / "b", work, 2))
+
+
+@pytest.mark.parametrize(
+    "stage", [pytest.param(0, marks=pytest.mark.stack("deepspeed-0.14.2")), 2, full(3)]
+)
+def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
+    report = against_torch_in_fp16(stage, tmp_path)
     assert (report.ok, report.tolerance.dtype) == (True, "fp16")
     assert len(report.tensors) >= 24
+
+
+@pytest.mark.stack("deepspeed-0.20.3")
+def test_a_release_that_takes_off_a_loss_scale_which_it_never_put_on(tmp_path):
+    ratios = [row.worst.ratio for row in against_torch_in_fp16(0, tmp_path).gradients]
+    assert ratios == pytest.approx([1 / 128] * 13, rel=0.01)
 
 
 def test_a_micro_batch_that_is_lost_in_the_second_step(plain, tmp_path):
