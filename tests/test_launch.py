@@ -50,6 +50,7 @@ def test_the_variable_applies_at_start_up(variables, state):
 def test_every_argument_has_a_variable():
     values = {"ONLY": "a,b", "SKIP": "c d", "ENABLE": "e", "STRICT": "yes"}
     values |= {"GUARD": "Raise", "GUARD_EVERY": " 500", "SYNC": "*.a=sum, *=none,*.a=Average"}
+    values |= {"RECORD": "out", "RECORD_STEPS": "2"}
     environment = {f"MCORE_GRADFIX_{name}": value for name, value in values.items()}
     found = read_arguments({**environment, "MCORE_GRADFIX_AVERAGE_IN_COLLECTIVE": "0"})
     assert found.keys() == inspect.signature(mcore_gradfix.apply).parameters.keys()
@@ -62,6 +63,8 @@ def test_every_argument_has_a_variable():
         "average_in_collective": False,
         "guard": "raise",
         "guard_every": 500,
+        "record": "out",
+        "record_steps": 2,
     }
 
 

@@ -1,7 +1,7 @@
 """The released training stack on CPU ranks, with only the device and the kernels supplied.
 
 Every sharding decision, parameter tag and collective comes from the frameworks' own code, so a
-fault seen here is theirs. Nothing that runs in a training job imports this package.
+fault seen here is theirs. A training job imports this package only under `--cpu`.
 """
 
 from .ranks import RankError, run_ranks

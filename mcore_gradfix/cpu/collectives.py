@@ -11,6 +11,7 @@ from torch import Tensor
 def install() -> None:
     _allow_uneven_parts()
     _allow_waiting_twice()
+    _allow_any_shape()
 
 
 def _allow_uneven_parts() -> None:
@@ -41,6 +42,19 @@ def _allow_uneven_parts() -> None:
         return None
 
     vars(dist).update(all_gather=any_all_gather, reduce_scatter=any_reduce_scatter)
+
+
+def _allow_any_shape() -> None:
+    """NCCL only counts the elements. KTO gathers a scalar."""
+    gather = dist.all_gather_into_tensor
+
+    @functools.wraps(gather)
+    def gather_any(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if output_tensor.is_contiguous() and input_tensor.is_contiguous():
+            output_tensor, input_tensor = output_tensor.view(-1), input_tensor.view(-1)
+        return gather(output_tensor, input_tensor, *args, **kwargs)
+
+    vars(dist).update(all_gather_into_tensor=gather_any)
 
 
 def _are_even(parts: Sequence[Tensor]) -> bool:

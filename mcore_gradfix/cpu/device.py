@@ -2,11 +2,12 @@
 
 Requests for CUDA memory get CPU memory, whoever makes them. Questions are answered by who asks:
 Megatron and Transformer Engine refuse to run without a GPU, while torch, transformers and PEFT
-would reach for the driver if they saw one.
+would reach for the driver if they saw one. Under `run --cpu`, the script is told of a GPU too.
 """
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -18,8 +19,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 _NEED_A_GPU = ("megatron.", "transformer_engine.", "mcore_bridge.")
+_WOULD_USE_THE_DRIVER = (
+    *("torch.", "torchao.", "torchvision.", "triton.", "kernels."),
+    *("accelerate.", "datasets.", "deepspeed.", "peft.", "transformers.", "mcore_gradfix."),
+)
 _ATTENTION_BACKENDS = "transformer_engine.pytorch.attention.dot_product_attention.backends"
 _CPU = torch.device("cpu")
+_told = SimpleNamespace(script=False)
 
 
 def install() -> None:
@@ -31,9 +37,17 @@ def install() -> None:
     _keep_mode_during_backward()
 
 
+def tell_the_script_too() -> None:
+    """So that it takes the path that it would on a GPU."""
+    _told.script = True
+
+
 def _caller_needs_a_gpu() -> bool:
-    """Whether the code that called our caller belongs to a GPU-only framework."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith(_NEED_A_GPU)
+    """Whether the code that called our caller is to be told of one."""
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    if _told.script:
+        return not f"{caller}.".startswith(_WOULD_USE_THE_DRIVER)
+    return caller.startswith(_NEED_A_GPU)
 
 
 def _caller_insists_on_half() -> bool:
@@ -51,11 +65,11 @@ def _caller_refuses_cpu() -> bool:
     return sys._getframe(2).f_code.co_name == "qsa_sparse_attention_thd"
 
 
-def _on_cpu(device: Any) -> Any:
+def on_cpu(device: Any) -> Any:
     if isinstance(device, torch.device):
         return _CPU if device.type == "cuda" else device
     if isinstance(device, str):
-        return _CPU if device.startswith("cuda") else device
+        return "cpu" if device.startswith("cuda") else device
     return _CPU if type(device) is int else device
 
 
@@ -67,7 +81,7 @@ class _CpuAsCuda(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if "device" in kwargs:
-            kwargs["device"] = _on_cpu(kwargs["device"])
+            kwargs["device"] = on_cpu(kwargs["device"])
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
 
@@ -83,7 +97,7 @@ class _CpuAsCuda(TorchFunctionMode):
         if name in ("cuda", "pin_memory"):
             return args[0].to(_CPU)
         if name == "to" and len(args) > 1:
-            args = (args[0], _on_cpu(args[1]), *args[2:])
+            args = (args[0], on_cpu(args[1]), *args[2:])
         elif name in ("device", "_parse_to") and args and type(args[0]) is int:
             args = (f"cuda:{args[0]}", *args[1:])
         return func(*args, **kwargs)
@@ -109,6 +123,7 @@ class _Event:
 
     __init__ = record = wait = synchronize = _returning(None)
     query = _returning(True)
+    elapsed_time = _returning(1.0)  # scripts divide by it
 
 
 class _Stream:
@@ -130,7 +145,7 @@ def _replace_torch_cuda() -> None:
     no_context = _returning(contextlib.nullcontext())
     replacements = {
         "is_available": lambda: _caller_needs_a_gpu(),
-        "device_count": lambda: int(_caller_needs_a_gpu()),
+        "device_count": lambda: _caller_needs_a_gpu() * int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         "current_device": _returning(0),
         "get_device_properties": _returning(ampere),
         "get_device_capability": _returning((ampere.major, ampere.minor)),
@@ -141,8 +156,11 @@ def _replace_torch_cuda() -> None:
         "default_stream": _returning(_Stream()),
         "stream": no_context,
         "device": _OnDevice,
-        "memory_allocated": _returning(0),
-        "memory_reserved": _returning(0),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _returning(0)),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _returning(0)),
+        "mem_get_info": _returning((ampere.total_memory, ampere.total_memory)),
+        "reset_peak_memory_stats": _returning(None),
+        "is_bf16_supported": _returning(True),
         "set_device": _returning(None),
         "set_stream": _returning(None),
         "synchronize": _returning(None),

@@ -20,6 +20,7 @@ _MODULES = (
     *("deep_ep", "deep_gemm", "grouped_gemm", "hybrid_ep_cpp", "nixl", "nvshmem"),
     *("cudnn", "cutlass", "fast_hadamard_transform", "liger_kernel", "tilelang"),
     *("bitsandbytes", "modelopt", "nvidia_kitchen", "tensorrt_llm", "torch_memory_saver"),
+    *("vllm", "sglang", "lmdeploy"),
 )
 # Transformer Engine asks for these by version, and then imports them unguarded.
 _DISTRIBUTIONS = ("flash-attn", "flash-attn-3", "flash-attn-4", "flashattn-hopper")

@@ -71,7 +71,8 @@ def run_ranks(
 def _interrupts_put_off() -> Iterator[None]:
     """Python swallows one that is raised in a fork's callbacks, or loses track of the child."""
     is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    handlers = {number: signal.getsignal(number) for number in endings}
     in_python = {n: handler for n, handler in handlers.items() if is_main and callable(handler)}
     received: list[int] = []
     for number in in_python:

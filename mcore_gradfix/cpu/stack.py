@@ -2,22 +2,34 @@
 
 import functools
 import gc
-import importlib
+import importlib.util
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..patching.introspection import installed_version
 from . import te_release
 
 _FRAMEWORKS = ("transformer_engine", "megatron.core", "mcore_bridge")
+_DISTRIBUTIONS = {"megatron": "megatron-core", "swift": "ms-swift"}
 
 
 @functools.cache
 def install() -> None:
     """Supply the device and the kernels. It must come before the frameworks, and is for good."""
+    with _needing_the_cpu_extra():
+        if importlib.util.find_spec("transformer_engine") is None:
+            raise ModuleNotFoundError(name="transformer_engine")
+        install_what_is_there()
+
+
+@functools.cache
+def install_what_is_there() -> None:
+    """For a script that may need nothing but torch."""
     too_early = [name for name in _FRAMEWORKS if name in sys.modules]
     if too_early:
         raise RuntimeError(
@@ -26,20 +38,20 @@ def install() -> None:
     # Kernels that torch.compile would generate compute what their eager source does.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     sys.dont_write_bytecode = True  # a training image is left as it was found
-    with _needing_the_cpu_extra():
-        from . import gpu_packages
+    from . import gpu_packages
 
-        gpu_packages.hide()
+    gpu_packages.hide()
 
-        from . import collectives, device, model_kernels, te_attention, te_extension
-        from .kernels import weight_gradient
+    from . import accelerate, collectives, device, model_kernels, te_attention, te_extension
+    from .kernels import weight_gradient
 
-        device.install()
-        collectives.install()
-        te_extension.install()
-        te_attention.install()
-        model_kernels.install()
-        sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
+    device.install()
+    collectives.install()
+    accelerate.install()
+    te_extension.install()
+    te_attention.install()
+    model_kernels.install()
+    sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
 
 
 def preload(*modules: str) -> None:
@@ -79,7 +91,26 @@ def _needing_the_cpu_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
+        if package != error.name and package in sys.modules and sys.modules[package]:
+            raise _of_another_release(error, package) from error
         raise ModuleNotFoundError(
             f"the CPU stack needs {package!r}: install mcore-gradfix with its `cpu` extra",
             name=error.name,
         ) from error
+
+
+def _of_another_release(error: ModuleNotFoundError, package: str) -> ModuleNotFoundError:
+    """The package is there, and a module of it is not."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    callers = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    *_, importer = (name for name in callers if name != "importlib")
+    return ModuleNotFoundError(
+        f"{_release_of(importer)} imports {error.name}, which {_release_of(package)} lacks: "
+        "install releases that go together",
+        name=error.name,
+    )
+
+
+def _release_of(package: str) -> str:
+    name = _DISTRIBUTIONS.get(package, package.replace("_", "-"))
+    return f"{name} {installed_version(name) or ''}".strip()

@@ -21,7 +21,7 @@ _NAME = "transformer_engine_torch"
 
 def install() -> None:
     if importlib.util.find_spec("transformer_engine") is None:
-        raise ModuleNotFoundError(name="transformer_engine")
+        return
     te_release.refuse_if_too_old()
     os.environ.update(
         NVTE_PROJECT_BUILDING="1",  # skips the CUDA libraries

@@ -9,7 +9,7 @@ from .run import add_apply_options, apply_options, become
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s OUT [--unpatched] [--steps N] [options of run] -- COMMAND"
+    parser.usage = "%(prog)s OUT [--unpatched] [--steps N] [--cpu] [options of run] -- COMMAND"
     parser.epilog = "Exits as the command does."
     parser.add_argument("out", metavar="OUT", help="the folder to write to")
     parser.add_argument("without_dashes", nargs="*", help=argparse.SUPPRESS)
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _record(arguments: argparse.Namespace) -> int:
-    command, options = arguments.to_record, apply_options(arguments)
+    command, options = arguments.after_dashes, apply_options(arguments)
     if arguments.without_dashes or not command or not command[0] or not arguments.out.strip():
         raise ValueError(
             "record needs a folder and a command, as in: "
@@ -35,7 +35,7 @@ def _record(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.out).expanduser().absolute()
     _prepare(folder)
     options |= {"record": str(folder), "record_steps": str(arguments.steps)}
-    return become(command, options, patched=not arguments.unpatched)
+    return become(command, options, patched=not arguments.unpatched, on_cpu=arguments.cpu)
 
 
 def _prepare(folder: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import apply
 from ..patching.options import GUARD_MODES
-from .variables import ARGUMENTS, NAME_LISTS, SWITCH, read_arguments, variable_for
+from .variables import ARGUMENTS, NAME_LISTS, ON_CPU, SWITCH, read_arguments, variable_for
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has it
 
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_apply_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cpu", action="store_true", help="let the CPU stand in for each GPU")
     add_patch_names(parser)
     parser.add_argument("--strict", action="store_const", const=["1"], help="raise, do not warn")
     parser.add_argument("--average-in-collective", nargs=1, choices=("true", "false"))
@@ -56,10 +57,12 @@ def _run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command or not command[0]:
         raise ValueError("run needs a command, as in: mcore-gradfix run -- torchrun train.py")
-    return become(command, apply_options(arguments))
+    return become(command, apply_options(arguments), on_cpu=arguments.cpu)
 
 
-def become(command: Sequence[str], options: Mapping[str, str], patched: bool = True) -> int:
+def become(
+    command: Sequence[str], options: Mapping[str, str], patched: bool = True, on_cpu: bool = False
+) -> int:
     """Replacing this process keeps the command's signals and exit code. Returns only on failure.
 
     Raises:
@@ -67,6 +70,8 @@ def become(command: Sequence[str], options: Mapping[str, str], patched: bool = T
     """
     environment = {**os.environ, SWITCH: str(int(patched))}
     environment.update({variable_for(name): value for name, value in options.items()})
+    if on_cpu:
+        environment[ON_CPU] = "1"
     apply(**read_arguments(environment))  # to fail once, and not in every rank
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     if not any(Path(folder, "mcore_gradfix.pth").exists() for folder in folders):

@@ -1,4 +1,4 @@
-"""Imported by `mcore_gradfix.pth` at start-up, if `MCORE_GRADFIX` or `..._RECORD` is set.
+"""Imported by `mcore_gradfix.pth` at start-up, if one of our switches is set.
 
 Our dependencies may be in a folder that `site` has not reached yet, so this waits for its last
 step, which is to look for `sitecustomize`.
@@ -7,7 +7,15 @@ step, which is to look for `sitecustomize`.
 import os
 import sys
 
-from .variables import apply_or_exit
+from .variables import apply_or_exit, is_on_cpu
+
+
+def _start() -> None:
+    apply_or_exit(if_unset=False)
+    if is_on_cpu():
+        from ..cpu.script import install_when_needed
+
+        install_when_needed()
 
 
 class _AtTheEndOfSite:
@@ -17,12 +25,12 @@ class _AtTheEndOfSite:
         # A new list, because the import system is iterating over the present one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         try:
-            apply_or_exit(if_unset=False)
+            _start()
         except SystemExit:
             os._exit(2)  # inside `site`, Python would report a fatal error of its own
 
 
 if sys.flags.no_site or "sitecustomize" in sys.modules or hasattr(sys, "__interactivehook__"):
-    apply_or_exit(if_unset=False)  # start-up is over: the file was read by `site.addsitedir`
+    _start()  # start-up is over: the file was read by `site.addsitedir`
 else:
     sys.meta_path.insert(0, _AtTheEndOfSite())

@@ -8,6 +8,7 @@ from typing import Any
 from ..patching.options import GUARD_MODES
 
 SWITCH = "MCORE_GRADFIX"
+ON_CPU = f"{SWITCH}_CPU"
 NAME_LISTS = ("only", "skip", "enable")
 FLAGS = ("strict", "average_in_collective")
 RECORDING = ("record", "record_steps")
@@ -26,7 +27,7 @@ def read_arguments(environment: Mapping[str, str]) -> dict[str, Any]:
     known = {variable_for(argument): argument for argument in ARGUMENTS}
     arguments: dict[str, Any] = {}
     for name, value in environment.items():
-        if not name.upper().startswith(SWITCH) or name == SWITCH:
+        if not name.upper().startswith(SWITCH) or name in (SWITCH, ON_CPU):
             continue
         if name not in known:
             raise ValueError(f"unknown variable {name!r}; the variables are {', '.join(known)}")
@@ -83,11 +84,16 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
 ARGUMENTS = tuple(_READERS)
 
 
+def is_on_cpu() -> bool:
+    return _truth(ON_CPU, os.environ.get(ON_CPU, "").strip() or "0")
+
+
 def apply_or_exit(if_unset: bool) -> None:
     """Exits on any error: `site` and verl swallow exceptions, and the job would run unpatched."""
     from .. import apply
 
     try:
+        is_on_cpu()  # to refuse a mistyped value
         switch = os.environ.get(SWITCH, "").strip()
         is_recorded = bool(os.environ.get(variable_for("record"), "").strip())
         if _truth(SWITCH, switch) if switch else if_unset or is_recorded:

@@ -1,0 +1,27 @@
+"""Have accelerate take CPU ranks for GPUs. It would otherwise take each for a job of its own."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+from wrapt import register_post_import_hook
+
+
+def install() -> None:
+    register_post_import_hook(_take_ranks_for_gpus, "accelerate.state")
+
+
+def _take_ranks_for_gpus(state: ModuleType) -> None:
+    prepare_backend = state.PartialState._prepare_backend
+
+    def on_gloo(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if cpu or int(os.environ.get("LOCAL_RANK", -1)) == -1:
+            return prepare_backend(self, cpu, *args, **kwargs)
+        return "gloo", state.DistributedType.MULTI_GPU
+
+    def set_device(self: Any) -> None:
+        self.device = torch.device("cpu")
+
+    state.PartialState._prepare_backend = on_gloo
+    state.PartialState.set_device = set_device
