@@ -19,12 +19,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else [*argv]
     parser = _parser(argv)
     # argparse would hand the options that follow OUT to the command.
-    end = argv.index("--") if argv[:1] == ["record"] and "--" in argv else len(argv)
-    arguments = parser.parse_args(argv[:end], argparse.Namespace(to_record=argv[end + 1 :]))
+    end = argv.index("--") if argv[:1] in (["record"], ["check"]) and "--" in argv else len(argv)
+    command = argv[end + 1 :] if end < len(argv) else None
+    if argv[:1] == ["check"] and command and len(command) == 1 and _is_a_model(command[0]):
+        end, command = len(argv), None
+    arguments = parser.parse_args(argv[:end], argparse.Namespace(after_dashes=command))
     try:
         return int(arguments.action(arguments))
     except (ValueError, GradfixError) as error:
         parser.exit(2, f"mcore-gradfix: {error}\n")
+
+
+def _is_a_model(word: str) -> bool:
+    """`--` also ends the options before MODEL, as in any command."""
+    if os.path.isdir(word):
+        return os.path.exists(os.path.join(word, "config.json"))
+    return len(word.split()) == 1 and os.path.basename(word) not in ("args.json", "megatron")
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
@@ -41,12 +51,13 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="print JSON, keyed by patch name")
     status.set_defaults(action=_status)
 
-    summary = "compare a model's gradients on a layout with one rank's, on the CPU"
+    summary = "compare the gradients of a training command or a model with one rank's, on the CPU"
     check = commands.add_parser(
         "check",
         help=summary,
         description=summary,
-        usage="%(prog)s MODEL [--tp N] [--sp] [--ep N] [--pp N] [--cp N] [--lora [TARGETS]] ...",
+        usage="%(prog)s [--unpatched] [--json] -- megatron {sft,pt,rlhf} ...\n"
+        "       %(prog)s MODEL [--tp N] [--sp] [--ep N] [--pp N] [--cp N] [--lora [TARGETS]] ...",
         epilog="Exits with 0 if the gradients match, 1 if not, and 2 if they could not be judged.",
         allow_abbrev=False,
     )

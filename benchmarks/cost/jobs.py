@@ -21,9 +21,7 @@ _TP2 = Layout(tp=2, sp=True)
 class Stepper(Trainer):
     def train(self) -> None:
         """`step`, without the copies of the gradients that a check needs."""
-        self.ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        self._forward_backward()
+        self.forward_backward()
         self.optimizer.step()
 
 

@@ -6,8 +6,8 @@ Importing this package imports no framework.
 from ..harness import MEGATRON as MEGATRON
 from ..harness import STACK as STACK
 from ..harness.layout import Layout
-from .api import check_builder, check_model
+from .api import check_builder, check_command, check_model
 from .errors import CheckError
 from .report import Report
 
-__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_model"]
+__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_command", "check_model"]

@@ -1,22 +1,25 @@
-"""The two ways into a check. Input is refused here, before anything slow is imported."""
+"""The three ways into a check. Input is refused here, before anything slow is imported."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..harness import MEGATRON, STACK
 from ..harness.layout import Layout
 from ..patches import discover
+from ..patching.introspection import installed_version
 from ..patching.options import parse_options
 from . import host
-from .configs.source import read_config
+from .configs.source import base_model_of, read_config
 from .configs.validation import validate_file
 from .errors import CheckError
 from .layout import validate
-from .options import Options, RunOptions
+from .ms_swift.command_line import Command, read_command
+from .options import BaseOptions, CommandOptions, Options, RunOptions
 from .report import Report
 
-_PATCH_ARGUMENTS = ("only", "skip", "enable", "average_in_collective", "sync")
+_RL_TRAINERS = ("dpo", "kto", "grpo", "gkd", "reward")
+PATCH_ARGUMENTS = ("only", "skip", "enable", "average_in_collective", "sync")
 
 
 def check_model(model: str | os.PathLike[str], layout: Layout, **options: Any) -> Report:
@@ -38,11 +41,40 @@ def run_model_check(
     if options.against not in (None, "transformers"):
         raise CheckError(f"against must be 'transformers', not {options.against!r}")
     _validate(layout, options, has_other_reference=bool(options.against))
+    model = base_model_of(model)
     file = read_config(model)
     validate_file(file)
     return host.call(
         "bridge_check", STACK, (model, file, layout, options), options.verbose, progress
     )
+
+
+def check_command(command: str | Sequence[str], **options: Any) -> Report:
+    """Run ms-swift's trainer on a shrunk copy of a `megatron` command, against one rank.
+
+    Args:
+        command: Its words, or one string of them. Or the path of a run's `args.json`.
+        options: The fields of `CommandOptions`.
+
+    Raises:
+        CheckError: The command could not be judged.
+    """
+    return run_command_check(read_command(command), CommandOptions(**options))
+
+
+def run_command_check(
+    command: Command, options: CommandOptions, progress: Callable[[str], None] | None = None
+) -> Report:
+    _validate_options(options)
+    if not has_ms_swift():
+        raise CheckError("checking a command runs its trainer, and ms-swift is not installed")
+    trainers = (f"swift.megatron.trainers.{name}_trainer" for name in _RL_TRAINERS)
+    stack = (*STACK, *(trainers if command.pipeline == "rlhf" else ()))
+    return host.call("command_check", stack, (command, options), options.verbose, progress)
+
+
+def has_ms_swift() -> bool:
+    return installed_version("ms-swift") is not None
 
 
 def check_builder(
@@ -78,11 +110,15 @@ def _validate(layout: Layout, options: RunOptions, has_other_reference: bool) ->
     validate(layout)
     if layout.world_size == 1 and not has_other_reference:
         raise CheckError("the layout has one rank, so there is nothing to compare: raise an axis")
+    _validate_options(options)
+
+
+def _validate_options(options: BaseOptions) -> None:
     if not 0 < options.timeout < float("inf"):
         raise CheckError(f"the timeout must be a number of seconds above 0, not {options.timeout}")
-    if unknown := sorted(options.patches.keys() - _PATCH_ARGUMENTS):
-        raise CheckError(f"patches takes {', '.join(_PATCH_ARGUMENTS)}, not {', '.join(unknown)}")
-    arguments: dict[str, Any] = {name: options.patches.get(name) for name in _PATCH_ARGUMENTS}
+    if unknown := sorted(options.patches.keys() - PATCH_ARGUMENTS):
+        raise CheckError(f"patches takes {', '.join(PATCH_ARGUMENTS)}, not {', '.join(unknown)}")
+    arguments: dict[str, Any] = {name: options.patches.get(name) for name in PATCH_ARGUMENTS}
     try:
         parse_options({patch.name: patch for patch in discover()}, strict=False, **arguments)
     except (ValueError, TypeError) as error:

@@ -22,6 +22,7 @@ from .declaration import fallbacks, given_for, settings
 from .errors import CheckError, first_line
 from .experiment import Experiment, Progress
 from .options import Options
+from .own_step import OwnStep
 from .report import Report
 from .runs import explaining
 
@@ -58,7 +59,7 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
         if options.against:
             progress("transformers")
             rows = _against_transformers(tiny.hf_config, batches, options, Path(folder))
-        return Experiment(job, layout, options, progress).report(
+        return Experiment(OwnStep(job, layout, options), layout, options, progress).report(
             model,
             model_type=file["model_type"],
             settings={**settings(options), "config": config},

@@ -15,6 +15,7 @@ from .declaration import settings
 from .errors import CheckError
 from .experiment import Experiment, Progress
 from .options import RunOptions
+from .own_step import OwnStep
 from .report import Report
 
 
@@ -41,7 +42,7 @@ def check(
         return output[batch.loss_mask] if is_last else output
 
     job = Job(build_as_told, token_losses, batches.count, batch_shape=batches.shape)
-    return Experiment(job, layout, options, progress).report(
+    return Experiment(OwnStep(job, layout, options), layout, options, progress).report(
         getattr(build, "__qualname__", type(build).__name__),
         model_type=None,
         settings={"packed": packed, **settings(options)},

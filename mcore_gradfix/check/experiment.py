@@ -1,21 +1,26 @@
 """A job on one rank, then on the layout: unpatched, patched, and without each patch that acted."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from .. import PatchStatus
 from ..compare.diagnosis import LOSS, NORM, Judge
 from ..compare.rounding import BLIND
 from ..compare.rows import Measures, fold, folded
+from ..compare.step import Step
 from ..harness.attribution import leaving_out_each, with_overlaps
-from ..harness.jobs import calibrated_judge, run_on_layout
+from ..harness.jobs import calibrated_judge
 from ..harness.layout import Layout
-from ..harness.runs import Patches, run_patched
-from ..harness.trainer import Job, Trainer
+from ..harness.runs import Patches, run_patched, run_step
 from ..patching.introspection import installed_version
-from .declaration import given_for
-from .options import RunOptions
+from .limits import bounded
+from .options import BaseOptions
 from .report import Crash, Report
 from .runs import RunCrashed, explaining
 
@@ -23,32 +28,44 @@ Progress = Callable[[str], None]
 
 _PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
 _PACKAGES_BENEATH = ("transformers", "torch")
+_LAZY_LIBRARIES = ("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas")
 _NEVER_COMPARED = ("GPU kernels, fused ones included, and NCCL", "FP8 and FP4")
-_LOSS_BY_RANK = (
+BUCKET_SIZE = 4096
+"""So that a tiny model has several buckets to overlap."""
+LOSS_BY_RANK = (
     "without calculate_per_token_loss, each CP rank divides the loss by its own tokens, so uneven "
     "masks change the gradients; turn it on"
 )
 
 
+class Subject(Protocol):
+    """The job that is checked."""
+
+    micro_batches: int
+    """Of all the DP ranks together."""
+    warnings: Sequence[str]
+    """They are read after a step on one rank."""
+
+    def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step: ...
+
+
 class Experiment:
-    def __init__(self, job: Job, layout: Layout, options: RunOptions, progress: Progress) -> None:
-        to_job, to_ddp = given_for("job", options), given_for("ddp", options)
-        self._job = dataclasses.replace(job, **to_job, ddp=to_ddp)
-        self._layout, self._options, self._progress = layout, options, progress
+    def __init__(
+        self, job: Subject, layout: Layout, options: BaseOptions, progress: Progress
+    ) -> None:
+        self._job, self._layout, self._options, self._progress = job, layout, options, progress
         self._statuses: list[PatchStatus] = []
         self._crashes: dict[str, RunCrashed] = {}
         progress("one rank")
         with explaining("the run on one rank", 1, options) as limits:
             # Patched, because some faults are there on one rank too.
-            self._judge, is_per_token = run_patched(
-                self._on_one_rank, 1, options.patches, **limits
-            )[0]
-        self._warnings = () if is_per_token or layout.cp == 1 else (_LOSS_BY_RANK,)
+            (found,) = run_patched(bounded(self._on_one_rank), 1, options.patches, **limits)
+        self._judge, self._warnings, modules = found
+        _import_for_later_ranks(modules)
 
-    def _on_one_rank(self) -> tuple[Judge, bool]:
-        trainer = Trainer(self._job, Layout(), weights=None)
-        judge = calibrated_judge(trainer, self._layout)
-        return judge, trainer.model.config.calculate_per_token_loss
+    def _on_one_rank(self) -> tuple[Judge, Sequence[str], list[str]]:
+        judge = calibrated_judge(self._job.step, self._layout, self._job.micro_batches)
+        return judge, self._job.warnings, [*sys.modules]
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
@@ -65,7 +82,9 @@ class Experiment:
         rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, run in without.items() if run is None)
         crash = self._crashes.get(other)
-        versions = {name: installed_version(name) for name in (*_PACKAGES, *_PACKAGES_BENEATH)}
+        trainer = ("ms-swift",) if "real_layout" in description else ()
+        packages = (*_PACKAGES, *trainer, *_PACKAGES_BENEATH)
+        versions = {name: installed_version(name) for name in packages}
         left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
         return Report(
@@ -86,12 +105,13 @@ class Experiment:
         self, name: str, patches: Patches, seen: list[PatchStatus] | None = None
     ) -> Measures | None:
         """`None` if the run crashes."""
-        layout = self._layout
+        layout, reference = self._layout, self._judge.reference
+        step = functools.partial(self._job.step, layout, reference.weights)
         self._progress(f"{layout}, {name}")
         title = f"the {name} run at {layout}"
         try:
             with explaining(title, layout.world_size, self._options) as limits:
-                run = run_on_layout(self._job, layout, patches, self._judge.reference, **limits)
+                run = run_step(bounded(step), layout.world_size, reference, patches, **limits)
         except RunCrashed as crash:
             self._crashes[name] = crash
             return None
@@ -115,6 +135,14 @@ class Experiment:
         unseen = ", ".join(_unique(row for row in map(folded, grads) if row not in seen))
         what = "the scale of gradients that are zero or mostly rounding"
         return [f"{what}: {unseen}"] if unseen else []
+
+
+def _import_for_later_ranks(modules: Iterable[str]) -> None:
+    """Once here, what the libraries import only when it is used, and so again in every run."""
+    for name in modules:
+        if name.partition(".")[0] in _LAZY_LIBRARIES and name not in sys.modules:
+            with contextlib.suppress(Exception):  # a rank will then say why
+                importlib.import_module(name)
 
 
 def _unique(items: Iterable[str]) -> tuple[str, ...]:

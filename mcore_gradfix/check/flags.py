@@ -4,16 +4,29 @@ import argparse
 import json
 import math
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..harness.layout import Layout
 from ..launch.run import add_patch_names
 from ..launch.variables import NAME_LISTS, RECORDING, read_arguments, split_names
-from .configs.swift_args import AXES, EDGE_STAGES, SwiftArgs, read_swift_args
+from .api import has_ms_swift
+from .configs.source import read_json
+from .configs.swift_args import (
+    AXES,
+    EDGE_STAGES,
+    SwiftArgs,
+    is_saved_run,
+    needs_the_trainer,
+    read_swift_args,
+    saved_run_file,
+)
 from .declaration import declared
 from .errors import CheckError
 from .layout import MAX_RANKS
-from .options import Options
+from .ms_swift.command_line import Command, read_command
+from .options import CommandOptions, Options
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
@@ -90,9 +103,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    """An `args.json` in MODEL's place counts as `--from-args`."""
+    flags = {name: value for name, value in vars(arguments).items() if value is not None}
+    if "from_args" not in flags and _is_a_run(flags.get("model", "")):
+        flags["from_args"] = flags.pop("model")
+    return flags
+
+
+def _is_a_run(name: str) -> bool:
+    """A folder with a config is a model, whatever else it holds."""
+    path = saved_run_file(name)
+    is_model = path != Path(name).expanduser() and (path.parent / "config.json").exists()
+    if not name or is_model or not os.path.isfile(path):
+        return False
+    content = read_json(path)
+    is_of_megatron = AXES["tp"] in content
+    if (
+        is_saved_run(content)
+        and not is_of_megatron
+        and (path.parent / "adapter_config.json").exists()
+    ):
+        return False
+    return is_saved_run(content) or (is_of_megatron and path.name == "args.json")
+
+
+def interpret_command(arguments: argparse.Namespace) -> tuple[Command, CommandOptions] | None:
+    """`None` if the check is of a model, under our own step."""
+    flags = _given(arguments)
+    own = {each.name: each for each in declared(CommandOptions)}
+    about_the_job = {"model", "sp", *AXES, *EDGE_STAGES, *(each.name for each in declared(Options))}
+    unfit = sorted(about_the_job & flags.keys() - own.keys()) + ["set"] * bool(flags["set"])
+    if (words := flags.get("after_dashes")) is not None:
+        if unfit := unfit + ["from_args"] * ("from_args" in flags):
+            name = "MODEL" if unfit[0] == "model" else f"--{unfit[0].replace('_', '-')}"
+            raise CheckError(f"{name} cannot go with a command, whose own flags describe the job")
+    elif "from_args" not in flags or unfit or not has_ms_swift():
+        return None
+    elif needs_the_trainer(read_json(path := saved_run_file(flags["from_args"]))):
+        words = [str(path.parent if path.name == "args.json" else path)]
+    else:
+        return None
+    command = read_command(words)
+    options = {name: each.parse(flags[name]) for name, each in own.items() if name in flags}
+    return command, CommandOptions(**options, patches=_patches(flags, command.variables))
+
+
 def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
     """Flags hold over `--from-args`, and that over the defaults."""
-    flags = {name: value for name, value in vars(arguments).items() if value is not None}
+    flags = _given(arguments)
     saved = SwiftArgs(None, {}, {})
     if "from_args" in flags:
         saved = read_swift_args(flags["from_args"], declared(Options))
@@ -108,7 +167,7 @@ def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
         options["edge_stages"] = edges
     elif "pp" in flags:
         options["edge_stages"] = None if options.get("edge_stages", ()) != () else ()
-    options["patches"] = _patches(flags)
+    options["patches"] = _patches(flags, {})
 
     layout = _layout(saved.layout, flags)
     if "dp" not in flags and (real := saved.layout.get("dp", 1)) > layout.dp:
@@ -116,9 +175,9 @@ def interpret(arguments: argparse.Namespace) -> tuple[str, Layout, Options]:
     return model, layout, Options(**options)
 
 
-def _patches(flags: dict[str, Any]) -> dict[str, Any]:
+def _patches(flags: dict[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
     try:
-        found = read_arguments(os.environ)
+        found = read_arguments({**os.environ, **variables})
     except ValueError as error:
         raise CheckError(str(error)) from error
     for about_reporting in ("strict", "guard", "guard_every", *RECORDING):

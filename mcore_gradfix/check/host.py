@@ -4,11 +4,13 @@ Installing is for good, and has to come before the frameworks are imported. So u
 has done it, the check runs in a new interpreter: this module is its main program.
 """
 
+import ctypes
 import importlib
+import os
 import pickle
+import signal
 import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,8 +18,11 @@ from typing import Any
 
 from .. import cpu
 from ..harness.output import silence
+from .cleanup import scratch_folder
 from .errors import CheckError, first_line
 from .report import Report
+
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 def load_stack(modules: Sequence[str], verbose: bool) -> None:
@@ -55,12 +60,14 @@ def _call_elsewhere(
         pickled = pickle.dumps(arguments)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise _cannot_travel(error) from error
-    with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
+    with scratch_folder() as folder:
         exchange = Path(folder, "exchange")
         exchange.write_bytes(pickle.dumps((sys.path, module, stack, pickled, verbose)))
-        program = f"from {__name__} import serve; serve()"
+        command = [sys.executable, "-c", f"from {__name__} import serve; serve()", str(exchange)]
         # Interrupted, `run` kills the interpreter, and its ranks follow.
-        code = subprocess.run([sys.executable, "-c", program, exchange], check=False).returncode
+        code = subprocess.run(
+            [*command, str(os.getpid())], env={**os.environ, "TMPDIR": folder}, check=False
+        ).returncode
         if code:
             raise CheckError(f"the process that ran the check ended with code {code}")
         outcome: Report | CheckError = pickle.loads(exchange.read_bytes())
@@ -71,6 +78,9 @@ def _call_elsewhere(
 
 def serve() -> None:
     exchange = Path(sys.argv[1])
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[2]):  # it was killed before we asked
+        return
     sys.path[:], module, stack, pickled, verbose = pickle.loads(exchange.read_bytes())
     outcome: Report | CheckError
     try:

@@ -8,16 +8,16 @@ from .errors import CheckError
 MAX_RANKS = 16
 
 
-def validate(layout: Layout) -> None:
+def validate(layout: Layout, max_ranks: int | None = MAX_RANKS) -> None:
     """Refuse a layout that no model can run on."""
     for name, size in asdict(layout).items():
         if name != "sp" and (type(size) is not int or size < 1):
             raise CheckError(f"{name.upper()} must be a whole number above 0, not {size!r}")
     if not isinstance(layout.sp, bool):
         raise CheckError(f"SP must be True or False, not {layout.sp!r}")
-    if layout.world_size > MAX_RANKS:
+    if max_ranks and layout.world_size > max_ranks:
         raise CheckError(
-            f"{layout} needs {layout.world_size} ranks, and the limit is {MAX_RANKS}. "
+            f"{layout} needs {layout.world_size} ranks, and the limit is {max_ranks}. "
             "Lower an axis: a size of 2 runs the same code as a larger one"
         )
     if layout.sp and layout.tp == 1:

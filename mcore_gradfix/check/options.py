@@ -35,9 +35,31 @@ def _loss_weight(loss: str, large: float, needs: str) -> Any:
     )
 
 
+def _trust_remote_code() -> Any:
+    return _of_the_check(False, "Run the model's own Python files", action="store_true")
+
+
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """For any model. The defaults are ms-swift's."""
+class BaseOptions:
+    """For every check."""
+
+    unpatched: bool = _of_the_check(False, "Judge the unpatched run", action="store_true")
+    patches: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for `apply()` in the patched runs."""
+    timeout: float = _of_the_check(120.0, "The limit for each run", type=float, metavar="SECONDS")
+    verbose: bool = _of_the_check(False, "Show logs and tracebacks", action="store_true")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandOptions(BaseOptions):
+    """For a command, whose own flags describe the job."""
+
+    trust_remote_code: bool = _trust_remote_code()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(BaseOptions):
+    """For any model under our own training step. The defaults are ms-swift's."""
 
     distributed_optimizer: bool = option(
         True, "Shard the optimizer's state", alias="use_distributed_optimizer", goes_to="job"
@@ -45,11 +67,6 @@ class RunOptions:
     overlap_grad_reduce: bool = option(
         False, "Reduce buckets during the backward pass", goes_to="ddp"
     )
-    unpatched: bool = _of_the_check(False, "Judge the unpatched run", action="store_true")
-    patches: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments for `apply()` in the patched runs."""
-    timeout: float = _of_the_check(120.0, "The limit for each run", type=float, metavar="SECONDS")
-    verbose: bool = _of_the_check(False, "Show logs and tracebacks", action="store_true")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +110,6 @@ class Options(RunOptions):
     against: str | None = _of_the_check(
         None, "Also compare one rank with its autograd", choices=["transformers"]
     )
-    trust_remote_code: bool = _of_the_check(
-        False, "Run the model's own config class", action="store_true"
-    )
+    trust_remote_code: bool = _trust_remote_code()
     left_out: Sequence[str] = ()
     """More lines for the report's list of what was not compared."""

@@ -14,7 +14,7 @@ SCHEMA_VERSION = 1
 
 @dataclass(frozen=True)
 class Change:
-    """A field of the config that was shrunk."""
+    """A field of the config that was shrunk, or a flag of the command that was changed."""
 
     field: str
     real: Any
@@ -49,6 +49,10 @@ class Report:
     warnings: tuple[str, ...] = ()
     command: str | None = None
     """The command line, quoted for a shell, if the check was run from one."""
+    real_layout: Layout | None = None
+    """Of a training command. `layout` is the smaller one that ran."""
+    changed: tuple[Change, ...] = ()
+    """The flags of a training command that ran with other values."""
 
     @property
     def rows(self) -> tuple[Row, ...]:

@@ -9,7 +9,7 @@ from ..compare.errors import CannotJudge
 from ..cpu.rank_error import Frame, RankError, Stack
 from ..harness.output import silence
 from .errors import CheckError
-from .options import RunOptions
+from .options import BaseOptions
 
 _MAX_CAUSE = 400
 _IDLE_SECONDS = 8.0
@@ -20,7 +20,7 @@ class RunCrashed(CheckError):
 
 
 @contextlib.contextmanager
-def explaining(title: str, ranks: int, options: RunOptions) -> Iterator[dict[str, Any]]:
+def explaining(title: str, ranks: int, options: BaseOptions) -> Iterator[dict[str, Any]]:
     """Yields the limits for the run."""
     try:
         with silence(not options.verbose):

@@ -1,5 +1,6 @@
 """A report as text."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,7 @@ from .report import Change, Report
 
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
 _UPSTREAM = {
+    "ms-swift": "https://github.com/modelscope/ms-swift/issues",
     "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
     "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
 }
@@ -26,15 +28,23 @@ def _header(report: Report) -> Iterator[str]:
     if "lora" in settings:
         how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
     yield f"{report.model}{kind} at {report.layout}, {', '.join(how)}"
+    if report.real_layout:
+        real = f"{report.real_layout} on {report.real_layout.world_size} ranks"
+        yield from labelled("Job", f"{settings['trainer']}, at {real}")
     yield from labelled("Versions", ", ".join(f"{n}=={v}" for n, v in report.versions.items()))
     if changes := [_change(c) for c in report.shrunk if isinstance(c.real, int)]:
         others = [change.field for change in report.shrunk if not isinstance(change.real, int)]
         more = f"; to match: {', '.join(others)}" if others else ""
         yield from labelled("Shrunk", ", ".join(changes) + more)
+    if report.changed:
+        yield from labelled("Changed", ", ".join(f"--{_change(c)}" for c in report.changed))
 
 
 def _change(change: Change) -> str:
-    return f"{change.field}={change.real}->{change.tiny}"
+    real, tiny = (
+        textwrap.shorten(str(each), 40, placeholder="...") for each in (change.real, change.tiny)
+    )
+    return f"{change.field}={real}->{tiny}"
 
 
 def _is_wrong(row: Row) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,9 @@ from .layout import Layout, places
 from .runs import Patches, Run, run_patched, run_step
 from .trainer import Job, Trainer
 from .weights import parameters_by_global_name
+
+TakesAStep = Callable[[Layout, Mapping[str, Tensor] | None], Step]
+"""On this rank of a layout, from one rank's weights. Without any, it draws them."""
 
 
 def run_on_one_rank(job: Job, patches: Patches = None) -> Step:
@@ -39,15 +43,15 @@ def judge_on(layout: Layout, reference: Step, allowed: Tolerances, micro_batches
     return Judge(reference, allowed, layout.axes, places(layout), micro_batches // layout.dp)
 
 
-def calibrated_judge(trainer: Trainer, layout: Layout) -> Judge:
-    """Step a one-rank `trainer` for the reference, and again to measure what rounding can do."""
-    reference, job = trainer.step(), trainer.job
+def calibrated_judge(step: TakesAStep, layout: Layout, micro_batches: int) -> Judge:
+    """On one rank: step for the reference, and again to measure what rounding can do."""
+    reference = step(Layout(), None)
     if not math.isfinite(reference.loss + reference.grad_norm):
         raise CannotJudge("the loss or a gradient is not finite on one rank")
     if not any(grad.any() for grad in reference.grads.values()):
         raise CannotJudge("no parameter has a gradient on one rank")
-    again = Trainer(job, Layout(), nudged(reference.weights, layout.world_size // layout.pp)).step()
-    return judge_on(layout, reference, tolerances(reference, again), job.micro_batches)
+    again = step(Layout(), nudged(reference.weights, layout.world_size // layout.pp))
+    return judge_on(layout, reference, tolerances(reference, again), micro_batches)
 
 
 def present_weights(trainer: Trainer) -> dict[str, Tensor]:

@@ -75,31 +75,16 @@ class Trainer:
         )
 
     def step(self) -> Step:
-        for ddp in self.ddps:
-            ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        loss = self._forward_backward()
-        if self.job.distributed_optimizer:
-            self._gather_gradients()
-        grads = {  # before the optimizer clips them
-            name: parameter.main_grad.clone()  # type: ignore[attr-defined]
-            for name, parameter in parameters_by_global_name(self.chunks).items()
-            if parameter.requires_grad
-        }
+        loss = self.forward_backward()
+        grads = whole_gradients(self.ddps, self.chunks)  # before the optimizer clips them
         _, grad_norm, _ = self.optimizer.step()
         rank, sections = torch.distributed.get_rank(), stacked_sections(self.chunks)
         return Step(rank, loss, float(grad_norm), grads, self.weights, sections)
 
-    def _gather_gradients(self) -> None:
-        """After a reduce-scatter, only this rank's part of each bucket holds the result."""
+    def forward_backward(self) -> float:
         for ddp in self.ddps:
-            for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
-                group = buffer.data_parallel_group
-                for bucket in buffer.buckets:
-                    parts = list(bucket.grad_data.chunk(group.size()))
-                    torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
-
-    def _forward_backward(self) -> float:
+            ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
         dp_group = parallel_state.get_data_parallel_group()
         numbers = range(dp_group.rank(), self.job.micro_batches, dp_group.size())
         sequences, length = self.job.batch_shape or (1, 1)
@@ -125,6 +110,21 @@ class Trainer:
             return loss, tokens, torch.stack((loss.detach(), tokens))
 
         return self.job.token_losses(model, next(numbers)), loss_func
+
+
+def whole_gradients(ddps: list[Any], chunks: list[Any]) -> dict[str, Tensor]:
+    """After a reduce-scatter, only this rank's part of each bucket holds the result."""
+    for ddp in (ddp for ddp in ddps if ddp.ddp_config.use_distributed_optimizer):
+        for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                parts = list(bucket.grad_data.chunk(group.size()))
+                torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
+    return {
+        name: parameter.main_grad.clone()  # type: ignore[attr-defined]
+        for name, parameter in parameters_by_global_name(chunks).items()
+        if parameter.requires_grad
+    }
 
 
 def _one_or_all(for_each_chunk: list[Any]) -> Any:

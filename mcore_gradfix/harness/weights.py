@@ -17,6 +17,8 @@ from ..frameworks.megatron.names import EMBEDDING, PEFT_COPY, globally_named
 
 Chunks = nn.Module | Sequence[nn.Module]
 """A model, or one rank's virtual pipeline stages of it."""
+# LoRA's first factor, in PEFT and in Megatron-Bridge. Its rows are the rank, not the projections.
+_ADAPTER_INPUT = re.compile(r"\b(lora_A|linear_in)\.")
 
 
 def chunks_of(model: Chunks) -> list[Any]:
@@ -34,7 +36,8 @@ def stacked_sections(model: Chunks) -> dict[str, tuple[int, ...]]:
         for chunk in chunks_of(model)
         for module in chunk.modules()
         for child, sizes in _stacked_children(module)
-        for parameter in child.parameters()
+        for name, parameter in child.named_parameters()
+        if not _ADAPTER_INPUT.search(name)
     }
     return {n: sections[p] for n, p in parameters_by_global_name(model).items() if p in sections}
 
@@ -50,9 +53,9 @@ def _stacked_children(module: Any) -> Iterator[tuple[nn.Module, tuple[int, ...]]
         yield module.in_proj, (*qkv, module.v_dim, module.num_value_heads, module.num_value_heads)
 
 
-def random_weights(model: Chunks) -> dict[str, Tensor]:
+def random_weights(model: Chunks, salt: str = "") -> dict[str, Tensor]:
     """Weights for a one-rank model."""
-    return {n: random_weight(n, p) for n, p in parameters_by_global_name(model).items()}
+    return {n: random_weight(salt + n, p) for n, p in parameters_by_global_name(model).items()}
 
 
 def random_weight(name: str, like: Tensor) -> Tensor:

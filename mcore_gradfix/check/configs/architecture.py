@@ -47,20 +47,16 @@ def tiny_architecture(
         )
     # mcore-bridge reads the file again, for `tie_word_embeddings`. No code lies beside this copy.
     (folder / "config.json").write_text(json.dumps(file), "utf-8")
-    with _reading_the_config():
-        config_class = _config_class(model, file, options.trust_remote_code, folder)
-        config = _instantiate(config_class, file).to_dict() if config_class else copy.deepcopy(file)
+    config, config_class = complete_config(model, file, options.trust_remote_code, folder)
     left_out = _left_out(config, has_class=config_class is not None)
     config.pop("quantization_config", None)
 
     text = f.language_side(config)
-    if isinstance(kinds := text.get("layers_block_type"), list):  # Nemotron-H only lists them
-        text.setdefault(f.LAYERS, len(kinds))
     validate_split(text, layout, options.edge_stages)
-    with _reading_the_config():
+    with reading_the_config():
         new = shrink_layers(text, layout.pp * layout.vpp)
         new |= shrink_widths(text | new, layout, coarse=options.bf16)
-        shrunk = tuple(Change(k, text.get(k), v) for k, v in new.items() if text.get(k) != v)
+        shrunk = changes_to(text, new)
         text.update(new)
         hf_config = _instantiate(config_class, config)
     hf_config.name_or_path = str(folder)
@@ -70,8 +66,25 @@ def tiny_architecture(
     return Architecture(hf_config, shrunk, left_out)
 
 
+def complete_config(
+    model: str, file: f.Fields, trust_remote_code: bool, folder: Path
+) -> tuple[f.Fields, Any]:
+    """With the defaults of its class, and that class if there is one."""
+    with reading_the_config():
+        config_class = _config_class(model, file, trust_remote_code, folder)
+        config = _instantiate(config_class, file).to_dict() if config_class else copy.deepcopy(file)
+    text = f.language_side(config)
+    if isinstance(kinds := text.get("layers_block_type"), list):  # Nemotron-H only lists them
+        text.setdefault(f.LAYERS, len(kinds))
+    return config, config_class
+
+
+def changes_to(fields: f.Fields, new: f.Fields) -> tuple[Change, ...]:
+    return tuple(Change(key, fields.get(key), v) for key, v in new.items() if fields.get(key) != v)
+
+
 @contextlib.contextmanager
-def _reading_the_config() -> Iterator[None]:
+def reading_the_config() -> Iterator[None]:
     try:
         yield
     except CheckError:

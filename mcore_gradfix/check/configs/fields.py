@@ -26,6 +26,12 @@ def language_side(config: Fields) -> Fields:
     return config
 
 
+def for_each_layer(values: list[Any], layers: int) -> list[Any]:
+    """A setting that has a value for each real layer, with its kinds spread over fewer."""
+    kinds = [*dict.fromkeys(values)]
+    return [kinds[layer % len(kinds)] for layer in range(layers)]
+
+
 def sizes(fields: Fields, *keys: str) -> dict[str, int]:
     """Those of `keys` that are set to a number above zero."""
     return {key: fields[key] for key in keys if type(fields.get(key)) is int and fields[key] > 0}

@@ -10,8 +10,8 @@ from typing import Any
 from ..errors import CheckError, first_line
 
 MAX_BYTES = 10_000_000
-_FILE = "config.json"
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FILE, _ADAPTER = "config.json", "adapter_config.json"
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_SECONDS = 10
 
 
@@ -23,21 +23,43 @@ def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return read_json(path / _FILE)
-    if os.path.lexists(path) or name.endswith(".json") or not _HUB_ID.fullmatch(name):
+    if os.path.lexists(path) or name.endswith(".json") or not HUB_ID.fullmatch(name):
         return read_json(path)
     return _read_from_hub(name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    shown = repr(str(path))
+def base_model_of(name: str) -> str:
+    """A LoRA checkpoint has no config, and names the model that has. Any other is its own base."""
+    path = Path(os.path.expanduser(name))
+    folder = path.parent if path.name == _ADAPTER else path
+    if not os.path.isfile(folder / _ADAPTER) or os.path.exists(folder / _FILE):
+        return name
+    named = [read_json(folder / _ADAPTER).get("base_model_name_or_path")]
+    if os.path.isfile(folder / "args.json"):  # ms-swift's also has the name on the hub
+        named += map(read_json(folder / "args.json").get, ("model_dir", "model"))
+    names = [each for each in named if each and isinstance(each, str)]
+    here = (each for each in names if os.path.isfile(os.path.join(each, _FILE)))
+    if base := next(here, None) or next(filter(HUB_ID.fullmatch, names), None):
+        return base
+    where = f", {names[-1]!r}, is not on this machine" if names else " is not named in it"
+    raise CheckError(f"{name!r} is a LoRA checkpoint, and its base model{where}; give that instead")
+
+
+def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
-        raise CheckError(f"cannot read {shown}: {getattr(error, 'strerror', error)}") from error
-    _refuse_if_large(shown, len(content))
+        cause = getattr(error, "strerror", error)
+        raise CheckError(f"cannot read {str(path)!r}: {cause}") from error
+    _refuse_if_large(repr(str(path)), len(content), max_bytes)
+    return content
+
+
+def read_json(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
+    shown = repr(str(path))
     try:
-        found = json.loads(content)  # given bytes, it heeds a byte-order mark
+        found = json.loads(read_bytes(path, max_bytes))  # given bytes, it heeds a byte-order mark
     except (ValueError, RecursionError) as error:
         raise CheckError(f"{shown} is not valid JSON: {first_line(error)}") from error
     if not isinstance(found, dict):
@@ -45,9 +67,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def _refuse_if_large(shown: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise CheckError(f"{shown} is over {MAX_BYTES // 10**6} MB, which no config is")
+def _refuse_if_large(shown: str, size: int, max_bytes: int = MAX_BYTES) -> None:
+    if size > max_bytes:
+        raise CheckError(f"{shown} is over {max_bytes // 10**6} MB, which no config is")
 
 
 def _read_from_hub(name: str) -> dict[str, Any]:

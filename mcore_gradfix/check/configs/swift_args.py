@@ -1,7 +1,8 @@
 """Read the `args.json` that ms-swift saves with a run."""
 
 import os
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ AXES = {
     "dp": "data_parallel_size",
 }
 EDGE_STAGES = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
-_OTHER_SPLITS = (
+OTHER_SPLITS = (
     "pipeline_model_parallel_layout",
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
@@ -81,28 +82,49 @@ class SwiftArgs:
     options: dict[str, Any]
 
 
+def saved_run_file(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    return path / "args.json" if os.path.isdir(path) else path
+
+
+def is_saved_run(content: Mapping[str, Any]) -> bool:
+    """Whether it is an `args.json`, not a model's config or one that a person wrote for a job."""
+    return "swift_version" in content or (AXES["tp"] in content and "model_dir" in content)
+
+
+def needs_the_trainer(content: Mapping[str, Any]) -> bool:
+    """Whether our own step would leave out the job's loss, or a tower that it trains."""
+    has_other = any(content.get(key) not in (None, wanted) for key, wanted in _REQUIRED.items())
+    is_frozen = (content.get(key) is not False for key in ("freeze_vit", "freeze_aligner"))
+    trains_tower = content.get("is_multimodal") and not all(is_frozen)
+    return bool(has_other or trains_tower or content.get("rlhf_type"))
+
+
 def read_swift_args(name: str, declared: Iterable[Option]) -> SwiftArgs:
-    path = Path(name, "args.json") if os.path.isdir(name) else Path(name)
+    path = saved_run_file(name)
     args = _Args(read_json(path), str(path))
     if AXES["tp"] not in args.values:
         raise CheckError(f"{str(path)!r} has no {AXES['tp']}, so it is not from a Megatron run")
     for key, wanted in _REQUIRED.items():
         if args.values.get(key) not in (None, wanted):
-            raise CheckError(f"a job with {key}={args.values[key]!r:.60} cannot be checked")
+            raise CheckError(
+                f"a job with {key}={args.values[key]!r:.60} cannot be checked with our own step. "
+                f"With ms-swift installed, try: mcore-gradfix check -- {shlex.quote(str(path))}"
+            )
 
     layout = {axis: size for axis, key in AXES.items() if (size := args.get(key, int)) is not None}
     layout["sp"] = bool(args.get("sequence_parallel", bool)) and layout.get("tp", 1) > 1
     values = {each.name: _read(args, each) for each in declared if each.is_setting}
     options = {name: value for name, value in values.items() if value is not UNSET}
     edges = tuple(layers for key in EDGE_STAGES if (layers := args.get(key, int)) is not None)
-    options["edge_stages"] = None if any(map(args.values.get, _OTHER_SPLITS)) else edges
+    options["edge_stages"] = None if any(map(args.values.get, OTHER_SPLITS)) else edges
     options["config"], options["left_out"] = _config(args), _left_out(args)
-    return SwiftArgs(_model(args, path.parent), layout, options)
+    return SwiftArgs(model_of_saved_run(args.values, str(path)), layout, options)
 
 
 @dataclass(frozen=True)
 class _Args:
-    values: dict[str, Any]
+    values: Mapping[str, Any]
     source: str
 
     def get(self, key: str, *types: type) -> Any:
@@ -116,8 +138,9 @@ class _Args:
         return value
 
 
-def _model(args: _Args, folder: Path) -> str | None:
+def model_of_saved_run(values: Mapping[str, Any], path: str) -> str | None:
     """The model may have been on another machine, but a checkpoint has a copy of its config."""
+    args, folder = _Args(values, path), Path(path).parent
     named = args.get("model", str)
     for place in (args.get("model_dir", str), named, str(folder)):
         if place and os.path.isfile(os.path.join(place, "config.json")):
@@ -171,6 +194,8 @@ def _config(args: _Args) -> dict[str, Any]:
         del config["moe_token_dispatcher_type"]
     if args.values.get("recompute_num_layers"):
         config["recompute_num_layers"] = 1  # a tiny stage may have no more
+    if args.values.get("rlhf_type"):  # the setting is for its own loss, which is not the one run
+        config.pop("calculate_per_token_loss", None)
     return config
 
 

@@ -40,7 +40,7 @@ _INDEXER_HEADS = 32  # with few, ReLU ties scores at zero and top-k is arbitrary
 _SPARSE_ATTENTION = ("index_topk", "indexer_budget")
 
 
-def shrink_widths(text: f.Fields, layout: Layout, coarse: bool) -> f.Fields:
+def shrink_widths(text: f.Fields, layout: Layout, coarse: bool, vocab_size: int = 128) -> f.Fields:
     """The fields to change. For a `coarse` dtype, rounding must not flip a top-k choice."""
     new: f.Fields = {
         key: min(size, _UPPER_BOUNDS[key]) for key, size in f.sizes(text, *_UPPER_BOUNDS).items()
@@ -51,7 +51,7 @@ def shrink_widths(text: f.Fields, layout: Layout, coarse: bool) -> f.Fields:
         new.update(dict.fromkeys(f.sizes(text, *keys), value))
 
     tp = layout.tp
-    set_present(_multiple(128, tp), "vocab_size", "vocab_size_per_layer_input")
+    set_present(_multiple(vocab_size, tp), "vocab_size", "vocab_size_per_layer_input")
     set_present(_multiple(24, tp, layout.etp), *f.MLP_WIDTHS)
     set_present(_INDEXER_HEADS, "index_n_heads", "indexer_n_heads")
     set_present(_multiple(8, tp), "make_ngram_vocab_size_divisible_by")

@@ -1,0 +1,76 @@
+"""The value of each of the trainer's flags, read by ms-swift's own parser."""
+
+import contextlib
+import dataclasses
+import io
+import os
+from typing import Any
+
+from swift.megatron import arguments as classes
+from swift.utils import parse_args
+
+from ..errors import CheckError
+from .command_line import Command, as_words, without_secrets
+
+Flags = dict[str, Any]
+
+_CLASSES = {
+    "sft": classes.MegatronSftArguments,
+    "pt": classes.MegatronPretrainArguments,
+    "rlhf": classes.MegatronRLHFArguments,
+}
+_CP_KINDS = "cp_comm_type"
+# An `args.json` has these as the trainer rewrote them, which its parser or its checks refuse.
+_DERIVED = (
+    *("torch_dtype", "bnb_4bit_compute_dtype", "main_grads_dtype", "main_params_dtype"),
+    *("exp_avg_dtype", "exp_avg_sq_dtype", "start_weight_decay", "end_weight_decay"),
+    *("callbacks", "local_rank", "packing_length", "batch_p2p_comm", "generation_batch_size"),
+)
+
+
+def arguments_class(pipeline: str) -> Any:
+    return _CLASSES[pipeline]
+
+
+def read_flags(command: Command) -> Flags:
+    """With the defaults, and before the trainer has derived anything or looked at any file."""
+    real = _CLASSES[command.pipeline]
+    # The parser takes its real type, `str | list[str]`, only in one order, which imports decide.
+    retyped = [(_CP_KINDS, list[str], None)] * hasattr(real, _CP_KINDS)
+    parsed_only: Any = dataclasses.make_dataclass(
+        "Parsed", retyped, bases=(real,), namespace={"__post_init__": _nothing}
+    )
+    names = [each.name for each in dataclasses.fields(parsed_only) if each.init]
+    words = [*as_words(_as_typed(command.saved, names)), *command.words]
+    os.environ.pop("RAY_SWIFT_ARGS", None)  # it would replace the words
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            parsed, unknown = parse_args(parsed_only, words)
+    except SystemExit:
+        cause = complaint.getvalue().rpartition("error: ")[2].strip() or "it trains nothing"
+        raise CheckError(f"ms-swift refuses the command: {cause:.400}") from None
+    if parsed.use_ray:
+        raise CheckError("the command runs on Ray, which a check never starts; drop --use_ray")
+    if unknown and not parsed.ignore_args_error:
+        raise CheckError(f"ms-swift does not know {' '.join(without_secrets(unknown))!r:.200}")
+    flags = {name: getattr(parsed, name) for name in names}
+    if len(flags.get(_CP_KINDS) or ()) == 1:
+        (flags[_CP_KINDS],) = flags[_CP_KINDS]
+    return flags
+
+
+def _nothing(_: Any) -> None:
+    pass
+
+
+def _as_typed(saved: Any, names: list[str]) -> Flags:
+    kept = {name: saved.get(name) for name in names if name not in _DERIVED}
+    typed = {name: value for name, value in kept.items() if value not in (None, [], {})}
+    if backend := typed.get("attention_backend"):  # such as "<AttnBackend.flash: 1>"
+        typed["attention_backend"] = str(backend).rpartition(".")[2].partition(":")[0]
+    if saved.get("recompute_granularity", "") is None:
+        typed["recompute_granularity"] = "none"
+    if "train_type" in saved:  # its name before ms-swift 4
+        typed.setdefault("tuner_type", saved["train_type"])
+    return typed

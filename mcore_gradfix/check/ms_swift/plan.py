@@ -1,0 +1,247 @@
+"""From a command to its shrunk job: the files that it reads, and its flags on each layout."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift.model import get_matched_model_meta, get_model_name
+
+from ...harness.layout import Layout
+from ...harness.runs import run_patched
+from ..configs import fields as f
+from ..configs.source import read_json
+from ..configs.swift_args import EDGE_STAGES, OTHER_SPLITS, model_of_saved_run
+from ..configs.validation import validate_split
+from ..errors import CheckError
+from ..options import CommandOptions
+from ..report import Change
+from ..runs import explaining
+from . import layouts, samples
+from . import overrides as o
+from .arguments import Flags, read_flags
+from .command_line import Command
+from .isolation import isolate
+from .model_files import find_model
+from .rollouts import REWARD
+from .tiny_model import RealModel, TinyModel, read_model, write_tiny_model
+from .tokenizer import VOCAB_SIZE
+
+_SAMPLES_IN_A_PACK = 4
+_MORE_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    pipeline: str
+    flags: Flags
+    """On the shrunk layout."""
+    variables: Mapping[str, str]
+    real_layout: Layout
+    layout: Layout
+    model: RealModel
+    tiny: TinyModel
+    folder: Path
+    shrunk: tuple[Change, ...]
+    changed: tuple[Change, ...]
+    left_out: tuple[str, ...]
+
+    @property
+    def merges_micro_batches(self) -> bool:
+        """Whether one rank has to take the DP ranks' micro-batches as one."""
+        return o.couples_dp_ranks(self.flags, self.variables)
+
+    def flags_on(self, layout: Layout) -> Flags:
+        if layout == self.layout:
+            return self.flags
+        size = self.flags["micro_batch_size"] * (self.layout.dp if self.merges_micro_batches else 1)
+        changes = {**layouts.as_flags(layout), **o.LAYOUT_ONLY, "micro_batch_size": size}
+        return {name: changes.get(name, value) for name, value in self.flags.items()}
+
+
+def plan(command: Command, options: CommandOptions, folder: Path) -> Plan:
+    given, variables = read_flags(command), {**os.environ, **command.variables}
+    o.refuse_what_cannot_be_judged(given)
+    read = functools.partial(_read_model, given, variables, options, folder)
+    model = read(_model_name(command, given), given["model_revision"])
+    real = _real_layout(command, given, model)
+    layout = layouts.shrunk_layout(real, has_middle_stage=not o.has_uneven_stages(given))
+
+    tiny, teacher_shrunk, files = _write_models(given, model, read, real, layout, folder)
+    new = o.overrides(given, layout, variables) | _without_a_gpu(given, model)
+    missing = [
+        path for path in new["external_plugins"] if not os.path.exists(os.path.expanduser(path))
+    ]
+    new["external_plugins"] = [path for path in new["external_plugins"] if path not in missing]
+    if isinstance(kinds := given.get("cp_comm_type"), list):
+        new["cp_comm_type"] = f.for_each_layer(kinds, tiny.layers)
+    flags = {**given, **o.HOUSEKEEPING, **new, **layouts.as_flags(layout), **files}
+    flags |= {"train_iters": o.steps_of(flags), "output_dir": str(folder / "output")}
+    flags["task_type"] = flags["task_type"] or _task_type(flags)
+    flags["dataset"], about_samples = _write_samples(given, flags, model, options, folder)
+    return Plan(
+        pipeline=command.pipeline,
+        flags={name: flags[name] for name in given},
+        variables=command.variables,
+        real_layout=real,
+        layout=layout,
+        model=model,
+        tiny=tiny,
+        folder=folder,
+        shrunk=tiny.shrunk + teacher_shrunk,
+        changed=tuple(Change(k, given[k], v) for k, v in new.items() if given[k] != v),
+        left_out=(*_left_out(given, model, options), about_samples),
+    )
+
+
+def _model_name(command: Command, flags: Flags) -> str:
+    if command.saved_in and flags["model"] == command.saved.get("model"):
+        flags = flags | {"model": model_of_saved_run(command.saved, command.saved_in)}
+    checkpoints = (flags["mcore_model"], flags["mcore_adapter"], *flags["adapters"])
+    if not (name := next(filter(None, (flags["model"], *checkpoints)), None)):
+        raise CheckError("the command has no --model")
+    return str(name)
+
+
+def _read_model(
+    flags: Flags,
+    variables: Mapping[str, str],
+    options: CommandOptions,
+    folder: Path,
+    name: str,
+    revision: str | None,
+) -> RealModel:
+    use_hf = flags["use_hf"] or variables.get("USE_HF", "").lower() in ("1", "true")
+    trust = options.trust_remote_code
+    find = functools.partial(
+        find_model, name, revision, use_hf, flags["hub_token"], trust, folder / "hub"
+    )
+    # In a process of its own, which has a time limit, and whose threads no rank inherits.
+    with explaining(f"looking for the model {name!r}", 1, options) as limits:
+        (source,) = run_patched(find, 1, None, **limits)
+    return read_model(name, source, trust, folder)
+
+
+def _real_layout(command: Command, flags: Flags, model: RealModel) -> Layout:
+    ranks = layouts.ranks_of_the_job({**os.environ, **command.variables})
+    if command.saved and not command.words:
+        ranks = (
+            command.saved.get("world_size")
+            if type(command.saved.get("world_size")) is int
+            else None
+        )
+    layout = layouts.real_layout(flags, ranks)
+    if not f.sizes(model.text, *f.EXPERTS):  # ms-swift then ignores them
+        layout = dataclasses.replace(layout, ep=1, etp=1)
+    if layout.world_size == 1:
+        raise CheckError(
+            "the command has one rank, so there is nothing to compare. "
+            "If it has more, put NPROC_PER_NODE=N in front of it"
+        )
+    _validate(flags, model, layout)
+    return layout
+
+
+def _validate(flags: Flags, model: RealModel, layout: Layout) -> None:
+    edges = tuple(flags[name] for name in EDGE_STAGES if flags[name] is not None)
+    validate_split(model.text, layout, None if any(map(flags.get, OTHER_SPLITS)) else edges)
+
+
+def _write_models(
+    flags: Flags, model: RealModel, read: Any, real: Layout, layout: Layout, folder: Path
+) -> tuple[TinyModel, tuple[Change, ...], Flags]:
+    """The student, what was shrunk in a teacher, and the flags that name the models."""
+    stages = layout.pp * layout.vpp * (2 if o.has_uneven_stages(flags) else 1)
+
+    def write(role: str, which: RealModel, other: RealModel) -> TinyModel:
+        # Vocabularies that differ in size still do.
+        is_larger = which.text["vocab_size"] > other.text["vocab_size"]
+        vocab_size = VOCAB_SIZE + _MORE_TOKENS * is_larger
+        place = folder / role / _folder_name(which, flags["model"] if which is model else None)
+        return write_tiny_model(which, real, layout, stages, vocab_size, place)
+
+    teacher, name = model, flags["teacher_model"]
+    if has_own := name not in (None, flags["model"]):
+        teacher = read(name, flags["teacher_model_revision"])
+        validate_split(teacher.text, dataclasses.replace(real, ep=1, etp=1), None)
+    tiny = write("model", model, teacher)
+    files: Flags = {"model": str(tiny.folder), "teacher_model": name and str(tiny.folder)}
+    if flags["ref_adapters"] or flags["mcore_ref_adapter"]:
+        files["ref_adapters"] = [str(folder)]  # it is only asked for, and given random weights
+    if flags["rlhf_type"] == "grpo":
+        has_gym = bool(flags.get("use_gym_env") or flags.get("gym_env"))
+        files["reward_funcs"] = [REWARD] * (len(flags["reward_funcs"]) + has_gym)
+    if not (has_own or flags.get("teacher_model_server")):
+        return tiny, (), files
+    other = write("teacher", teacher, model)
+    shrunk = tuple(Change(f"teacher.{c.field}", c.real, c.tiny) for c in other.shrunk)
+    return tiny, shrunk * has_own, files | {"teacher_model": str(other.folder)}
+
+
+def _folder_name(model: RealModel, given: str | None) -> str:
+    """ms-swift chooses a model's template by it."""
+    names = [name for name in (given, model.name, str(model.folder.resolve())) if name]
+    known = next((name for name in names if get_matched_model_meta(name)), names[-1])
+    return str(get_model_name(known)) or "model"
+
+
+def _without_a_gpu(flags: Flags, model: RealModel) -> Flags:
+    is_flash = flags["attention_backend"].startswith("flash") and "vit_attn_impl" in flags
+    return {"vit_attn_impl": "sdpa"} if model.is_multimodal and is_flash else {}
+
+
+def _task_type(flags: Flags) -> str | None:
+    meta = get_matched_model_meta(flags["model"])
+    return getattr(meta, "task_type", None) or ("seq_cls" if flags["num_labels"] else None)
+
+
+def _write_samples(
+    given: Flags, flags: Flags, model: RealModel, options: CommandOptions, folder: Path
+) -> tuple[list[str], str]:
+    count = samples_in_a_run(flags) * (_SAMPLES_IN_A_PACK if flags["packing"] else 1)
+    has_tower = model.is_multimodal and not flags.get("language_model_only")
+    if paths := samples.local_datasets(given):
+
+        def read() -> list[samples.Sample]:
+            isolate(folder)
+            return samples.read_samples(paths, given, count)
+
+        with explaining("reading the dataset", 1, options) as limits:
+            (found,) = run_patched(read, 1, None, **limits)
+        if not has_tower:
+            found = [{**sample, "images": None} for sample in found]
+        about = f"all but the start of {len(found)} samples of {', '.join(paths)}"
+        about += ", their own images, and tool calls" if has_tower else ", and tool calls"
+    else:
+        found = samples.made_up_samples(flags, count, has_tower)
+        about = "the dataset, which is not local: the samples are made up"
+    samples.write_samples(found, flags, count, folder / "samples.jsonl")
+    return [str(folder / "samples.jsonl")], about
+
+
+def samples_in_a_run(flags: Flags) -> int:
+    steps = max(flags["train_iters"], flags["steps_per_generation"] or 1)
+    return int(flags["global_batch_size"] * steps)
+
+
+def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[str]:
+    generates = flags["rlhf_type"] == "grpo" or (
+        flags["rlhf_type"] == "gkd" and flags["lmbda"] >= 1
+    )
+    conditions = {
+        "dropout": True,
+        "bf16 and fp16": True,
+        "loading, saving and the update: weights are random": True,
+        "evaluation, trackers and callbacks": True,
+        "the vocabulary: a token is a byte": True,
+        "quantization": "quantization_config" in read_json(model.folder / "config.json"),
+        "the model's remote code": model.has_remote_code and not options.trust_remote_code,
+        "audio and video": model.is_multimodal,
+        "the inference engine: completions are made up": generates,
+        "the reward functions: rewards are made up": flags["rlhf_type"] == "grpo",
+        "the teacher's server: a local model stands in": flags.get("teacher_model_server"),
+    }
+    return [what for what, holds in conditions.items() if holds]
