@@ -16,10 +16,11 @@ from ..harness.batches import Batches
 from ..harness.language_model import language_model_job
 from ..harness.layout import Layout
 from ..harness.runs import Patches, run_patched
+from .causes import naming_the_cause
 from .configs.architecture import tiny_architecture
-from .configs.fields import Fields
+from .configs.fields import Fields, for_each_layer
 from .declaration import fallbacks, given_for, settings
-from .errors import CheckError, first_line
+from .errors import CheckError, UnreadableConfig, first_line
 from .experiment import Experiment, Progress
 from .options import Options
 from .own_step import OwnStep
@@ -42,10 +43,17 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
             "arguments for the layout and for bf16, and runs without dropout"
         )
 
+    asked = {**given, "overlap_grad_reduce": options.overlap_grad_reduce}
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
-        tiny = tiny_architecture(model, file, layout, options, Path(folder))
-        converted = _converted(tiny.hf_config)
-        config = {**_SWIFT_DEFAULTS, **fallbacks(options, converted), **given}
+        with naming_the_cause(file, layout, asked):
+            tiny = tiny_architecture(model, file, layout, options, Path(folder))
+            converted = _converted(tiny.hf_config)
+        usual = {**_SWIFT_DEFAULTS, **fallbacks(options, converted)}
+        if converted.get("experimental_attention_variant") == "dsv4_hybrid":
+            usual["recompute_granularity"] = None  # Megatron cannot recompute this attention
+            options = _unpacked(options)
+        config = usual | given
+        config |= _for_few_layers(config, converted["num_layers"])
         overrides = {**config, **_NO_DROPOUT, "bf16": options.bf16}
         batches = Batches(converted["padded_vocab_size"], options.packed, layout)
         job = language_model_job(
@@ -55,18 +63,34 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
             batches=batches,
             **overrides,
         )
-        rows: tuple[Row, ...] = ()
-        if options.against:
-            progress("transformers")
-            rows = _against_transformers(tiny.hf_config, batches, options, Path(folder))
-        return Experiment(OwnStep(job, layout, options), layout, options, progress).report(
-            model,
-            model_type=file["model_type"],
-            settings={**settings(options), "config": config},
-            against_transformers=rows,
-            shrunk=tiny.shrunk,
-            left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
-        )
+        with naming_the_cause(tiny.config, layout, asked):
+            rows: tuple[Row, ...] = ()
+            if options.against:
+                progress("transformers")
+                rows = _against_transformers(tiny.hf_config, batches, options, Path(folder))
+            return Experiment(OwnStep(job, layout, options), layout, options, progress).report(
+                model,
+                model_type=file["model_type"],
+                settings={**settings(options), "config": config},
+                against_transformers=rows,
+                shrunk=tiny.shrunk,
+                left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
+            )
+
+
+def _unpacked(options: Options) -> Options:
+    why = ["packed batches, for which this attention has only a GPU kernel"] * options.packed
+    return dataclasses.replace(options, packed=False, left_out=(*options.left_out, *why))
+
+
+def _for_few_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    new: dict[str, Any] = {}
+    if config.get("recompute_granularity") == "full":
+        method = config.get("recompute_method") or "uniform"
+        new |= {"recompute_method": method, "recompute_num_layers": 1}
+    if isinstance(kinds := config.get("cp_comm_type"), list) and kinds:
+        new["cp_comm_type"] = for_each_layer(kinds, layers)
+    return new
 
 
 def _against_transformers(
@@ -93,7 +117,7 @@ def _converted(hf_config: Any) -> dict[str, Any]:
         return dict(hf_to_mcore_config(hf_config))
     except Exception as error:  # a missing field can raise anything
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise CheckError(f"mcore-bridge cannot read the config: {cause}") from error
+        raise UnreadableConfig(f"mcore-bridge cannot read the config: {cause:.200}") from error
 
 
 def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from .causes import naming_the_cause
 from .experiment import Experiment, Progress
 from .ms_swift.command_line import Command
 from .ms_swift.plan import Plan, plan
@@ -15,15 +16,16 @@ def check(command: Command, options: CommandOptions, progress: Progress) -> Repo
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
         progress("shrinking the job")
         job = plan(command, options, Path(folder))
-        return Experiment(SwiftJob(job), job.layout, options, progress).report(
-            job.model.name,
-            model_type=job.model.config["model_type"],
-            settings={**_settings(job), "patches": options.patches},
-            real_layout=job.real_layout,
-            shrunk=job.shrunk,
-            changed=job.changed,
-            left_out=job.left_out,
-        )
+        with naming_the_cause(job.model.config, job.layout, job.flags):
+            return Experiment(SwiftJob(job), job.layout, options, progress).report(
+                job.model.name,
+                model_type=job.model.config["model_type"],
+                settings={**_settings(job), "patches": options.patches},
+                real_layout=job.real_layout,
+                shrunk=job.shrunk,
+                changed=job.changed,
+                left_out=job.left_out,
+            )
 
 
 def _settings(job: Plan) -> dict[str, object]:

@@ -16,3 +16,7 @@ class CheckError(Exception):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class UnreadableConfig(CheckError):
+    """By the installed libraries, which may be why."""

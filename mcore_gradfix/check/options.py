@@ -1,5 +1,6 @@
 """What a check can be told, besides the model and the layout. A new option is one field here."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ def _of_the_check(default: Any, help: str, **flag: Any) -> Any:
 
 def _of_the_config(kind: type, help: str, **more: Any) -> Any:
     def parse(value: Any) -> Any:
+        if isinstance(value, str) and "," in value:
+            return re.findall(r"[\w+]+", value)
         return None if value == "none" else value
 
     return option(UNSET, help, goes_to="config", type=kind, parse=parse, metavar="VALUE", **more)
@@ -94,7 +97,9 @@ class Options(RunOptions):
     bf16: bool = option(
         False, "Run in bf16. fp32 shows errors hundreds of times smaller", from_args=False
     )
-    cp_comm_type: str | None = _of_the_config(str, "How CP ranks exchange keys; p2p if unset")
+    cp_comm_type: str | Sequence[str] | None = _of_the_config(
+        str, "How CP ranks exchange keys, or a list with one for each layer; p2p if unset"
+    )
     mtp_num_layers: int | None = _of_the_config(int, "Layers of multi-token prediction")
     recompute_granularity: str | None = _of_the_config(
         str, "full, selective or none", fallback="selective", from_args=swift_args.word_or_none

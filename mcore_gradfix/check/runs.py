@@ -16,7 +16,7 @@ _IDLE_SECONDS = 8.0
 
 
 class RunCrashed(CheckError):
-    pass
+    ranks = 1
 
 
 @contextlib.contextmanager
@@ -29,7 +29,9 @@ def explaining(title: str, ranks: int, options: BaseOptions) -> Iterator[dict[st
     except RankError as error:
         if isinstance(refusal := error.exception, CheckError | CannotJudge):
             raise CheckError(_on_one_line(refusal), str(error)) from None
-        raise RunCrashed(f"{title} failed: {_cause(error)}", str(error)) from None
+        crash = RunCrashed(f"{title} failed: {_cause(error)}", str(error))
+        crash.ranks = ranks
+        raise crash from None
 
 
 def _on_one_line(text: object) -> str:

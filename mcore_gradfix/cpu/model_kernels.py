@@ -1,15 +1,16 @@
-"""Hand the kernels of linear and sparse attention to the modules that use them.
+"""Hand the kernels of linear attention, sparse attention and Mamba to the modules that use them.
 
 A module named `fla` would be picked up by transformers too, which has to stay an independent
 reference.
 """
 
 import functools
+import sys
 from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from .kernels import hadamard, linear_attention, sparse_attention
+from .kernels import hadamard, linear_attention, mamba, sparse_attention
 
 _GATED_DELTA_NET = {
     "HAVE_FLA": True,
@@ -23,6 +24,9 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
     "megatron.core.transformer.experimental_attention_variant.dsa": {
         "rotate_activation": hadamard.rotate_activation
     },
+    "megatron.core.ssm.mamba_mixer": dict.fromkeys(
+        ("is_causal_conv1d_min_version", "is_mamba_min_version"), lambda *_: True
+    ),
     "mcore_bridge.model.modules.gated_delta_net": _GATED_DELTA_NET,
     "mcore_bridge.model.gpts.bailing_hybrid": {
         "fused_recurrent_simple_gla": linear_attention.fused_recurrent_simple_gla
@@ -34,6 +38,9 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
 
 
 def install() -> None:
+    # Megatron derives a class from one of these as it is imported. Their package stays hidden.
+    for name in ("layernorm_gated", "ssd_combined"):
+        sys.modules[f"mamba_ssm.ops.triton.{name}"] = mamba
     for user, names in _NAMES_BY_USER.items():
         register_post_import_hook(functools.partial(_supply, names), user)
 

@@ -21,7 +21,7 @@ _DISTRIBUTIONS = {"megatron": "megatron-core", "swift": "ms-swift"}
 @functools.cache
 def install() -> None:
     """Supply the device and the kernels. It must come before the frameworks, and is for good."""
-    with _needing_the_cpu_extra():
+    with _naming_what_is_missing():
         if importlib.util.find_spec("transformer_engine") is None:
             raise ModuleNotFoundError(name="transformer_engine")
         install_what_is_there()
@@ -61,7 +61,7 @@ def preload(*modules: str) -> None:
     os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     logging.disable(logging.WARNING)
     try:
-        with _not_collecting(), _needing_the_cpu_extra(), warnings.catch_warnings():
+        with _not_collecting(), _naming_what_is_missing(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if any(name.startswith(_FRAMEWORKS) for name in modules):
                 te_release.import_or_refuse()
@@ -86,29 +86,23 @@ def _not_collecting() -> Iterator[None]:
 
 
 @contextmanager
-def _needing_the_cpu_extra() -> Iterator[None]:
+def _naming_what_is_missing() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        package = str(error.name).partition(".")[0]
-        if package != error.name and package in sys.modules and sys.modules[package]:
-            raise _of_another_release(error, package) from error
-        raise ModuleNotFoundError(
-            f"the CPU stack needs {package!r}: install mcore-gradfix with its `cpu` extra",
-            name=error.name,
-        ) from error
+        raise ModuleNotFoundError(_about(error), name=error.name) from error
 
 
-def _of_another_release(error: ModuleNotFoundError, package: str) -> ModuleNotFoundError:
-    """The package is there, and a module of it is not."""
+def _about(error: ModuleNotFoundError) -> str:
+    package = str(error.name).partition(".")[0]
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     callers = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
-    *_, importer = (name for name in callers if name != "importlib")
-    return ModuleNotFoundError(
-        f"{_release_of(importer)} imports {error.name}, which {_release_of(package)} lacks: "
-        "install releases that go together",
-        name=error.name,
-    )
+    *_, importer = (name for name in callers if name not in ("importlib", "wrapt"))
+    if importer == "mcore_gradfix":
+        return f"the CPU stack needs {package!r}: install mcore-gradfix with its `cpu` extra"
+    is_there = sys.modules.get(package) is not None
+    why = f"{_release_of(package)} lacks" if is_there else "is not installed"
+    return f"{_release_of(importer)} imports {error.name}, which {why}"
 
 
 def _release_of(package: str) -> str:

@@ -1,5 +1,6 @@
 """A job that trains a Hugging Face architecture through mcore-bridge, as ms-swift does."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,19 +78,29 @@ def _media_inputs(model: Any) -> list[str]:
 
 
 def model_config(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
-    meta = get_model_meta(get_mcore_model_type(hf_config.model_type))
-    return getattr(meta, "config_cls", ModelConfig)(
+    kind = get_mcore_model_type(hf_config.model_type) or "gpt"
+    can_skip_towers = hasattr(ModelConfig, "language_model_only")  # from mcore-bridge 1.5 on
+    config = (getattr(get_model_meta(kind), "config_cls", None) or ModelConfig)(
         **{
+            "mcore_model_type": kind,
             **hf_to_mcore_config(hf_config),
             **layout.config,
             "params_dtype": torch.bfloat16 if overrides.get("bf16") else torch.float32,
             "calculate_per_token_loss": True,
-            "language_model_only": True,
+            **({"language_model_only": True} if can_skip_towers else {}),
             "overlap_p2p_comm": layout.vpp > 1,
             "batch_p2p_comm": layout.vpp == 1,
             **overrides,
         }
     )
+    if config.is_multimodal and not can_skip_towers:
+        config.model_meta = dataclasses.replace(config.model_meta, visual_cls=_NoTowers)
+    return config
+
+
+class _NoTowers(nn.Identity):
+    def get_inputs_embeds(self, embeddings: Tensor, **_: Any) -> Tensor:
+        return embeddings
 
 
 def module_names(model: nn.Module, targets: Sequence[str]) -> list[str]:

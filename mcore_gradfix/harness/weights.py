@@ -46,6 +46,11 @@ def _stacked_children(module: Any) -> Iterator[tuple[nn.Module, tuple[int, ...]]
     if "linear_fc1" in module._modules:
         if getattr(getattr(module, "config", None), "gated_linear_unit", False):
             yield module.linear_fc1, (1, 1)
+    elif hasattr(module, "d_inner") and hasattr(module, "in_proj"):  # Mamba
+        inner, state = module.d_inner, module.ngroups * module.d_state
+        yield module.in_proj, (inner, inner, state, state, module.nheads)
+        for name in {"conv1d", "conv1d_weight", "conv1d_bias"} & {*dir(module)}:
+            yield nn.ParameterList([getattr(module, name)]), (inner, state, state)
     # mcore-bridge's gated delta net orders these by head instead.
     elif hasattr(module, "qk_dim") and type(module).__module__.startswith("megatron."):
         qkv = (module.qk_dim, module.qk_dim, module.v_dim)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, dynamic_m
 
 from ...harness.layout import Layout
 from ...patching.introspection import installed_version
-from ..errors import CheckError
+from ..errors import CheckError, UnreadableConfig
+from ..limits import memory_limit
 from ..options import Options
 from ..report import Change
 from . import fields as f
@@ -22,10 +24,16 @@ from .layers import shrink_layers
 from .validation import validate_split
 from .widths import shrink_widths
 
+_CONFIG_GIGABYTES = 1
+_REMOTE_PACKAGE = "transformers_modules"
+_LIKE_ITS_PLAIN_GPT = ("mistral", "mixtral")
+
 
 @dataclass(frozen=True)
 class Architecture:
     hf_config: Any
+    config: f.Fields
+    """The same, as plain data."""
     shrunk: tuple[Change, ...]
     left_out: tuple[str, ...]
 
@@ -40,8 +48,9 @@ def tiny_architecture(
 ) -> Architecture:
     """`folder` is an empty one that outlives the check."""
     model_type = file["model_type"]
-    if model_type not in model_types():
-        raise CheckError(
+    is_registered = model_type in model_types()
+    if not is_registered and model_type not in _LIKE_ITS_PLAIN_GPT:
+        raise UnreadableConfig(
             f"mcore-bridge {installed_version('mcore-bridge')} has no architecture "
             f"{model_type!r:.80}; it has {', '.join(model_types())}"
         )
@@ -49,6 +58,8 @@ def tiny_architecture(
     (folder / "config.json").write_text(json.dumps(file), "utf-8")
     config, config_class = complete_config(model, file, options.trust_remote_code, folder)
     left_out = _left_out(config, has_class=config_class is not None)
+    if not is_registered:
+        left_out += (f"mcore-bridge cannot load {model_type}, so it is built as a plain GPT",)
     config.pop("quantization_config", None)
 
     text = f.language_side(config)
@@ -63,7 +74,7 @@ def tiny_architecture(
     # Without its towers, mcore-bridge's Gemma 4 looks for these at the top.
     hf_config.hidden_size = text["hidden_size"]
     hf_config.dtype = torch.bfloat16 if options.bf16 else torch.float32
-    return Architecture(hf_config, shrunk, left_out)
+    return Architecture(hf_config, file | config, shrunk, left_out)
 
 
 def complete_config(
@@ -86,18 +97,22 @@ def changes_to(fields: f.Fields, new: f.Fields) -> tuple[Change, ...]:
 @contextlib.contextmanager
 def reading_the_config() -> Iterator[None]:
     try:
-        yield
+        with memory_limit(_CONFIG_GIGABYTES, "reading the config"):
+            yield
     except CheckError:
         raise
     except Exception as error:  # a field of the wrong type can raise anything
         cause = " ".join(str(error).split())
-        raise CheckError(f"the config is not valid: {type(error).__name__}: {cause}") from error
+        message = f"the config is not valid: {type(error).__name__}: {cause:.400}"
+        raise UnreadableConfig(message) from error
 
 
 def _config_class(model: str, file: f.Fields, trust_remote_code: bool, folder: Path) -> Any:
     if trust_remote_code and "auto_map" in file:
         cache = dynamic_module_utils.HF_MODULES_CACHE
         dynamic_module_utils.HF_MODULES_CACHE = str(folder / "modules")
+        if package := sys.modules.get(_REMOTE_PACKAGE):  # an earlier check's folder is gone
+            package.__path__ = [str(folder / "modules" / _REMOTE_PACKAGE), *package.__path__]
         try:
             place = str(Path(model).parent) if Path(model).is_file() else model
             reference, hub_cache = file["auto_map"]["AutoConfig"], str(folder / "hub")

@@ -46,6 +46,7 @@ def _towers(config: f.Fields) -> Iterator[tuple[str, f.Fields]]:
 
 def _smaller(tower: f.Fields, text_width: int) -> f.Fields:
     new: f.Fields = {key: min(size, _FIXED[key]) for key, size in f.sizes(tower, *_FIXED).items()}
+    new |= {key: 0.0 for key, rate in tower.items() if "drop" in key and type(rate) is float}
     new |= {key: layers for key, layers in _LAYER_LISTS.items() if tower.get(key)}
     new |= dict.fromkeys(f.sizes(tower, *_OUTPUT_WIDTHS), text_width)
     if not (widths := f.sizes(tower, *_WIDTHS)):

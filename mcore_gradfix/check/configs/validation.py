@@ -1,10 +1,10 @@
 """Refuse a config that is malformed, or that the layout does not divide at its real size."""
 
 from ...harness.layout import Layout
-from ..errors import CheckError
+from ..errors import CheckError, UnreadableConfig
 from . import fields as f
 
-_MAX_LAYERS = 10_000  # transformers makes lists of that length
+_LIMITS = {f.LAYERS: 10_000, "num_labels": 100_000}  # transformers makes lists of that length
 _REQUIRED = (f.LAYERS, f.HEADS, "hidden_size", "vocab_size")
 _OPTIONAL = (f.KV_HEADS, "head_dim", *f.EXPERTS, *f.LINEAR_HEADS, "intermediate_size")
 
@@ -18,18 +18,20 @@ def validate_file(config: f.Fields) -> None:
         value, least = text.get(key), int(key in _REQUIRED)
         if value is not None and (type(value) is not int or value < least):
             raise CheckError(f"the config's {key} must be a whole number, not {value!r:.60}")
-    if (text.get(f.LAYERS) or 0) > _MAX_LAYERS:
-        raise CheckError(f"the config's {f.LAYERS} is over {_MAX_LAYERS}")
+    for fields in (config, text):
+        for key, limit in _LIMITS.items():
+            if f.sizes(fields, key).get(key, 0) > limit:
+                raise CheckError(f"the config's {key} is over {limit}")
 
 
 def validate_split(text: f.Fields, layout: Layout, edge_stages: tuple[int, ...] | None) -> None:
     if missing := [key for key in _REQUIRED if not f.sizes(text, key)]:
-        raise CheckError(f"the config has no {', '.join(missing)}")
+        raise UnreadableConfig(f"the config has no {', '.join(missing)}")
     experts = f.sizes(text, *f.EXPERTS)
     if not experts and layout.ep * layout.etp > 1:
         raise CheckError("the model has no experts, so EP and ETP must be 1")
     splits = [
-        ("TP", layout.tp, f.sizes(text, f.HEADS, *f.MLP_WIDTHS)),
+        ("TP", layout.tp, f.sizes(text, f.HEADS, *f.MLP_WIDTHS, "n_groups")),
         ("TP x CP", layout.tp * layout.cp, f.sizes(text, *f.LINEAR_HEADS)),
         ("EP", layout.ep, experts),
         ("ETP", layout.etp, f.sizes(text, f.EXPERT_WIDTH)),

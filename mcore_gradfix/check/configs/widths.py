@@ -20,6 +20,9 @@ _UPPER_BOUNDS = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
     "linear_head_dim": 8,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 8,
+    "moe_latent_size": 16,
     "hidden_size_per_layer_input": 8,
     "hc_count": 2,
     "hc_mult": 2,
@@ -88,8 +91,11 @@ def _attention(text: f.Fields, layout: Layout) -> f.Fields:
     shares = [
         fields.get("partial_rotary_factor") for fields in (text, *(text[k] for k in rope_keys))
     ]
-    rotary_share = next(filter(None, shares), 1.0)
+    real_width = text.get("head_dim") or text["hidden_size"] // real_heads
+    rotary_share = next(filter(None, shares), text.get("rotary_dim", 0) / real_width or 1.0)
     width = max(_HEAD_WIDTH, _multiple(math.ceil(_MIN_ROTARY_WIDTH / rotary_share), 2))
+    if "kv_lora_rank" not in text:  # a narrow head stays as it is
+        width = min(width, real_width)
 
     new: f.Fields = {f.HEADS: heads, "hidden_size": heads * width}
     new |= dict.fromkeys(f.sizes(text, f.KV_HEADS), groups)
@@ -100,6 +106,10 @@ def _attention(text: f.Fields, layout: Layout) -> f.Fields:
         )
     if head_widths or "kv_lora_rank" in text:
         new["hidden_size"] = _multiple(32, heads)
+    new |= dict.fromkeys(f.sizes(text, "rotary_dim"), int(width * rotary_share))
+    if mamba_groups := f.sizes(text, "n_groups").get("n_groups"):
+        groups = _multiple(2, split) if mamba_groups % split == 0 else layout.tp
+        new |= {"n_groups": groups, "mamba_num_heads": _multiple(2 * groups, split, groups)}
     for key in rope_keys:
         new[key] = _rope(text[key], int(width * rotary_share) // 2)
     if linear := f.sizes(text, *f.LINEAR_HEADS):

@@ -100,7 +100,7 @@ _CANNOT_RUN: Flags = {
     "apply_rope_fusion": False,
     "apply_dsa_kernel_fusion": False,
     "use_fused_mhc": False,
-    "cross_entropy_fusion_impl": "native",
+    "cross_entropy_loss_fusion": False,  # it rounds to bf16 in any dtype, which would be noise
     "tp_comm_overlap": False,
     "te_rng_tracker": False,
     "optimizer_cuda_graph": False,

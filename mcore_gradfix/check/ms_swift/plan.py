@@ -32,6 +32,7 @@ from .tokenizer import VOCAB_SIZE
 
 _SAMPLES_IN_A_PACK = 4
 _MORE_TOKENS = 128
+_SMALL_TILES = {"internvl_chat": {"INPUT_SIZE": "56"}}  # or any image is hundreds of tokens
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def plan(command: Command, options: CommandOptions, folder: Path) -> Plan:
     return Plan(
         pipeline=command.pipeline,
         flags={name: flags[name] for name in given},
-        variables=command.variables,
+        variables={**command.variables, **_SMALL_TILES.get(model.config["model_type"], {})},
         real_layout=real,
         layout=layout,
         model=model,

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...harness.layout import Layout
+from ..causes import in_the_stack
 from ..configs import fields as f
 from ..configs.architecture import changes_to, complete_config, reading_the_config
 from ..configs.layers import shrink_layers
@@ -58,7 +61,8 @@ def read_model(name: str, source: Path, trust_remote_code: bool, scratch: Path) 
     config, config_class = complete_config(str(source), file, trust_remote_code, scratch)
     if config_class is None:
         raise CheckError(
-            f"transformers has no class for {file['model_type']!r:.60}, so ms-swift would run the "
+            in_the_stack(file)
+            or f"transformers has no class for {file['model_type']!r:.60}, so ms-swift would run the "
             "model's own code. To allow that, put --trust-remote-code before the --"
         )
     config["architectures"] = file.get("architectures")
@@ -92,8 +96,11 @@ def write_tiny_model(
     for path in (*(model.folder / name for name in PROCESSOR_FILES), *code):
         if path.is_file():
             shutil.copyfile(path, folder / path.name)
-    if model.is_multimodal and not any((folder / n).exists() for n in PROCESSOR_FILES[:2]):
+    has_processor = any((folder / name).exists() for name in PROCESSOR_FILES[:2])
+    if model.is_multimodal and not (has_processor or "auto_map" in config):
         _write_processor(model, folder)
+    if config["model_type"] == "qwen2_5_omni":  # transformers insists on its speakers
+        torch.save({}, folder / "spk_dict.pt")
     if (model.folder / "args.json").exists():  # ms-swift looks there for what a name does not say
         saved = read_json(model.folder / "args.json")
         _write_json(folder / "args.json", {key: saved.get(key) for key in _OF_A_CHECKPOINT})

@@ -60,7 +60,7 @@ class SwiftJob:
         ours = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
         os.environ.update({k: v for k, v in self._plan.variables.items() if k not in ours})
         os.environ["LOCAL_WORLD_SIZE"] = str(layout.world_size)
-        isolate(self._plan.folder / f"run-{os.getppid()}")
+        isolate(self._plan.folder)
         if self._plan.flags["rlhf_type"] in ("grpo", "gkd"):
             rollouts.install()
         GPTBridge.load_weights = lambda *args, **kwargs: None
@@ -68,6 +68,8 @@ class SwiftJob:
 
         def wrap_with_our_weights(args: Any, models: list[Any], *more: Any, **options: Any) -> Any:
             self._load(models, "")
+            for model in models:
+                model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
             return wrap_model(args, models, *more, **options)
 
         base.wrap_model = wrap_with_our_weights
@@ -128,6 +130,12 @@ class SwiftJob:
         loss = of_the_last_stage[0] + (trainer.args.rlhf_type == "grpo")
         sections = stacked_sections(trainer.unwrapped_models)
         return Step(dist.get_rank(), loss, logs["grad_norm"], grads, self._weights, sections)
+
+
+def _widen_pixels(_: Any, args: Any, inputs: dict[str, Any]) -> None:
+    """Llama 4's processor gives them in bf16, whatever the model's dtype."""
+    if isinstance(pixels := inputs.get("pixel_values"), Tensor):
+        inputs["pixel_values"] = pixels.float()
 
 
 def _pack_a_few_samples(pipeline: Any) -> None:
