@@ -23,13 +23,14 @@ WHOLE := bridge@$(BASE) layouts@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.
 # Of these, `make test` runs only the tests that are marked `spot`, or marked for their stack.
 SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mcore-0.19.2 \
 	$(addprefix layouts@,$(filter-out $(BASE),$(call stacks,bridge-))) \
-	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0
+	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0 check@check-bridge-1.3.0
 # And of these, none.
 OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
 	$(addprefix core@,$(call stacks,mcore-) $(call stacks,bridge-1.6.5-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
+	$(addprefix check@,$(call stacks,check-)) \
 	$(addprefix peft@,$(call stacks,peft-)))
 # pytest's options for each PART of a suite.
 quick :=
@@ -84,6 +85,9 @@ cpu@%: $(VENV)/stacks/%
 	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py \
 		tests/patches/megatron_core/test_catalogue.py
 
+check@%: $(VENV)/stacks/%
+	$(pytest) tests/check/test_other_releases.py
+
 peft@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/megatron_core/test_peft_megatron_lora.py
 
@@ -91,7 +95,8 @@ gemma4@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/gemma4
 
 deepspeed@%: $(VENV)/stacks/%
-	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py tests/record/test_deepspeed.py tests/record/test_trainer.py
+	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py tests/record/test_deepspeed.py tests/record/test_trainer.py \
+		tests/cpu/test_run_on_cpu.py
 
 # XTuner v1 is not on PyPI.
 xtuner: xtuner@xtuner
@@ -143,7 +148,7 @@ COMPILE_WHAT_IS_IMPORTED := import sys, torch._dynamo; from mcore_gradfix import
 $(VENV)/3.12/.ready: setup.py $(PTH) stacks/common.txt stacks/$(BASE).txt
 	$(PYTHON_3_12) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --constraint stacks/common.txt uv
-	$(UV) --editable '.[cpu]' hypothesis pytest
+	$(UV) --editable '.[cpu]' hypothesis matplotlib pytest
 	cp $(PTH) $(@D)/lib/python*/site-packages/
 	$(@D)/bin/python -c '$(COMPILE_WHAT_IS_IMPORTED)'
 	touch $@

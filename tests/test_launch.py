@@ -120,7 +120,7 @@ def test_run_passes_its_options_on():
 
 
 def test_run_has_a_flag_for_the_guard_and_for_sync(monkeypatch):
-    monkeypatch.setattr(run_command, "become", lambda command, options: (command, options))
+    monkeypatch.setattr(run_command, "become", lambda command, options, **_: (command, options))
     run_command.add_arguments(parser := argparse.ArgumentParser())
     flags = "--guard raise --guard-every 50 --sync *.a=sum --sync b=none -- train --guard"
     arguments = parser.parse_args(flags.split())

@@ -11,6 +11,7 @@ from ..patching.introspection import installed_version
 from ..patching.options import parse_options
 from . import host
 from .configs.source import base_model_of, read_config
+from .configs.swift_args import is_saved_run
 from .configs.validation import validate_file
 from .errors import CheckError
 from .layout import validate
@@ -43,6 +44,8 @@ def run_model_check(
     _validate(layout, options, has_other_reference=bool(options.against))
     model = base_model_of(model)
     file = read_config(model)
+    if is_saved_run(file):
+        raise CheckError(f"{model!r} is a run's args.json, not a model: give it to check_command")
     validate_file(file)
     return host.call(
         "bridge_check", STACK, (model, file, layout, options), options.verbose, progress

@@ -47,3 +47,21 @@ def with_norm(change, **fields):
 
 def without_sp(layout):
     return gpt(dataclasses.replace(layout, sp=False))
+
+
+def with_an_adapter_on_a_gated_mlp(layout):
+    """As Megatron-Bridge's LoRA has it: the first factor's rows are the rank, cut over TP."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    chunks = gpt(layout, gated_linear_unit=True, add_bias_linear=False)
+    base, config = chunks[0].decoder.layers[0].mlp.linear_fc1, chunks[0].config
+    options = {"config": config, "init_method": config.init_method, "bias": False}
+    base.adapter = adapter = torch.nn.Module()
+    adapter.linear_in = ColumnParallelLinear(32, 8, gather_output=True, **options)
+    adapter.linear_out = ColumnParallelLinear(8, 2 * config.ffn_hidden_size, **options)
+
+    def add(_, inputs, output):
+        return output[0] + adapter.linear_out(adapter.linear_in(inputs[0])[0])[0], output[1]
+
+    base.register_forward_hook(add)
+    return chunks

@@ -34,6 +34,7 @@ def no_stack(monkeypatch):
     text_for_a_size=(b'{"model_type": "qwen3", "hidden_size": "4096"}', "hidden_size must be"),
     no_heads=(b'{"model_type": "qwen3", "num_attention_heads": 0}', "num_attention_heads must"),
     endless=(b'{"model_type": "qwen3", "num_hidden_layers": 1000000000}', "is over 10000"),
+    labels=(b'{"model_type": "qwen3", "num_labels": 1000000000}', "num_labels is over 100000"),
     large=(b" " * 10_000_001, "is over 10 MB"),
 )
 def test_a_malformed_file_is_refused_at_once(content, cause, tmp_path, capfd, no_stack):
@@ -76,6 +77,20 @@ def test_a_missing_model_is_refused_at_once(tmp_path, capfd, no_stack):
     precision=("qwen3", {}, "--tp 2 --set bf16=true", "bf16 cannot be set"),
     target=("qwen3", {}, "--tp 2 --lora nothing", "on one rank failed: "),
     upstream=("qwen3_moe", {}, "--tp 2", "unpatched run at TP=2 failed: ValueError: During train"),
+    vast_kernel=("qwen3_next", {"linear_conv_kernel_dim": 10**9}, "--dp 2", "over 4 GB of memory"),
+    vast_rotation=("glm4_moe", {"partial_rotary_factor": 1e9}, "--dp 2", "over 4 GB of memory"),
+    unknown=("qwen3", {"model_type": "qwen9"}, "--tp 2", "try a newer transformers"),
+    gemma=("gemma4", {}, "--tp 2", "use mcore-bridge 1.8, or transformers 5.12"),
+    glm=("glm_moe_dsa", {}, "--dp 2", "needs a newer megatron-core than 0.16.1: 0.19"),
+    mamba=("nemotron_h", {}, "--dp 2", "needs a newer megatron-core than 0.16.1: 0.18"),
+    sinks=("gpt_oss", {}, "--cp 2", "need --cp_comm_type a2a"),
+    latent=("deepseek_v3", {}, "--tp 2", "need sequence parallelism (--sp"),
+    second_step=(
+        "qwen3",
+        {},
+        "--pp 2 --dp 2 --mtp-num-layers 1 --overlap-grad-reduce",
+        "fails in its second step",
+    ),
     slow=("qwen3", {}, "--tp 2 --timeout 0.001", "did not finish within"),
 )
 def test_a_model_that_cannot_run(model_type, changes, flags, cause, tmp_path, capfd):

@@ -8,7 +8,14 @@ import torch
 from mcore_gradfix.check import CheckError, Layout, check_builder, runs
 from tests.support import run_python
 
-from .builders import VOCABULARY, gpt, with_faults, with_norm, without_sp
+from .builders import (
+    VOCABULARY,
+    gpt,
+    with_an_adapter_on_a_gated_mlp,
+    with_faults,
+    with_norm,
+    without_sp,
+)
 from .inputs import parametrize, row
 
 SP2 = Layout(tp=2, sp=True)
@@ -88,6 +95,12 @@ def test_a_sound_model_passes_on_virtual_stages_with_tied_embeddings():
     report.assert_ok()
     assert row(report, "linear_qkv.weight").tensors == 4
     assert row(report, "word_embeddings.weight").patched.replicas_agree
+
+
+def test_an_adapters_first_factor_is_not_taken_for_two_stacked_projections():
+    report = check(with_an_adapter_on_a_gated_mlp, Layout(tp=2))
+    report.assert_ok()
+    assert row(report, "adapter.linear_in.weight")
 
 
 def test_tied_embeddings_that_are_not_reduced_across_stages():

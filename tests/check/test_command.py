@@ -9,6 +9,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert set(found) == {
         *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
         *("judged", "loss", "grad_norm", "gradients", "against_transformers", "crash"),
-        *("shrunk", "left_out", "warnings", "command"),
+        *("shrunk", "left_out", "warnings", "command", "real_layout", "changed"),
     }
     assert set(found["loss"]) == {"name", "tensors", "unpatched", "patched", "fixes"}
     assert set(found["loss"]["patched"]) == {
@@ -155,21 +156,57 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert not [path for place in (home, scratch) for path in place.rglob("*") if path.is_file()]
 
 
+def test_the_command_to_repeat_has_the_variables_that_chose_the_patches(
+    tmp_path, capfd, monkeypatch
+):
+    monkeypatch.setenv("MCORE_GRADFIX_SKIP", "grad_norm_shards")
+    code, text, _ = run_check(capfd, config_file(tmp_path), "--tp", 2)
+    assert code == 1 and "MCORE_GRADFIX_SKIP=grad_norm_shards mcore-gradfix check /" in text
+
+
 def children(pid):
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
-def test_ctrl_c_leaves_no_process(tmp_path, capfd):
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def wait_until(holds, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGHUP", "SIGTERM", "SIGKILL"])
+def test_no_signal_leaves_a_process_or_a_folder(ending, tmp_path, capfd, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     with forked(lambda: cli.main(["check", str(config_file(tmp_path)), "--tp", "4"])) as process:
-        deadline = time.monotonic() + 200
-        while len(ranks := children(process.pid)) < 4:
-            assert process.is_alive() and time.monotonic() < deadline
-            time.sleep(0.01)
-        os.kill(process.pid, signal.SIGINT)
+        wait_until(lambda: len(children(process.pid)) > 4)  # the ranks, and one that cleans up
+        started = children(process.pid)
+        assert [*scratch.iterdir()]
+        os.kill(process.pid, signal.Signals[ending])
         process.join(30)
-        assert process.exitcode == 130
-    assert capfd.readouterr().err == "mcore-gradfix: interrupted\n"
-    assert not [pid for pid in ranks if Path("/proc", pid).exists()]
+    if ending != "SIGKILL":
+        assert (process.exitcode, capfd.readouterr().err) == (130, "mcore-gradfix: interrupted\n")
+    wait_until(lambda: not any(map(is_running, started)) and not [*scratch.iterdir()])
+
+
+def test_killing_a_caller_ends_the_interpreter_that_runs_its_check(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    path = str(config_file(tmp_path))
+    code = f"from mcore_gradfix.check import *; check_model({path!r}, Layout(tp=2))"
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment) as caller:
+        wait_until(lambda: len(children(caller.pid)) == 2)
+        started = children(caller.pid)
+        time.sleep(1)
+        caller.kill()
+    wait_until(lambda: not any(map(is_running, started)) and not [*scratch.iterdir()], seconds=5)
 
 
 def test_a_missing_dependency_is_named(tmp_path):

@@ -68,6 +68,7 @@ def test_a_release_that_cannot_be_served_is_named(release, reason, tmp_path):
                 del sys.modules[name]
         sys.path.insert(0, str(tmp_path))
         cpu.install.cache_clear()
+        cpu.stack.install_what_is_there.cache_clear()
         with pytest.raises(RuntimeError) as raised:
             cpu.preload("transformer_engine.pytorch")
         return str(raised.value)

@@ -32,16 +32,17 @@ def torchrun(prefix, arguments, log, nodes):
     environment = {**os.environ, **variables}
     launch = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]
     launch += [f"--master_port={free_port()}", f"--nnodes={nodes}", "--nproc_per_node=1"]
-    script = Path(__file__).with_name("sft.py")
+    script = ("-m", "swift.cli._megatron.sft")
     with contextlib.ExitStack() as stack:
         output, started = stack.enter_context(log.open("w")), []
         for node in range(nodes):
-            command = [*prefix, *launch, f"--node_rank={node}", script, *arguments]
+            command = [*prefix, *launch, f"--node_rank={node}", *script, *arguments]
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
             started.append(stack.enter_context(process))
             stack.callback(process.send_signal, signal.SIGTERM)
-        exit_codes = [process.wait(_TIMEOUT) for process in started]
-    assert not any(exit_codes), log.read_text()
+        # The first node would wait five minutes for one that has failed.
+        has_failed = any(process.wait(_TIMEOUT) for process in reversed(started))
+    assert not has_failed, log.read_text()
 
 
 def fork(arguments, log, ranks, patches):

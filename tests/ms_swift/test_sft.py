@@ -106,7 +106,7 @@ def test_torchrun_on_two_nodes_under_record_logs_what_one_rank_does(train, input
     assert len(expected) == 6
     assert train("full", TP2).logged != pytest.approx(expected, rel=1e-3)
     patched = Training(tmp_path)
-    recorded = (COMMAND, "record", patched.recording, "--steps", "3", "--")
+    recorded = (COMMAND, "record", patched.recording, "--steps", "3", "--cpu", "--")
     launch.torchrun(recorded, arguments_for(inputs, patched, "full", TP2), patched.log, nodes=2)
     assert patched.logged == pytest.approx(expected, rel=1e-3)
     assert patched.log.read_text().count("[mcore_gradfix] expert_dp_group:") == 1
@@ -201,3 +201,10 @@ def test_check_reads_the_arguments_of_a_run(tuner, train, adapter):
         "expert_dp_group"
     }
     assert all(row["patched"]["diagnosis"] is None for row in found["gradients"])
+
+
+def test_check_runs_the_trainer_from_the_arguments_of_a_run(train):
+    command = ("check", "--json", "--", train("full", TP2).file("args.json"))
+    found = json.loads(mcore_gradfix_command(*command))
+    assert (found["settings"]["trainer"], found["layout"]["tp"]) == ("megatron sft, causal_lm", 2)
+    assert "expert_dp_group" in {fix["patch"] for row in found["gradients"] for fix in row["fixes"]}

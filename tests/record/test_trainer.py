@@ -4,12 +4,12 @@ import functools
 import os
 import sys
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from mcore_gradfix.cpu import accelerate
 from mcore_gradfix.diff import diff
 
 from .support import record, wrong
@@ -23,20 +23,11 @@ ZERO_3 = {**ZERO_2, "zero_optimization": {"stage": 3}}
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
-def take_the_cpu_for_a_gpu():
-    """accelerate shards a model only over accelerators."""
-    from accelerate import DistributedType, PartialState
-
-    backend = "gloo", DistributedType.MULTI_GPU
-    mock.patch.object(PartialState, "_prepare_backend", return_value=backend).start()
-    PartialState.set_device = lambda state: vars(state).update(device=torch.device("cpu"))
-
-
 def train(factor=1, **arguments):
     from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainingArguments
 
     if (ranks := dist.get_world_size()) > 1:
-        take_the_cpu_for_a_gpu()
+        accelerate.install()  # it shards a model only over accelerators
     else:
         os.environ["LOCAL_RANK"] = "-1"
     torch.manual_seed(0)

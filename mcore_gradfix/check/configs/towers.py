@@ -10,7 +10,7 @@ _WIDTHS = ("embed_dim", "d_model", "hidden_size")  # the first that is there is 
 _MLP_WIDTHS = ("intermediate_size", "encoder_ffn_dim", "downsample_hidden_size")
 _OUTPUT_WIDTHS = (
     *("out_hidden_size", "output_dim", "output_proj_dims", "text_hidden_size"),
-    *("vision_output_dim", "projector_input_dim", "projector_output_dim"),
+    *("vision_output_dim", "projector_input_dim", "projector_output_dim", "mm_embed_dim"),
 )
 _FIXED = {
     **dict.fromkeys(("depth", "num_hidden_layers", "num_layers", "encoder_layers"), _LAYERS),
@@ -49,6 +49,8 @@ def _smaller(tower: f.Fields, text_width: int) -> f.Fields:
     new |= {key: 0.0 for key, rate in tower.items() if "drop" in key and type(rate) is float}
     new |= {key: layers for key, layers in _LAYER_LISTS.items() if tower.get(key)}
     new |= dict.fromkeys(f.sizes(tower, *_OUTPUT_WIDTHS), text_width)
+    if "audio_embed_dim" in tower:  # it has no layers, and its output is the processor's features
+        return {}
     if not (widths := f.sizes(tower, *_WIDTHS)):
         return new
     own, *outputs = widths

@@ -1,0 +1,148 @@
+"""`check -- COMMAND`, with ms-swift's own trainers."""
+
+import json
+import sys
+
+import pytest
+
+from mcore_gradfix import cpu
+from mcore_gradfix.check import CheckError, Layout, check_command
+from tests.check.inputs import config_file, fixes, parametrize, row
+from tests.forked import mcore_gradfix_command
+
+from .inputs import write_chats
+
+TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
+CP2 = "--context_parallel_size 2"
+DP2 = ""
+FAMILIES = {
+    "qwen3": "Qwen3-8B",
+    "qwen3_moe": "Qwen3-30B-A3B",
+    "qwen3_5": "Qwen3.5-4B",
+    "qwen2_5_vl": "Qwen2.5-VL-7B-Instruct",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ms_swift_is_imported():
+    cpu.preload("mcore_gradfix.check.command_check")
+
+
+@pytest.fixture
+def command(tmp_path):
+    def command(words, family="qwen3", ranks=2, dataset="team/samples"):
+        (model := tmp_path / FAMILIES[family]).mkdir(exist_ok=True)
+        config_file(model, family)
+        files = f"--model {model} --dataset {dataset} --output_dir {tmp_path / 'output'}"
+        return f"NPROC_PER_NODE={ranks} megatron {words} {files}"
+
+    return command
+
+
+def job(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@parametrize(
+    "words",
+    dpo=f"rlhf --rlhf_type dpo {CP2}",
+    grpo=f"rlhf --rlhf_type grpo --reward_funcs accuracy --use_vllm true --vllm_mode server {CP2}",
+    kto=f"rlhf --rlhf_type kto {DP2}",
+    reward=job(f"rlhf --rlhf_type rm {DP2}"),
+    pretraining=job("pt --pipeline_model_parallel_size 2 --packing true --max_length 8192"),
+    classes=job(f"sft --task_type seq_cls --num_labels 1000000000 --tuner_type lora {DP2}"),
+    embedding=job(f"sft --task_type embedding --loss_type infonce {DP2}"),
+    reranker=job(f"sft --task_type generative_reranker --loss_type pointwise_reranker {DP2}"),
+    overlap=job(f"sft --overlap_grad_reduce true --overlap_param_gather true {DP2}"),
+    per_layer=job(f"sft --cp_comm_type p2p a2a {CP2}"),
+)
+def test_a_sound_job_matches_with_its_own_loss(words, command):
+    report = check_command(command(words), unpatched=True)
+    assert report.ok, str(report)
+    assert len(report.gradients) > 5
+
+
+def test_a_fault_is_named_with_its_patch_and_the_report_says_what_changed(command, tmp_path):
+    words = "sft --tensor_model_parallel_size 4 --sequence_parallel true --language_model_only true"
+    words += " --packing true --max_length 8192 --fp8_format e4m3 --report_to wandb --hub_token abc"
+    arguments = command(words, "qwen3_5", ranks=4).split()
+    output = mcore_gradfix_command("check", "--unpatched", "--json", "--", *arguments, exit_code=1)
+    found = json.loads(output)
+    assert (found["real_layout"]["tp"], found["layout"]["tp"]) == (4, 2)
+    named = {(fix["patch"], fix["diagnosis"]) for r in found["gradients"] for fix in r["fixes"]}
+    assert named == {("gdn_tp_average", "counted TP times")}
+    assert {"field": "fp8_format", "real": "e4m3", "tiny": None} in found["changed"]
+    assert any("samples are made up" in line for line in found["left_out"])
+    assert "token abc" not in output and not (tmp_path / "output").exists()
+
+
+def test_a_fault_in_a_plugins_loss_is_seen_and_the_plugin_gets_no_network(command, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text("""
+import socket
+import pytest
+from swift.megatron.trainers import dpo_trainer
+from megatron.core import parallel_state
+
+with pytest.raises(PermissionError):
+    socket.socket().connect(("127.0.0.1", 0))
+real = dpo_trainer.MegatronDPOTrainer.loss_func
+
+def times_dp(*args, **kwargs):
+    loss, *rest = real(*args, **kwargs)
+    return loss * parallel_state.get_data_parallel_world_size(), *rest
+
+dpo_trainer.MegatronDPOTrainer.loss_func = times_dp
+""")
+    report = check_command(command(f"rlhf --rlhf_type dpo --external_plugins {plugin}"))
+    assert not report.ok
+    assert {found.patched.diagnosis for found in report.gradients} == {"counted DP times"}
+
+
+def test_a_teacher_is_shrunk_too(command, tmp_path):
+    (teacher := tmp_path / "Qwen3-32B").mkdir()
+    config_file(teacher, "qwen3", hidden_size=5120)
+    report = check_command(command(f"rlhf --rlhf_type gkd --teacher_model {teacher} {TP2}"))
+    assert report.ok and ("teacher.hidden_size", 5120) in [(c.field, c.real) for c in report.shrunk]
+
+
+def test_images_reach_a_tower_that_is_trained(command):
+    report = check_command(command("sft --freeze_vit false --freeze_aligner false", "qwen2_5_vl"))
+    assert report.ok and row(report, "patch_embed.proj.weight")
+    assert not any("zero or mostly rounding" in line for line in report.left_out)
+
+
+def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path):
+    write_chats(chats := tmp_path / "chats.jsonl")
+    (config := tmp_path / "sft.yaml").write_text(
+        "tensor_model_parallel_size: 2\nsequence_parallel: true\ntuner_type: lora\n"
+    )
+    before = {*tmp_path.rglob("*")}
+    report = check_command(command(f"sft {config}", "qwen3_moe", dataset=f"{chats}#500"))
+    assert report.ok and report.layout == Layout(tp=2, sp=True)
+    assert {patch for found in report.gradients for patch in fixes(found)} == {"expert_dp_group"}
+    assert any(str(chats) in line for line in report.left_out)
+    assert {path.name for path in {*tmp_path.rglob("*")} - before} == {
+        "Qwen3-30B-A3B",
+        "config.json",
+    }
+
+
+@parametrize(
+    ("words", "cause"),
+    mistyped=("sft --tensor_paralel 2", "does not know '--tensor_paralel 2'"),
+    not_a_number=("sft --micro_batch_size two", "invalid int value: 'two'"),
+    ray=("rlhf --rlhf_type grpo --use_ray true", "runs on Ray"),
+    fsdp=("sft --use_megatron_fsdp true", "cannot be checked"),
+    ranks=("sft --tensor_model_parallel_size 4", "does not divide the job's 2 ranks"),
+    teacher=("rlhf --rlhf_type gkd --teacher_model team/absent", "no folder and in no cache"),
+)
+def test_what_cannot_be_judged_gets_a_reason(words, cause, command):
+    with pytest.raises(CheckError, match=cause):
+        check_command(command(words))
+    assert "ray" not in sys.modules
+
+
+def test_a_dataset_that_cannot_be_read_is_named(command, tmp_path):
+    (broken := tmp_path / "broken.jsonl").write_text('{"messages": [')
+    with pytest.raises(CheckError, match=r"cannot read the dataset .*broken"):
+        check_command(command("sft", dataset=broken))
