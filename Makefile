@@ -118,7 +118,7 @@ bench-%: $(READY)
 	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$*
 
 bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers deepspeed,$(call stacks,$(s)-)))
-bench-cost: $(VENV)/stacks/deepspeed-0.14.2
+bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0
 bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0

@@ -5,8 +5,17 @@ import sys
 
 from ..processes import require_built, run_module
 
-BENCHMARKS = ("step", "ulysses", "startup", "inert_pth", "model_setup", "check_cost", "guard")
-STACKS = {"ulysses": ["deepspeed-0.14.2"]}
+BENCHMARKS = (
+    "step",
+    "ulysses",
+    "startup",
+    "inert_pth",
+    "model_setup",
+    "check_cost",
+    "command_cost",
+    "guard",
+)
+STACKS = {"ulysses": ["deepspeed-0.14.2"], "command_cost": ["swift-4.6.0"]}
 
 
 def main() -> None:

@@ -36,6 +36,16 @@ def seconds(command: list[str]) -> float:
     return time.perf_counter() - start
 
 
+def against_the_import(command: list[str], importing: list[str], count: int) -> dict[str, object]:
+    times, ratios, before = [], [], seconds(importing)
+    for _ in range(count):
+        times.append(seconds(command))
+        after = seconds(importing)
+        ratios.append(2 * times[-1] / (before + after))
+        before = after
+    return {"over_import": spread(ratios), "seconds": spread(times)}
+
+
 def _bytes_in_use(pid: int) -> int:
     with contextlib.suppress(OSError):  # a rank may end at any moment
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
@@ -59,18 +69,11 @@ def peak_bytes(command: list[str]) -> int:
 def main() -> None:
     count = repeats(__doc__, usual=3, quick=1)
     import_bytes, rows = peak_bytes(IMPORT), []  # which also fills the caches
-    before = seconds(IMPORT)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "mcore_gradfix", "check", folder, "--tp", "2", "--sp"]
         for name, config in CASES.items():
             Path(folder, "config.json").write_text(json.dumps(config))
-            times, ratios = [], []
-            for _ in range(count):
-                times.append(seconds(command))
-                after = seconds(IMPORT)
-                ratios.append(2 * times[-1] / (before + after))
-                before = after
-            found = {"over_import": spread(ratios), "seconds": spread(times)}
+            found = against_the_import(command, IMPORT, count)
             rows.append({"config": name, **found, "peak_bytes": peak_bytes(command)})
     save("cost/check_cost", {"repeats": count, "import_bytes": import_bytes, "rows": rows})
 

@@ -11,6 +11,7 @@ from .pairs import is_within_noise
 
 _STEPS = ("step", "ulysses")
 _MEMORY_TARGET = 1.00  # to two decimals
+_COMMAND_TIME_TARGET = 4
 _CHECK_TIME_TARGET, _CHECK_BYTES_TARGET = 2, 3e9
 _GUARD_TIME_TARGET, _GUARD_MEMORY_TARGET = 0.2, 0.01
 
@@ -215,6 +216,21 @@ def check() -> str:
     memory = f"Memory (the import: {found['import_bytes'] / 1e9:.2f} GB)"
     header = ("Config", f"Over the import, {found['repeats']} runs", "Time", memory, "Target")
     return _block(header, rows, "check_cost")
+
+
+def command() -> str:
+    found = _figures("command_cost")
+    rows = (
+        (
+            row["job"],
+            with_range(row["over_import"]),
+            f"{row['seconds']['median']:.0f} s",
+            _verdict(row["over_import"]["median"] <= _COMMAND_TIME_TARGET),
+        )
+        for row in found["rows"]
+    )
+    header = ("Job", f"Over the import, {found['repeats']} runs", "Time", "Target")
+    return _block(header, rows, "command_cost")
 
 
 def _guarded_step(row: Any) -> float:

@@ -56,10 +56,11 @@ def language_model_job(
     def token_losses(model: Any, number: int) -> Tensor:
         batch, is_last = data.on_this_rank(number), get_attr_wrapped_model(model, "post_process")
         # A multimodal model cuts its input over CP ranks by itself, after the embedding.
-        is_multimodal = get_model_config(model).is_multimodal
+        config = get_model_config(model)
+        axes = (3,) if config.position_embedding_type == "mrope" else ()
         output: Tensor = model(
-            input_ids=batch.all_input_ids if is_multimodal else batch.input_ids,
-            position_ids=batch.position_ids,
+            input_ids=batch.all_input_ids if config.is_multimodal else batch.input_ids,
+            position_ids=batch.position_ids.expand(*axes, -1, -1),
             attention_mask=None,
             labels=batch.labels if is_last else None,
             packed_seq_params=batch.packed_seq_params,
