@@ -33,9 +33,9 @@ CONFIGS = {
     },
     "MiniMax-M2": {
         **full_size_config("minimax_m2"),
-        **{"num_hidden_layers": 62, "num_attention_heads": 48, "num_key_value_heads": 8},
-        **{"hidden_size": 3072, "intermediate_size": 1536, "head_dim": 128, "rotary_dim": 64},
-        **{"num_local_experts": 256, "num_experts_per_tok": 8, "vocab_size": 200064},
+        "num_hidden_layers": 62, "num_attention_heads": 48, "num_key_value_heads": 8,
+        "hidden_size": 3072, "intermediate_size": 1536, "head_dim": 128, "rotary_dim": 64,
+        "num_local_experts": 256, "num_experts_per_tok": 8, "vocab_size": 200064,
         "auto_map": {"AutoConfig": "own.Own"},
     },
 }

@@ -66,7 +66,7 @@ def test_an_args_json_as_the_model_is_judged_as_its_job(tmp_path, capfd):
     found = verdict(capfd, tmp_path / "args.json")
     assert (found["model_type"], found["layout"]["tp"]) == ("qwen2", 2)
     assert found["settings"]["lora"]
-    with pytest.raises(CheckError, match="args.json"):
+    with pytest.raises(CheckError, match=r"args\.json"):
         check_model(tmp_path / "args.json", Layout(dp=2))
 
 

@@ -62,8 +62,8 @@ def read_model(name: str, source: Path, trust_remote_code: bool, scratch: Path) 
     if config_class is None:
         raise CheckError(
             in_the_stack(file)
-            or f"transformers has no class for {file['model_type']!r:.60}, so ms-swift would run the "
-            "model's own code. To allow that, put --trust-remote-code before the --"
+            or f"transformers has no class for {file['model_type']!r:.60}, so ms-swift would run "
+            "the model's own code. To allow that, put --trust-remote-code before the --"
         )
     config["architectures"] = file.get("architectures")
     if not trust_remote_code:
