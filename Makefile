@@ -23,7 +23,7 @@ WHOLE := bridge@$(BASE) layouts@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.
 # Of these, `make test` runs only the tests that are marked `spot`, or marked for their stack.
 SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mcore-0.19.2 \
 	$(addprefix layouts@,$(filter-out $(BASE),$(call stacks,bridge-))) \
-	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0 check@check-bridge-1.3.0
+	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0 check@check-bridge-1.3.0 swift-losses@swift-4.5.2
 # And of these, none.
 OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
@@ -79,7 +79,10 @@ guard-layouts@%: $(VENV)/stacks/%
 	$(pytest) tests/guard/matrix
 
 swift@%: $(VENV)/stacks/%
-	$(pytest) tests/ms_swift
+	$(pytest) tests/ms_swift tests/patches/ms_swift
+
+swift-losses@%: $(VENV)/stacks/%
+	$(pytest) tests/patches/ms_swift
 
 cpu@%: $(VENV)/stacks/%
 	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py \
@@ -117,7 +120,7 @@ bench:
 bench-%: $(READY)
 	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$*
 
-bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers deepspeed,$(call stacks,$(s)-)))
+bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift deepspeed,$(call stacks,$(s)-)))
 bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0

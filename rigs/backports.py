@@ -117,3 +117,30 @@ def mtp_shifts_positions_across_cp() -> None:
 def sparse_not_predivided() -> None:
     edits = {"self.gradient_predivide_factor()": "1.0"}
     edit("deepspeed.runtime.engine", "DeepSpeedEngine.sparse_allreduce", edits)
+
+
+def mla_sums_rotary_key() -> None:
+    line = "kv_compressed = self.kv_layernorm(kv_compressed)"
+    summed = "k_pos_emb = tensor_parallel.copy_to_tensor_model_parallel_region(k_pos_emb)"
+    module = "megatron.core.transformer.multi_latent_attention"
+    edit(module, "MLASelfAttention.get_query_key_value_tensors", {line: f"{summed}\n{line}"})
+
+
+def z_loss_over_mtp_depths() -> None:
+    line = "z_loss = z_loss_func("
+    divided = "moe_z_loss_coeff /= self.config.mtp_num_layers or 1"
+    edit(
+        "megatron.core.transformer.moe.router",
+        "TopKRouter.apply_z_loss",
+        {line: f"{divided}\n{line}"},
+    )
+
+
+def deepstack_is_summed() -> None:
+    line = "visual_pos_masks = visual_pos_masks.transpose(0, 1)"
+    summed = (
+        "from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region",
+        "deepstack_visual_embeds = copy_to_tensor_model_parallel_region(deepstack_visual_embeds)",
+    )
+    module = "mcore_bridge.model.mm_gpts.qwen3_vl"
+    edit(module, "Qwen3VL_Vit._get_inputs_embeds", {line: "\n".join((line, *summed))})

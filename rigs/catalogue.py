@@ -12,7 +12,7 @@ from . import backports
 from .cases import Case, Crash, Gradients, Norm, Rig, WholeModel
 from .harms import Harm
 from .npu_branch import take_npu_branch
-from .suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, XTUNER, Suite
+from .suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, SWIFT, XTUNER, Suite
 
 TP_SIZES = (2, 4, 8)
 SP2, CP2, DP2 = Layout(2, sp=True), Layout(cp=2), Layout(dp=2)
@@ -124,6 +124,35 @@ CASES = (
         faulty_on=NEWEST_CORE, refused_with="unexpected keyword argument 'force_all_reduce'",
         backport=backports.fsdp2_scales_gradients, state_with_the_fix="not_needed",
     ),
+    Case(
+        "label_smoothing_vocab", "The loss alone, TP=2†",
+        Rig(CORE, "single_layers.label_smoothing"), Layout(2), Gradients("*"), Harm.WRONG_GRADIENTS,
+    ),
+    Case(
+        "gathered_logits_loss", "GPT without `parallel_output`, TP=2",
+        gpt(gathers_logits=True), Layout(2), Gradients("*", "loss"), Harm.WRONG_GRADIENTS,
+    ),
+    Case(
+        "mla_rotary_key_sum", "GPT with MLA, TP=2", WholeModel(CORE, "gpt.mla_job", num_layers=1),
+        Layout(2), Gradients("*.linear_kv_down_proj.*", "*.input_layernorm.*", "embedding.*"),
+        Harm.WRONG_GRADIENTS,
+        backport=backports.mla_sums_rotary_key, state_with_the_fix="unsupported",
+    ),
+    Case(
+        "strided_reduce", "A transposed copy, TP=2†", Rig(CORE, "single_layers.transposed_copy"),
+        Layout(2), Gradients("*"), Harm.DRIFT, fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "mtp_repeated_z_loss", "Router, one of three depths†", router(kind="z_loss", mtp_depths=3),
+        Layout(), Gradients("*", factor=3), Harm.REWEIGHTED_LOSS,
+        faulty_on="bridge-1.6.5-mcore-0.19.2", refused_with="cannot repeat an MTP layer",
+        backport=backports.z_loss_over_mtp_depths, state_with_the_fix="not_needed",
+    ),
+    Case(
+        "mamba_packed_samples", "The layer on three packed samples†",
+        Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"), Harm.WRONG_GRADIENTS,
+        faulty_on="bridge-1.6.5-mcore-0.19.2",
+    ),
     # PEFT
     Case(
         "peft_megatron_lora", "GPT with LoRA, TP=2+SP",
@@ -216,6 +245,53 @@ CASES = (
         WholeModel(GEMMA4, "bridge.shrunk_job", model_type="gemma4", layout=SP2), SP2,
         Gradients("*.per_layer_projection_norm.weight", factor=2), Harm.FACTOR_ON_SOME,
         reads=(("mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel.forward"), REDUCTION),
+    ),
+    Case(
+        "deepstack_tp_sum", "Qwen3-VL with an image, TP=2+SP",
+        WholeModel(BRIDGE, "swift_batches.image_job"), SP2,
+        Gradients("*.deepstack_merger_list.*", "*.blocks.0.*", "*.patch_embed.*", "*.pos_embed.*"),
+        Harm.FACTOR_ON_SOME,
+        backport=backports.deepstack_is_summed, state_with_the_fix="unsupported",
+    ),
+    Case(
+        "moe_packed_padding", "Qwen3-MoE, TP=2+SP, CP=2",
+        WholeModel(BRIDGE, "swift_batches.padded_job"), Layout(2, sp=True, cp=2),
+        Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
+        Harm.REWEIGHTED_LOSS,
+    ),
+    Case(
+        "score_head_init", "A new head's weights, TP=2†", Rig(BRIDGE, "new_weights.head"),
+        Layout(2), Gradients("*"), Harm.ANOTHER_START,
+    ),
+    Case(
+        "score_head_load", "A saved head with one label, TP=2†",
+        Rig(BRIDGE, "new_weights.saved_head"), Layout(2),
+        Crash("is invalid for input of size"), Harm.CRASH,
+    ),
+    Case(
+        "lora_seed", "A new adapter's weights, TP=2+SP, EP=2†",
+        Rig(BRIDGE, "new_weights.adapter"), Layout(2, sp=True, ep=2), Gradients("*"),
+        Harm.ANOTHER_START,
+    ),
+    Case(
+        "lora_options", "Qwen3 with rsLoRA†", Rig(BRIDGE, "new_weights.rslora"), Layout(),
+        Gradients("*", "loss"), Harm.ANOTHER_START,
+    ),
+    # ms-swift
+    Case(
+        "gkd_vocab_shards", "GKD's loss, a larger teacher, TP=4†",
+        Rig(SWIFT, "swift_losses.gkd", student=16, teacher=24), Layout(4), Gradients("*"),
+        Harm.WRONG_GRADIENTS,
+    ),
+    Case(
+        "gkd_vocab_shards", "The same with a smaller teacher, TP=2†",
+        Rig(SWIFT, "swift_losses.gkd", student=24, teacher=16), Layout(2), Gradients("*"),
+        Harm.WRONG_GRADIENTS, variant="smaller",
+    ),
+    Case(
+        "log_softmax_tp_grad", "GRPO's log-probabilities, TP=2†", Rig(SWIFT, "swift_losses.grpo"),
+        Layout(2), Gradients("*"), Harm.WRONG_GRADIENTS,
+        faulty_on="swift-4.5.2", fixed_on="swift-4.6.0",
     ),
     # DeepSpeed. A layout's CP is the size of Ulysses.
     Case(

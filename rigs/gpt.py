@@ -61,12 +61,21 @@ def gpt_job(
     spec: Callable[[Any], Any] = te_layer,
     then: Callable[[Any], Any] = lambda model: model,
     distributed_optimizer: bool = False,
+    gathers_logits: bool = False,
     **fields: Any,
 ) -> Job:
     def build(layout: Layout) -> Any:
         config = gpt_config(layout, **fields)
+        is_gathered = gathers_logits and layout.tp > 1  # in fp32, one rank would crash
         return then(
-            GPTModel(config, spec(config), VOCABULARY, LENGTH, position_embedding_type="rope")
+            GPTModel(
+                config,
+                spec(config),
+                VOCABULARY,
+                LENGTH,
+                position_embedding_type="rope",
+                parallel_output=not is_gathered,
+            )
         )
 
     return Job(build, token_losses, distributed_optimizer=distributed_optimizer)
@@ -129,13 +138,12 @@ def gated_delta_net_job() -> Job:
     )
 
 
-def mla_job() -> Job:
-    """With SP off, the rotary key that all heads share gets only the local heads' gradient."""
+def mla_job(num_layers: int = 2) -> Job:
     layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
     return gpt_job(
         lambda _: layer(multi_latent_attention=True),
         config_class=MLATransformerConfig,
-        num_layers=2,
+        num_layers=num_layers,
         q_lora_rank=16,
         kv_lora_rank=16,
         qk_head_dim=8,

@@ -50,6 +50,11 @@ class Harm(enum.Enum):
         "A few tokens of each sequence sent no MTP gradient to the embedding",
         "Keep the run",
     )
+    ANOTHER_START = (
+        "Another start or setting",
+        "The run began from other weights than its seed gives, or without a setting that you gave",
+        "Keep the run if it evaluates well. To go on unchanged, see the patch's entry",
+    )
     CRASH = ("A crash or a hang", "Nothing was trained", "")
 
     def __init__(self, kind: str, effect: str, advice: str) -> None:

@@ -51,6 +51,8 @@ class Loss:
     per_token: bool = True
     padded: bool = False
     micro_batch_size: int = 2
+    mtp_depths: int = 0
+    """The router is that of a repeated MTP layer, and this is one of its depths."""
 
     @property
     def valid(self) -> Tensor:
@@ -75,7 +77,13 @@ class Loss:
             **loss,
             **layout.config,
         )
-        return RouterAlone(config)
+        model = RouterAlone(config)
+        if self.mtp_depths:
+            if not hasattr(config, "mtp_use_repeated_layer"):
+                raise NotImplementedError("this release cannot repeat an MTP layer")
+            config.mtp_use_repeated_layer, config.mtp_num_layers = True, self.mtp_depths
+            model.router.is_mtp_layer = True
+        return model
 
     def _token_losses(self, model: Any, number: int) -> Any:
         cp, tp = (
@@ -103,7 +111,7 @@ class Loss:
         for logits, valid in batches:
             share = valid.sum() / self.valid.sum() if self.per_token else 1 / len(batches)
             total = total + share * self._of_batch(logits, valid, history)
-        return torch.autograd.grad(COEFFICIENT * total, weight)[0]
+        return torch.autograd.grad(COEFFICIENT * total / (self.mtp_depths or 1), weight)[0]
 
     def _of_batch(self, logits: Tensor, valid: Tensor, history: list[Tensor]) -> Any:
         if self.kind == "z_loss":

@@ -54,6 +54,13 @@ ENGINE = Suite("engine", (BASE, *starting_with("te-")), ("transformer-engine",),
 DEEPSPEED = Suite(
     "deepspeed", (*starting_with("deepspeed-"),), ("deepspeed",), (), base="deepspeed-0.14.2"
 )
+SWIFT = Suite(
+    "swift",
+    (*starting_with("swift-"),),
+    ("ms-swift",),
+    (*STACK, "swift.megatron.trainers.gkd_trainer"),
+    base="swift-4.6.0",
+)
 XTUNER = Suite(
     "xtuner",
     ("xtuner",),
@@ -62,4 +69,4 @@ XTUNER = Suite(
     base="xtuner",
     not_measured="XTuner v1 is not on PyPI, so no stack can install it",
 )
-SUITES = {suite.name: suite for suite in (BRIDGE, GEMMA4, CORE, ENGINE, DEEPSPEED, XTUNER)}
+SUITES = {suite.name: suite for suite in (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, DEEPSPEED, XTUNER)}

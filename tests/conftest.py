@@ -13,7 +13,11 @@ from rigs import stacks
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.
 collect_ignore = ["frameworks", "guard", "patches/deepspeed", "patches/megatron_core"]
-collect_ignore += ["patches/gemma4", "patches/xtuner"]  # each needs a stack of its own
+collect_ignore += [
+    "patches/gemma4",
+    "patches/ms_swift",
+    "patches/xtuner",
+]  # each needs a stack of its own
 collect_ignore += ["record/test_deepspeed.py", "record/test_trainer.py"]
 collect_ignore += ["matrix", "ms_swift"]  # these are slow
 

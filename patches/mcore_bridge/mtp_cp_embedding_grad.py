@@ -9,11 +9,11 @@ shift the other way, is upstream's own shift between two local reversals. Upstre
 exchange for each packed sequence, so here the ends of all of them travel as one unpacked batch.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching.autograd import with_backward
 
 
 def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +42,7 @@ def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any
         return _shift_packed_back(grad, packing.cu_seqlens_q // group.size(), shift_rows_back)
 
     context.note("sent the gradient of MTP's shifted embeddings across CP (was lost)", log=True)
-    shifted = _with_backward().apply(tensor, shift, shift_back)
+    shifted = with_backward(tensor, shift, shift_back)
     return shifted, shifted.sum()
 
 
@@ -60,23 +60,6 @@ def _shift_packed_back(grad: Any, bounds: Any, shift_rows_back: Callable[[Any], 
     source = torch.where(positions == chunk_bounds[chunk], len(positions) + chunk, positions - 1)
     source = torch.where(positions < ends[-1], source, positions)  # padding is not shifted
     return torch.cat([grad, arrived], -1)[..., source]
-
-
-@functools.cache
-def _with_backward() -> Any:
-    import torch
-
-    class WithBackward(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, tensor: Any, run: Callable[[Any], Any], backward: Any) -> Any:
-            ctx.run_backward = backward
-            return run(tensor)
-
-        @staticmethod
-        def backward(ctx: Any, *grads: Any) -> tuple[Any, None, None]:
-            return ctx.run_backward(*grads), None, None
-
-    return WithBackward
 
 
 PATCH = Patch(

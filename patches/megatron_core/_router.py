@@ -42,9 +42,10 @@ def _weight(
     uneven: bool = False,
     sequences: int = 1,
     dp: int = 1,
+    depths: int | None = None,
 ) -> float:
     """Under per-token loss it is given over the micro-batch's tokens. With `uneven` padding the
-    other ranks have more tokens than this one."""
+    other ranks have more tokens than this one. With `depths` it is in a repeated MTP layer."""
     import torch
 
     def over(group: Any) -> int:
@@ -72,7 +73,14 @@ def _weight(
         group = Blank(size=lambda: ranks)
         router = trial.instance(
             target(MODULE, CLASS),
-            config=Blank(num_layers=1, num_moe_experts=1, moe_z_loss_coeff=1.0),
+            config=Blank(
+                num_layers=1,
+                num_moe_experts=1,
+                moe_z_loss_coeff=1.0,
+                mtp_use_repeated_layer=bool(depths),
+                mtp_num_layers=depths,
+            ),
+            is_mtp_layer=bool(depths),
             get_aux_loss_coeff=lambda _: 1.0,
             calculate_per_token_loss=per_token,
             tp_cp_group=group,

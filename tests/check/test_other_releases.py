@@ -11,8 +11,8 @@ from .published import published
 @pytest.mark.stack("check-bridge-1.3.0")
 def test_an_mcore_bridge_that_cannot_leave_towers_out(tmp_path):
     report = check_model(config_file(tmp_path, "qwen3_5"), Layout(tp=2, sp=True))
-    assert fixes(row(report, "in_proj.layer_norm_weight")) == {"gdn_tp_average": "counted TP times"}
-    assert report.ok
+    assert report.ok and row(report, "in_proj.layer_norm_weight")
+    assert fixes(report.grad_norm) == {"grad_norm_shards": "leaves shards out"}
 
 
 @pytest.mark.stack("check-bridge-1.6.2")

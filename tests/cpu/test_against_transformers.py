@@ -18,8 +18,7 @@ def test_loss_and_gradients_of_packed_batches(model_type, tmp_path):
 
 @pytest.mark.stack("bridge-1.6.5-mcore-0.19.2")
 def test_mamba_on_a_layout_and_against_transformers(tmp_path):
-    """Not packed: as ms-swift packs a batch, the kernel is not told where samples end."""
     model, layout = published(tmp_path, "Nemotron-H"), Layout(tp=2, sp=True, ep=2)
-    report = check_model(model, layout, against="transformers", packed=False)
+    report = check_model(model, layout, against="transformers")
     report.assert_ok()
     assert any(row.name.endswith("mixer.A_log") for row in report.against_transformers)

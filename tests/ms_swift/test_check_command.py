@@ -19,6 +19,7 @@ FAMILIES = {
     "qwen3": "Qwen3-8B",
     "qwen3_moe": "Qwen3-30B-A3B",
     "qwen3_5": "Qwen3.5-4B",
+    "qwen3_vl": "Qwen3-VL-8B-Instruct",
     "qwen2_5_vl": "Qwen2.5-VL-7B-Instruct",
 }
 
@@ -98,11 +99,29 @@ dpo_trainer.MegatronDPOTrainer.loss_func = times_dp
     assert {found.patched.diagnosis for found in report.gradients} == {"counted DP times"}
 
 
-def test_a_teacher_is_shrunk_too(command, tmp_path):
+def patches_named(report):
+    assert report.ok, str(report)
+    return {patch for found in report.rows for patch in fixes(found)}
+
+
+@parametrize(
+    ("words", "family", "patch"),
+    padding=(f"sft --moe_aux_loss_coeff 1e-6 {CP2}", "qwen3_moe", "moe_packed_padding"),
+    deepstack=job(f"sft --freeze_vit false {TP2}", "qwen3_vl", "deepstack_tp_sum"),
+    deepstack_lora=job(
+        f"sft --freeze_vit false --tuner_type lora {TP2}", "qwen3_vl", "deepstack_tp_sum"
+    ),
+)
+def test_a_fault_of_the_trainers_batches_is_mended(words, family, patch, command):
+    assert patch in patches_named(check_command(command(words, family)))
+
+
+def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, tmp_path):
     (teacher := tmp_path / "Qwen3-32B").mkdir()
-    config_file(teacher, "qwen3", hidden_size=5120)
+    config_file(teacher, "qwen3", hidden_size=5120, vocab_size=152064)
     report = check_command(command(f"rlhf --rlhf_type gkd --teacher_model {teacher} {TP2}"))
-    assert report.ok and ("teacher.hidden_size", 5120) in [(c.field, c.real) for c in report.shrunk]
+    assert "gkd_vocab_shards" in patches_named(report)
+    assert ("teacher.hidden_size", 5120) in [(c.field, c.real) for c in report.shrunk]
 
 
 def test_images_reach_a_tower_that_is_trained(command):

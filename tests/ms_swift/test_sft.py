@@ -84,7 +84,7 @@ def ms_swift_is_imported_and_offline(inputs):
 def arguments_for(inputs, training, tuner, layout, *more):
     files = ("--model", inputs / "model", "--dataset", inputs / "chats.jsonl")
     words = f"{ARGUMENTS} {TUNERS[tuner]} {layout}".split()
-    return [*words, *more, *files, "--output_dir", training.folder]
+    return [*words, *files, *more, "--output_dir", training.folder]
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +130,29 @@ def test_diff_names_the_fault_of_an_unpatched_run_and_its_patch(tuner, train, ad
 
 @pytest.fixture(scope="module")
 def adapter(train):
-    """A start that both layouts share: a new `lora_A` is drawn differently on each."""
+    """A start that unpatched layouts share too."""
     return "--adapters", train("lora").file("checkpoint-3")
+
+
+@pytest.mark.parametrize(
+    "layout", [TP2, pytest.param("--pipeline_model_parallel_size 2", marks=pytest.mark.full)]
+)
+def test_a_new_adapter_starts_alike_on_every_layout(layout, train):
+    expected = train("lora", patched=True).logged
+    assert train("lora", layout, patched=True).logged == pytest.approx(expected, rel=1e-3)
+    assert train("lora", layout).logged != pytest.approx(train("lora").logged, rel=1e-2)
+
+
+def test_a_new_head_starts_alike_and_loads_again_at_tp_2(train, inputs):
+    rows = (
+        {"messages": [{"role": "user", "content": "a" * n}], "label": n % 3} for n in range(1, 17)
+    )
+    (labelled := inputs / "labelled.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = ("--task_type", "seq_cls", "--num_labels", "3", "--dataset", labelled)
+    one, two = (train("full", layout, *task, patched=True) for layout in ("", TP2))
+    assert two.logged == pytest.approx(one.logged, rel=1e-3) and len(one.logged) == 6
+    again = (*task, "--model", one.file("checkpoint-3"))
+    assert len(train("full", TP2, *again, patched=True).logged) == 6
 
 
 def test_lora_logs_what_one_rank_does(train, adapter):

@@ -1,0 +1,74 @@
+"""Keep the tokens that pad a packed batch out of the router's losses and its expert bias.
+
+ms-swift pads a packed batch so that SP and CP can cut it. mcore-bridge gives the router a padding
+mask only for batches that are not packed. The patch makes that mask from the samples' lengths.
+
+To see it, give `mcore-gradfix check --skip moe_packed_padding --` a `megatron sft` command for
+Qwen3-30B-A3B, with `--moe_aux_loss_coeff 1e-3` and `--context_parallel_size 2`.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+
+from ._zigzag import places
+
+_MASK = "padding_mask"
+
+
+def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    given = arguments(wrapped, model, *args, **kwargs)
+    packing, extra = given.get("packed_seq_params"), given.get("extra_block_kwargs") or {}
+    lengths = getattr(packing, "seq_lens", None)  # ms-swift's
+    if lengths is None or extra.get(_MASK) is not None or not _counts_tokens(model):
+        return wrapped(model, *args, **kwargs)
+    padded = packing.cu_seqlens_q_padded
+    bounds = (packing.cu_seqlens_q if padded is None else padded).long()
+    # Without CP, all padding comes as sequences of its own, after the samples.
+    if model.config.context_parallel_size == 1 and len(bounds) - 1 == len(lengths):
+        return wrapped(model, *args, **kwargs)
+    context.note("kept a packed batch's padding out of the router's counts", log=True)
+    mask = _padding(model, given["position_ids"].shape[-1], bounds, lengths)
+    changes = {"extra_block_kwargs": {**extra, _MASK: mask}}
+    return call_with(wrapped, changes, model, *args, **kwargs)
+
+
+def _counts_tokens(model: Any) -> bool:
+    config = model.config
+    weights = config.moe_aux_loss_coeff
+    has_loss = any(weights) if isinstance(weights, list | tuple) else weights
+    has_use = has_loss or config.moe_z_loss_coeff or config.moe_router_enable_expert_bias
+    return bool(model.training and config.num_moe_experts and has_use)
+
+
+def _padding(model: Any, tokens: int, bounds: Any, lengths: Any) -> Any:
+    import torch
+
+    cp, tp = model.pg_collection.cp, model.pg_collection.tp
+    if cp.size() == 1 or getattr(model.config, "cp_partition_mode", None) == "contiguous":
+        own = torch.arange(tokens, device=bounds.device) + cp.rank() * tokens
+    else:
+        own = places(tokens, cp.size(), bounds, bounds.device)[cp.rank()]
+    if model.config.sequence_parallel:
+        own = own.chunk(tp.size())[tp.rank()]
+    ends = bounds + torch.nn.functional.pad(lengths.to(bounds), (0, len(bounds) - len(lengths)))
+    return (own >= ends[torch.bucketize(own, bounds, right=True) - 1])[None]
+
+
+PATCH = Patch(
+    name="moe_packed_padding",
+    fault="The padding of a packed batch counts in the router's losses and its expert bias",
+    trigger="MoE with padding_free, which is the default, and sequence parallelism, CP or FP8",
+    symptom=Symptom(("direction",), needs=("SP|CP",)),
+    upstream=(),
+    package="mcore-bridge",
+    affected=Releases("1.6.3", "1.6.5"),
+    hooks=(
+        Hook(
+            "mcore_bridge.model.gpt_model",
+            "GPTModel.forward",
+            _forward,
+            takes=("position_ids", "packed_seq_params", "extra_block_kwargs"),
+        ),
+    ),
+)

@@ -1,0 +1,48 @@
+"""Smooth labels over the whole vocabulary, not over a TP rank's shard of it.
+
+Upstream's loss is taken without smoothing, and smoothed here, with one more all-reduce of a number
+for each token. Its own backward pass is right once it is told the vocabulary's whole size.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+
+
+def _forward(context: Context, wrapped: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    given = arguments(wrapped, ctx, *args, **kwargs)
+    if not 0 < (share := given.get("label_smoothing", 0)) < 1:
+        return wrapped(ctx, *args, **kwargs)
+    import torch
+    from megatron.core import parallel_state
+
+    group = given.get("tp_group") or parallel_state.get_tensor_model_parallel_group()
+    if group.size() == 1:
+        return wrapped(ctx, *args, **kwargs)
+    loss = call_with(wrapped, {"label_smoothing": 0.0}, ctx, *args, **kwargs)
+    softmax = ctx.to_save[0]
+    ctx.label_smoothing, ctx.vocab_size = share, softmax.shape[-1] * group.size()
+    log_probs = softmax.log().sum(-1)
+    torch.distributed.all_reduce(log_probs, group=group)
+    context.note("smoothed labels over the whole vocabulary (was one rank's shard)", log=True)
+    for_each_other = share / (ctx.vocab_size - 1)
+    return (1 - share - for_each_other) * loss - for_each_other * log_probs
+
+
+PATCH = Patch(
+    name="label_smoothing_vocab",
+    fault="Label smoothing averages over one TP rank's part of the vocabulary",
+    trigger="vocab_parallel_cross_entropy with label smoothing and TP > 1",
+    symptom=Symptom(("direction",), needs=("TP",)),
+    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/737",),
+    package="megatron-core",
+    affected=Releases("0.16.0", "0.21.0"),
+    hooks=(
+        Hook(
+            "megatron.core.tensor_parallel.cross_entropy",
+            "_VocabParallelCrossEntropy.forward",
+            _forward,
+            takes=("ctx", "label_smoothing"),
+        ),
+    ),
+)

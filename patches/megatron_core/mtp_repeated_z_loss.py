@@ -1,0 +1,47 @@
+"""Average a repeated MTP layer's z-loss over its depths, as its balancing loss is.
+
+Upstream divides the number that it logs, after it has attached the loss undivided.
+"""
+
+import dataclasses
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, target
+
+from . import _router
+from ._attached import scale_attached_loss
+
+
+def _not_needed() -> str | None:
+    once, twice = (_router.upstream_weight(_router.Z_LOSS, 1, depths=n) for n in (1, 2))
+    fields = dataclasses.fields(target("megatron.core.transformer", "TransformerConfig"))
+    if not any(field.name == "mtp_use_repeated_layer" for field in fields):
+        return "this release cannot repeat an MTP layer"
+    if twice not in (once, once / 2):
+        raise Unsupported(f"{_router.CLASS} weights a repeated layer's z-loss in an unknown way")
+    return None if twice == once else "this release divides it by the depths"
+
+
+def _apply_z_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    logits, config = wrapped(router, *args, **kwargs), router.config
+    is_repeated = router.is_mtp_layer and config.mtp_use_repeated_layer
+    in_use = config.moe_z_loss_coeff and router.training and torch.is_grad_enabled()
+    if in_use and is_repeated and (depths := config.mtp_num_layers or 1) > 1:
+        _router.record(context, router, f"z-loss averaged over MTP's depths (removed x{depths})")
+        scale_attached_loss(context, logits, lambda: 1 / depths)
+    return logits
+
+
+PATCH = Patch(
+    name="mtp_repeated_z_loss",
+    fault="A repeated MTP layer's z-loss is multiplied by the number of depths, on any layout",
+    trigger="MoE with z-loss, mtp_use_repeated_layer and more than one MTP layer",
+    symptom=Symptom(("factor", "direction"), needs=("MTP", "z-loss")),
+    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/6748",),
+    package="megatron-core",
+    affected=Releases("0.17.1", "0.21.0"),
+    not_needed=_not_needed,
+    hooks=(_router.hook(_router.Z_LOSS, _apply_z_loss),),
+)

@@ -1,0 +1,33 @@
+"""Return the sum from an all-reduce over TP, also for a tensor that is not contiguous.
+
+Upstream reduces a contiguous copy, and returns the original.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+
+
+def _reduce(
+    context: Context, wrapped: Any, input_: Any, group: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not input_.is_contiguous() and group is not None and group.size() > 1:
+        context.note("reduced a tensor that is not contiguous", log=True)
+        input_ = input_.contiguous()
+    return wrapped(input_, group, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="strided_reduce",
+    fault="A tensor or gradient that is not contiguous is never reduced over TP",
+    trigger="A layer that transposes next to Megatron's copy or reduction over TP",
+    symptom=Symptom(("replicas", "direction"), needs=("TP",)),
+    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/5337",),
+    package="megatron-core",
+    affected=Releases("0.16.0", "0.18.2"),
+    hooks=(
+        Hook(
+            "megatron.core.tensor_parallel.mappings", "_reduce", _reduce, takes=("input_", "group")
+        ),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Faults in ms-swift's own Megatron trainers."""

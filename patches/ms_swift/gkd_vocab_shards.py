@@ -1,0 +1,63 @@
+"""Cut the smaller vocabulary's logits as the larger one's are cut, before GKD compares them.
+
+ms-swift fills the smaller up with the other's last logits, but does so in each TP rank's shard. So
+from the second rank on, student and teacher are compared on different tokens. The patch moves the
+smaller one's logits to the ranks that have those tokens in the larger, with one all-to-all.
+
+To see it, give `mcore-gradfix check --unpatched --` a `megatron rlhf --rlhf_type gkd` command at
+TP=2, with Qwen2.5-0.5B as the model and Qwen2.5-7B as the teacher.
+"""
+
+import sys
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+
+
+def _align_vocab(context: Context, wrapped: Any, student_logits: Any, teacher_logits: Any) -> Any:
+    state = sys.modules.get("megatron.core.parallel_state")  # transformers' trainer calls it too
+    student, teacher = student_logits, teacher_logits
+    if student.shape[-1] != teacher.shape[-1] and state and state.is_initialized():
+        group = state.get_tensor_model_parallel_group()
+        if group.size() > 1:
+            context.note("compared student and teacher on the same tokens (were shifted)", log=True)
+            if student.shape[-1] < teacher.shape[-1]:
+                student = _cut_like(student, teacher, group)
+            else:
+                teacher = _cut_like(teacher, student, group)
+    return wrapped(student, teacher)
+
+
+def _cut_like(smaller: Any, larger: Any, group: Any) -> Any:
+    import torch
+    from megatron.core.tensor_parallel import all_to_all
+
+    narrow, wide, own = smaller.shape[-1], larger.shape[-1], group.rank()
+
+    def shared(source: int, destination: int) -> int:
+        end = min((source + 1) * narrow, (destination + 1) * wide)
+        return int(max(end - max(source * narrow, destination * wide), 0))
+
+    received = [shared(rank, own) for rank in range(group.size())]
+    sent = [shared(own, rank) for rank in range(group.size())]
+    moved = all_to_all(group, smaller.movedim(-1, 0), received, sent).movedim(0, -1)
+    return torch.cat([moved, larger[..., sum(received) :].to(moved.dtype)], -1)
+
+
+PATCH = Patch(
+    name="gkd_vocab_shards",
+    fault="GKD compares the student's logits with the teacher's for other tokens",
+    trigger="GKD with TP > 1 and a teacher whose vocabulary has another size, as within Qwen2.5",
+    symptom=Symptom(("direction",), needs=("TP",)),
+    upstream=(),
+    package="ms-swift",
+    affected=Releases("4.5.2", "4.6.0"),
+    hooks=(
+        Hook(
+            "swift.rlhf_trainers.gkd_loss",
+            "_align_vocab",
+            _align_vocab,
+            takes=("student_logits", "teacher_logits"),
+        ),
+    ),
+)

@@ -1,0 +1,51 @@
+"""What the catalogue's rows cannot say of a new adapter, its options and a new head."""
+
+import pytest
+import torch
+
+from mcore_gradfix.harness.language_model import add_lora
+from mcore_gradfix.harness.layout import Layout
+from mcore_gradfix.harness.runs import run_patched
+from rigs.bridge import build_model
+from rigs.new_weights import new_adapter, new_head
+from rigs.tiny import tiny_config
+
+
+def on_one_rank(work):
+    return run_patched(lambda: (Layout().initialize(), work())[1], 1, {"strict": True})[0]
+
+
+def flat(weights):
+    return torch.cat([weight.flatten() for weight in weights.values()])
+
+
+@pytest.mark.parametrize("draw", [new_adapter, new_head])
+def test_another_seed_gives_other_weights(draw):
+    first, again, other = on_one_rank(lambda: [flat(draw(Layout(), seed)) for seed in (1, 1, 2)])
+    assert first.equal(again) and not (first == other).any()
+
+
+def test_the_distributions_are_those_of_peft_and_of_the_config():
+    uniform, gaussian, head = on_one_rank(
+        lambda: (
+            new_adapter(Layout()),
+            new_adapter(Layout(), init_lora_weights="gaussian"),
+            new_head(Layout(), labels=64),
+        )
+    )
+    in_units = flat({name: w * w.shape[1] ** 0.5 for name, w in uniform.items()})
+    assert 0.99 < in_units.abs().max() <= 1
+    assert len({weight[0, 0].item() for weight in uniform.values()}) == len(uniform)
+    assert float(flat(gaussian).std()) == pytest.approx(1 / 8, rel=0.05)
+    assert float(flat(head).std()) == pytest.approx(0.02, rel=0.05)
+
+
+def test_each_option_reaches_the_layer():
+    def settings():
+        model = build_model(tiny_config("qwen3"), Layout())
+        add_lora(model, ["linear_proj"], lora_dropout=0.25, lora_bias=True, init_lora_weights=False)
+        layer = model.decoder.layers[0].self_attention.linear_proj
+        second = layer.lora_B["default"]
+        return layer.lora_dropout["default"].p, second.bias.numel() > 0, bool(second.weight.any())
+
+    assert on_one_rank(settings) == (0.25, True, True)
