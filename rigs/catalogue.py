@@ -269,8 +269,8 @@ CASES = (
         Crash("is invalid for input of size"), Harm.CRASH,
     ),
     Case(
-        "lora_seed", "A new adapter's weights, TP=2+SP, EP=2†",
-        Rig(BRIDGE, "new_weights.adapter"), Layout(2, sp=True, ep=2), Gradients("*"),
+        "lora_seed", "A new adapter's weights, TP=2+SP, EP=2, PP=2†",
+        Rig(BRIDGE, "new_weights.adapter"), Layout(2, sp=True, ep=2, pp=2), Gradients("*"),
         Harm.ANOTHER_START,
     ),
     Case(

@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-import torch
-from megatron.core import parallel_state, tensor_parallel
+from mcore_bridge import set_random_seed
 from torch import Tensor
 
 from mcore_gradfix.harness.jobs import run_on_layout, run_on_one_rank
@@ -24,21 +23,15 @@ _CLASSIFIER: dict[str, Any] = {
 }
 
 
-def seed_as_ms_swift_does(seed: int = 42) -> None:
-    seed += 100 * parallel_state.get_pipeline_model_parallel_rank()
-    torch.manual_seed(seed)
-    tensor_parallel.model_parallel_cuda_manual_seed(seed)
-
-
 def new_adapter(layout: Layout, seed: int = 42, **options: Any) -> dict[str, Tensor]:
-    seed_as_ms_swift_does(seed)
+    set_random_seed(seed)
     model = build_model(tiny_config("qwen3_moe"), layout)
     add_lora(model, linear_layers(model), **options)
     return {n: p.detach() for n, p in parameters_by_global_name(model).items() if ".lora_A." in n}
 
 
 def new_head(layout: Layout, seed: int = 42, labels: int = 2) -> dict[str, Tensor]:
-    seed_as_ms_swift_does(seed)
+    set_random_seed(seed)
     model = build_model(tiny_config("qwen3"), layout, num_labels=labels, **_CLASSIFIER)
     return {"score": model.output_layer.weight.detach()}
 

@@ -3,7 +3,7 @@
 import zlib
 from typing import Any
 
-_FOR_EACH_STAGE = 100  # what ms-swift and Megatron add to the seed
+_FOR_EACH_STAGE = 1009  # what mcore-bridge's `set_random_seed` adds to the seed
 
 
 def generator_for(name: str, weight: Any) -> Any:

@@ -55,7 +55,7 @@ def _embeds(context: Context, wrapped: Any, tower: Any, *args: Any, **kwargs: An
 PATCH = Patch(
     name="deepstack_tp_sum",
     fault="The gradient that reaches the vision tower through deepstack features is divided by TP",
-    trigger="Qwen3-VL and Qwen3-Omni with a trained tower or aligner, TP > 1 and sequence parallelism",
+    trigger="Qwen3-VL and Qwen3-Omni with a trained tower or aligner, under sequence parallelism",
     symptom=Symptom(("factor", "direction"), needs=("SP",), tensors=("*visual.*",)),
     upstream=(),
     package="mcore-bridge",

@@ -1,8 +1,8 @@
 """Let `lora_dropout`, `use_rslora`, `lora_bias` and `init_lora_weights` reach a layer's adapter.
 
 Newer PEFT hands them over inside its config, where mcore-bridge does not look for a layer's first
-adapter. ms-swift's default dropout is 0.05, so **most LoRA jobs get dropout that they lacked**. To go
-on as before, pass `--lora_dropout 0`, and `--use_rslora false` if you had set it.
+adapter. ms-swift's default dropout is 0.05, so **most LoRA jobs get dropout that they lacked**.
+To go on as before, pass `--lora_dropout 0`, and `--use_rslora false` if you had set it.
 
 To see it, print `scaling` of any LoRA layer in a job with `--use_rslora true`.
 """

@@ -1,10 +1,11 @@
 """Draw a new adapter from the job's seed and each factor's name, so every layout gets the same.
 
 Upstream draws each shard from a generator of its rank, and scales it by the shard's width. So a
-row-parallel `lora_A` also starts the square root of TP too large. With the patch a seed gives another
-adapter than it did without, on one rank too. An adapter that is loaded is not affected.
+row-parallel `lora_A` also starts the square root of TP too large. With the patch a seed gives
+another adapter than it did without, on one rank too. An adapter that is loaded is not affected.
 
-To see it, run one step of `megatron sft --tuner_type lora` at TP=1 and at TP=2, and compare `grad_norm`.
+To see it, run `megatron sft --tuner_type lora` at TP=1 and at TP=2, and compare the first
+`grad_norm`.
 """
 
 import re

@@ -24,8 +24,7 @@ def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: A
         return wrapped(model, *args, **kwargs)
     padded = packing.cu_seqlens_q_padded
     bounds = (packing.cu_seqlens_q if padded is None else padded).long()
-    # Without CP, all padding comes as sequences of its own, after the samples.
-    if model.config.context_parallel_size == 1 and len(bounds) - 1 == len(lengths):
+    if not _may_be_padded(model, bounds, lengths):
         return wrapped(model, *args, **kwargs)
     context.note("kept a packed batch's padding out of the router's counts", log=True)
     mask = _padding(model, given["position_ids"].shape[-1], bounds, lengths)
@@ -39,6 +38,13 @@ def _counts_tokens(model: Any) -> bool:
     has_loss = any(weights) if isinstance(weights, list | tuple) else weights
     has_use = has_loss or config.moe_z_loss_coeff or config.moe_router_enable_expert_bias
     return bool(model.training and config.num_moe_experts and has_use)
+
+
+def _may_be_padded(model: Any, bounds: Any, lengths: Any) -> bool:
+    """As far as the host knows. Only CP pads a sample; other padding is sequences of its own."""
+    if bounds.is_cpu and lengths.is_cpu:
+        return bool(lengths.sum() < bounds[-1])
+    return bool(model.config.context_parallel_size > 1 or len(bounds) - 1 > len(lengths))
 
 
 def _padding(model: Any, tokens: int, bounds: Any, lengths: Any) -> Any:
@@ -59,7 +65,7 @@ PATCH = Patch(
     name="moe_packed_padding",
     fault="The padding of a packed batch counts in the router's losses and its expert bias",
     trigger="MoE with padding_free, which is the default, and sequence parallelism, CP or FP8",
-    symptom=Symptom(("direction",), needs=("SP|CP",)),
+    symptom=Symptom(("direction",), needs=("SP|CP",), tensors=("*.router.*",)),
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

@@ -23,7 +23,7 @@ PATCH = Patch(
     name="gathered_logits_loss",
     fault="The loss takes gathered logits for one rank's shard of them",
     trigger="A model with labels and TP > 1, with parallel_output off or runtime_gather_output on",
-    symptom=Symptom(("direction",), needs=("TP",)),
+    symptom=Symptom(("direction",), needs=("TP",), tensors=("output_layer.*",)),
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

@@ -6,7 +6,7 @@ for each token. Its own backward pass is right once it is told the vocabulary's 
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
 
 
 def _forward(context: Context, wrapped: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,6 @@ PATCH = Patch(
     name="label_smoothing_vocab",
     fault="Label smoothing averages over one TP rank's part of the vocabulary",
     trigger="vocab_parallel_cross_entropy with label smoothing and TP > 1",
-    symptom=Symptom(("direction",), needs=("TP",)),
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/737",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

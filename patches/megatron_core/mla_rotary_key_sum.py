@@ -56,7 +56,7 @@ PATCH = Patch(
     name="mla_rotary_key_sum",
     fault="The rotary key of latent attention gets the gradient of one rank's heads alone",
     trigger="MLA with TP > 1 and sequence parallelism off",
-    symptom=Symptom(("direction", "replicas"), needs=("TP",)),
+    symptom=Symptom(("direction", "replicas"), needs=("TP",), tensors=("*.linear_kv_down_proj.*",)),
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1699",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

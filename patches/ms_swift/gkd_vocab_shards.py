@@ -11,7 +11,7 @@ TP=2, with Qwen2.5-0.5B as the model and Qwen2.5-7B as the teacher.
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Hook, Patch, Releases
 
 
 def _align_vocab(context: Context, wrapped: Any, student_logits: Any, teacher_logits: Any) -> Any:
@@ -48,7 +48,6 @@ PATCH = Patch(
     name="gkd_vocab_shards",
     fault="GKD compares the student's logits with the teacher's for other tokens",
     trigger="GKD with TP > 1 and a teacher whose vocabulary has another size, as within Qwen2.5",
-    symptom=Symptom(("direction",), needs=("TP",)),
     upstream=(),
     package="ms-swift",
     affected=Releases("4.5.2", "4.6.0"),

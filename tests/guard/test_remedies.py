@@ -86,7 +86,7 @@ def test_mla_without_sp_is_offered_no_sum_and_is_reported_under_one(sync):
     """Its rotary key gets a partial gradient. Larger queries give that key a larger share."""
 
     def work():
-        mcore_gradfix.apply(guard="warn", sync=sync)
+        mcore_gradfix.apply(guard="warn", sync=sync, skip="mla_rotary_key_sum")
         trainer = Trainer(MLA, Layout(2), weights)
         for layer in trainer.model.decoder.layers:
             layer.self_attention.linear_q_up_proj.weight.data.mul_(8)
