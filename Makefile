@@ -145,7 +145,8 @@ $(READY): setup.py $(PTH) stacks/common.txt stacks/$(BASE).txt
 	touch $@
 
 COMPILE_WHAT_IS_IMPORTED := import sys, torch._dynamo; from mcore_gradfix import cpu, harness; \
-	cpu.install(); sys.dont_write_bytecode = False; cpu.preload(*harness.STACK)
+	cpu.install(); sys.dont_write_bytecode = False; \
+	cpu.preload(*harness.STACK, "datasets", "modelscope", "transformers.trainer", "matplotlib.pyplot")
 
 # This one may get PyPI's torch, with gigabytes of CUDA, which uv unpacks in half of pip's time.
 $(VENV)/3.12/.ready: setup.py $(PTH) stacks/common.txt stacks/$(BASE).txt

@@ -50,7 +50,8 @@ PATCH = Patch(
     trigger="GKD with TP > 1 and a teacher whose vocabulary has another size, as within Qwen2.5",
     upstream=(),
     package="ms-swift",
-    affected=Releases("4.5.2", "4.6.0"),
+    affected=Releases("4.3.2", "4.6.0"),
+    found_by_feature=True,  # or every job on an older release would warn
     hooks=(
         Hook(
             "swift.rlhf_trainers.gkd_loss",

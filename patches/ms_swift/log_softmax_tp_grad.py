@@ -58,6 +58,7 @@ PATCH = Patch(
         "https://github.com/modelscope/ms-swift/issues/9947",
     ),
     package="ms-swift",
-    affected=Releases("4.5.2", "4.5.2"),
+    affected=Releases("4.0.0", "4.5.2"),
+    found_by_feature=True,
     hooks=(_hook("vocab_parallel_utils", optional=False), _hook("gkd_trainer", optional=True)),
 )
