@@ -151,7 +151,7 @@ CASES = (
     Case(
         "mamba_packed_samples", "The layer on three packed samples†",
         Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"), Harm.WRONG_GRADIENTS,
-        faulty_on="bridge-1.6.5-mcore-0.19.2",
+        faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
     ),
     # PEFT
     Case(

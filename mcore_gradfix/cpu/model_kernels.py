@@ -24,6 +24,7 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
     "megatron.core.transformer.experimental_attention_variant.dsa": {
         "rotate_activation": hadamard.rotate_activation
     },
+    "megatron.core.fusions.fused_row_copy": {"HAVE_TRITON": False},  # it then copies with torch
     "megatron.core.ssm.mamba_mixer": dict.fromkeys(
         ("is_causal_conv1d_min_version", "is_mamba_min_version"), lambda *_: True
     ),

@@ -8,6 +8,10 @@ from typing import Any
 
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
 
+# It moved in 0.21.
+_MODULES = ("megatron.core.tensor_parallel.cross_entropy", "megatron.core.ops.loss.cross_entropy")
+_FORWARD = "_VocabParallelCrossEntropy.forward"
+
 
 def _forward(context: Context, wrapped: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
     given = arguments(wrapped, ctx, *args, **kwargs)
@@ -36,12 +40,9 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/737",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    hooks=(
-        Hook(
-            "megatron.core.tensor_parallel.cross_entropy",
-            "_VocabParallelCrossEntropy.forward",
-            _forward,
-            takes=("ctx", "label_smoothing"),
-        ),
+    modules=("megatron.core.tensor_parallel",),
+    hooks=tuple(
+        Hook(module, _FORWARD, _forward, optional=True, takes=("ctx", "label_smoothing"))
+        for module in _MODULES
     ),
 )

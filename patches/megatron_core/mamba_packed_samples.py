@@ -13,7 +13,7 @@ from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 
 def _forward(context: Context, wrapped: Any, mixer: Any, *args: Any, **kwargs: Any) -> Any:
     packing = kwargs.get("packed_seq_params")
-    if getattr(packing, "seq_idx", ...) is None and packing is not None:
+    if getattr(packing, "seq_idx", ...) is None:
         import torch
 
         hidden = args[0] if args else kwargs["hidden_states"]
@@ -38,7 +38,7 @@ PATCH = Patch(
     symptom=Symptom(("direction",), tensors=("*.mixer.*",)),
     upstream=(),
     package="megatron-core",
-    affected=Releases("0.17.1", "0.21.0"),
+    affected=Releases("0.17.1", "0.19.2"),
     hooks=(
         Hook(
             "megatron.core.ssm.mamba_mixer",

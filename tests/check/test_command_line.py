@@ -20,6 +20,7 @@ FLAGS = ["--model", "a b", "--lr", "1"]
     "command",
     words=["NPROC_PER_NODE=4", "megatron", "pt", *FLAGS],
     pasted="# go\r\nNPROC_PER_NODE=4 \\\r\nmegatron pt \\ \n  --model 'a b' --lr 1 > log 2>&1 &",
+    dangling="NPROC_PER_NODE=4 megatron pt --model 'a b' --lr 1 \\",
     started="nohup env NPROC_PER_NODE=4 /bin/megatron pt --model 'a b' --lr 1 | tee log",
     torchrun="torchrun --nproc_per_node 4 swift/cli/_megatron/pt.py --model 'a b' --lr 1",
     module="python -m torch.distributed.run --nproc-per-node=4 -m swift.cli._megatron.pt"

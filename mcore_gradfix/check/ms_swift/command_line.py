@@ -86,7 +86,7 @@ def without_secrets(words: Sequence[str]) -> list[str]:
 
 def _split(text: str) -> list[str]:
     """No shell reads it, so nothing in it is expanded or run."""
-    lines = re.sub(r"\\[ \t]*\r?\n", " ", text).splitlines()
+    lines = re.sub(r"\\[ \t]*(\r?\n|\Z)", " ", text).splitlines()
     try:
         words = shlex.split("\n".join(x for x in lines if not x.lstrip().startswith("#")))
     except ValueError as error:
