@@ -27,6 +27,7 @@ def forked(main):
     def as_on_a_terminal():
         # A shell that starts the tests in the background has them ignore Ctrl-C.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and `nohup` a hang-up
         sys.exit(main())
 
     process = multiprocessing.get_context("fork").Process(target=as_on_a_terminal)

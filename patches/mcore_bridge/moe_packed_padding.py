@@ -18,7 +18,8 @@ _MASK = "padding_mask"
 
 def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     given = arguments(wrapped, model, *args, **kwargs)
-    packing, extra = given.get("packed_seq_params"), given.get("extra_block_kwargs") or {}
+    packing: Any = given.get("packed_seq_params")
+    extra = given.get("extra_block_kwargs") or {}
     lengths = getattr(packing, "seq_lens", None)  # ms-swift's
     if lengths is None or extra.get(_MASK) is not None or not _counts_tokens(model):
         return wrapped(model, *args, **kwargs)

@@ -12,7 +12,7 @@ from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 
 
 def _forward(context: Context, wrapped: Any, mixer: Any, *args: Any, **kwargs: Any) -> Any:
-    packing = kwargs.get("packed_seq_params")
+    packing: Any = kwargs.get("packed_seq_params")
     if getattr(packing, "seq_idx", ...) is None:
         import torch
 

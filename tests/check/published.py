@@ -15,7 +15,7 @@ CONFIGS = {
     "Nemotron-H": {
         "model_type": "nemotron_h",
         "num_hidden_layers": 52,
-        "hybrid_override_pattern": "MEMEM*E" * 7 + "M-M",
+        "hybrid_override_pattern": "MEMEM*E" * 7 + "MEM",
         "mamba_num_heads": 64,
         "n_routed_experts": 128,
         "num_key_value_heads": 2,

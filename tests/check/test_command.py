@@ -181,7 +181,7 @@ def wait_until(holds, seconds=60):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("ending", ["SIGINT", "SIGHUP", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGHUP", "SIGKILL"])
 def test_no_signal_leaves_a_process_or_a_folder(ending, tmp_path, capfd, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

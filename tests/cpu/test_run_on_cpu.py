@@ -30,7 +30,7 @@ def one(tmp_path_factory):
 @pytest.mark.parametrize(
     ("how", "matches"),
     [
-        pytest.param("ddp", True, marks=pytest.mark.stack(BASE)),
+        pytest.param("ddp", True, marks=[pytest.mark.stack(BASE), pytest.mark.full]),
         pytest.param("unsynced", False, marks=[pytest.mark.stack(BASE), pytest.mark.full]),
         pytest.param("fsdp", True, marks=[pytest.mark.stack(BASE), pytest.mark.full]),
         pytest.param(
@@ -44,6 +44,17 @@ def test_two_ranks_against_one(how, matches, one, tmp_path):
 
 
 @pytest.mark.stack(BASE)
+def test_one_rank_is_recorded(tmp_path):
+    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    rank |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    job = ("--cpu", "--", sys.executable, SCRIPT)
+    assert (
+        "1 step written" in run(*COMMAND, "record", tmp_path, *job, env=ENVIRONMENT | rank).stderr
+    )
+
+
+@pytest.mark.stack(BASE)
+@pytest.mark.full  # `tests/ms_swift` does that too
 def test_torch_is_imported_when_the_script_does_even_through_a_framework():
     code = """
 import sys

@@ -124,6 +124,14 @@ def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, t
     assert ("teacher.hidden_size", 5120) in [(c.field, c.real) for c in report.shrunk]
 
 
+@pytest.mark.full
+def test_an_odd_number_of_heads_is_fitted_to_the_smaller_layout(command, tmp_path):
+    words = command("sft --tensor_model_parallel_size 3", ranks=3)
+    sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
+    config_file(tmp_path / FAMILIES["qwen3"], **sizes)
+    assert check_command(words).ok
+
+
 def test_images_reach_a_tower_that_is_trained(command):
     report = check_command(command("sft --freeze_vit false --freeze_aligner false", "qwen2_5_vl"))
     assert report.ok and row(report, "patch_embed.proj.weight")

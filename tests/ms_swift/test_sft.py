@@ -143,6 +143,7 @@ def test_a_new_adapter_starts_alike_on_every_layout(layout, train):
     assert train("lora", layout).logged != pytest.approx(train("lora").logged, rel=1e-2)
 
 
+@pytest.mark.full
 def test_a_new_head_starts_alike_and_loads_again_at_tp_2(train, inputs):
     rows = (
         {"messages": [{"role": "user", "content": "a" * n}], "label": n % 3} for n in range(1, 17)

@@ -81,8 +81,8 @@ def write_tiny_model(
     text = f.language_side(config)
     with reading_the_config():
         new = shrink_layers(text, stages)
-        if (text.get(f.KV_HEADS) or real.tp) < real.tp:  # they stay fewer than the ranks
-            new[f.KV_HEADS] = 1
+        if 1 < (groups := text.get(f.KV_HEADS) or 1) < text[f.HEADS] and real.tp > 1:
+            new[f.KV_HEADS] = 1 if groups < real.tp else layout.tp  # shared by ranks, or cut
         new |= shrink_widths(text | new, layout, coarse=False, vocab_size=vocab_size)
         new = {key: value for key, value in new.items() if not key.endswith("_token_id")}
         shrunk = changes_to(text, new)

@@ -66,7 +66,7 @@ def mamba_split_conv1d_scan_combined(
     read, _ = fused_recurrent_simple_gla(
         queries, keys, x * dt[..., None], A * dt, scale=1.0, cu_seqlens=cu_seqlens
     )
-    y = (read + x * D.reshape(heads, -1)).flatten(-2)
+    y: Tensor = (read + x * D.reshape(heads, -1)).flatten(-2)
     return (y * functional.silu(gate)).to(zxbcdt.dtype)
 
 

@@ -52,7 +52,7 @@ def build(case, device):
 
     take_npu_branch(case.npu_branch)
     if case.patched:
-        mcore_gradfix.apply(strict=True)
+        mcore_gradfix.apply(strict=True, skip="lora_seed")  # it would draw other weights
     layout = Layout(case.tp, case.sp)
     layout.initialize()
     config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=4, **layout.config)
