@@ -63,6 +63,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
+    acts_on_sound_jobs=True,
     modules=(_MODULE,),
     hooks=(
         Hook(

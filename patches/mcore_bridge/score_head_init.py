@@ -34,5 +34,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
+    acts_on_sound_jobs=True,
     hooks=(Hook("mcore_bridge.model.gpt_model", "GPTModel.__init__", _init, takes=("config",)),),
 )

@@ -3,7 +3,6 @@
 Upstream divides the number that it logs, after it has attached the loss undivided.
 """
 
-import dataclasses
 from typing import Any
 
 from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, target
@@ -13,10 +12,9 @@ from ._attached import scale_attached_loss
 
 
 def _not_needed() -> str | None:
-    once, twice = (_router.upstream_weight(_router.Z_LOSS, 1, depths=n) for n in (1, 2))
-    fields = dataclasses.fields(target("megatron.core.transformer", "TransformerConfig"))
-    if not any(field.name == "mtp_use_repeated_layer" for field in fields):
+    if target("megatron.core.transformer", "TransformerConfig.mtp_use_repeated_layer") is None:
         return "this release cannot repeat an MTP layer"
+    once, twice = (_router.upstream_weight(_router.Z_LOSS, 1, depths=n) for n in (1, 2))
     if twice not in (once, once / 2):
         raise Unsupported(f"{_router.CLASS} weights a repeated layer's z-loss in an unknown way")
     return None if twice == once else "this release divides it by the depths"
