@@ -13,7 +13,7 @@ def patch() -> str:
 
 
 def row() -> str:
-    return _listing(f"{_excerpt('rigs/catalogue.py', f'Case({_PATCH!r}')},")
+    return _listing(f"{_excerpt('rigs/catalogue/mcore_bridge.py', f'Case({_PATCH!r}')},")
 
 
 def option() -> str:

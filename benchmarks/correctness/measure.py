@@ -11,7 +11,8 @@ from mcore_gradfix.harness.output import silence
 from mcore_gradfix.harness.runs import Patches
 from rigs import stacks
 from rigs.cases import Case, Crash, WholeModel
-from rigs.catalogue import TP_SIZES, cases_of
+from rigs.catalogue import cases_of
+from rigs.catalogue.common import TP_SIZES
 from rigs.runner import ALL_ON, all_but, outcome
 from rigs.suites import SUITES, Suite
 

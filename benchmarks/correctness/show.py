@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks import markdown, results
-from rigs.catalogue import CASES, TP_SIZES, cases_of
+from rigs.catalogue import CASES, cases_of
+from rigs.catalogue.common import TP_SIZES
 from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, Suite
 
 from . import saved
