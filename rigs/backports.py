@@ -64,11 +64,6 @@ def sinks_return_to_one_rank() -> None:
     edit(module, "flash_attn_a2a_communicate_softmax_offset", {line: f"{line}\n{own}"})
 
 
-def lora_fuses_norm_on_npu() -> None:
-    edits = {"if is_torch_npu_available():": "if False:"}
-    edit("mcore_bridge.tuners.lora", "LoraParallelLinear.forward", edits)
-
-
 def bailing_gathers_sequence() -> None:
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
@@ -144,3 +139,14 @@ def deepstack_is_summed() -> None:
     )
     module = "mcore_bridge.model.mm_gpts.qwen3_vl"
     edit(module, "Qwen3VL_Vit._get_inputs_embeds", {line: "\n".join((line, *summed))})
+
+
+def absorbed_mla_merges_adapters() -> None:
+    module = "megatron.core.transformer.experimental_attention_variant.absorbed_mla"
+    line = "kv_up_weight = self.linear_kv_up_proj.weight.view("
+    merged = (
+        "layer = self.linear_kv_up_proj",
+        "product = layer.lora_B['default'].weight @ layer.lora_A['default'].weight",
+        "kv_up_weight = (layer.weight + layer.scaling['default'] * product).view(",
+    )
+    edit(module, "AbsorbedMLASelfAttention._get_kv_up_weights", {line: "\n".join(merged)})

@@ -34,6 +34,14 @@ class Gradients:
         self.patterns, self.factor = patterns, factor
 
 
+class Values(Gradients):
+    """The rig gives other tensors in their place, and these are wrong."""
+
+    def __init__(self, what: str, *patterns: str) -> None:
+        super().__init__(*patterns or ("*",))
+        self.what = what
+
+
 class Norm:
     """Every gradient is right, but their norm is off."""
 
@@ -72,6 +80,8 @@ class Case:
     """One rank has the fault too."""
     refused_with: str | None = None
     """As `Crash.error`, of the releases that cannot run the case, whatever the patch."""
+    warning: str | None = None
+    """The patch mends nothing, but gives a warning with these words."""
     grows: bool = False
     """The benchmark runs it at each of `TP_SIZES` too."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchmarks.markdown import table
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching import Patch
-from rigs.cases import Crash, Gradients, Norm
+from rigs.cases import Crash, Gradients, Norm, Values
 from rigs.catalogue import first_case
 
 from .docs import ROOT, anchor
@@ -61,6 +61,8 @@ def _symptom(wrong: Gradients | Norm | Crash) -> str:
         return f"it fails with `{wrong.error}`"
     if isinstance(wrong, Norm):
         return "the gradient norm is wrong"
+    if isinstance(wrong, Values):
+        return f"{wrong.what} are wrong"
     which = ", ".join(f"`{pattern}`" for pattern in wrong.patterns)
     how = f"multiplied by {wrong.factor:g}" if wrong.factor else "wrong"
     return f"the gradients of {which} are {how}"

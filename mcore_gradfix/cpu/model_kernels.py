@@ -33,7 +33,8 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
         "fused_recurrent_simple_gla": linear_attention.fused_recurrent_simple_gla
     },
     "mcore_bridge.model.modules.kernels.qsa_block_sparse_attn": {
-        "qsa_block_sparse_attention_triton": sparse_attention.qsa_block_sparse_attention_triton
+        "qsa_block_sparse_attention_triton": sparse_attention.qsa_block_sparse_attention_triton,
+        "qsa_block_sparse_attention": sparse_attention.qsa_block_sparse_attention,
     },
 }
 

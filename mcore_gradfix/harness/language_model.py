@@ -1,6 +1,7 @@
 """A job that trains a Hugging Face architecture through mcore-bridge, as ms-swift does."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from torch import Tensor, nn
 from .batches import Batches
 from .layout import Layout
 from .trainer import Job
+
+TABLES_AS_WEIGHTS = {"NGRAM_EMBEDDING_CPU_OFFLOAD": "0"}
+"""Or mcore-bridge 1.8 keeps PLE's table apart, where only a checkpoint can fill it."""
 
 _TARGET_CLASSES = {
     "all-linear": (TELinear, TELayerNormColumnParallelLinear, TEGroupedLinear, nn.Linear),
@@ -79,6 +83,7 @@ def _media_inputs(model: Any) -> list[str]:
 
 
 def model_config(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
+    os.environ.update(TABLES_AS_WEIGHTS)
     kind = get_mcore_model_type(hf_config.model_type) or "gpt"
     can_skip_towers = hasattr(ModelConfig, "language_model_only")  # from mcore-bridge 1.5 on
     config = (getattr(get_model_meta(kind), "config_cls", None) or ModelConfig)(

@@ -25,6 +25,8 @@ class Hook:
     """The patch does not wait for this hook's module, which some jobs never import."""
     takes: tuple[str, ...] = ()
     """Parameters by which the target is recognised, among them all that the wrapper reads."""
+    releases: Releases | None = None
+    """If only these releases of the package have the target, others may lack it."""
 
 
 Sign = Literal["factor", "replicas", "direction", "norm"]

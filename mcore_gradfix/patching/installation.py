@@ -6,7 +6,7 @@ from typing import Any
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
-from .introspection import installed_version, module_exists
+from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import State
 from .wrapping import Wrapping
@@ -65,7 +65,7 @@ class Installation:
             if not self.installed:
                 self._probe()
             for hook in self.patch.hooks:
-                if hook.module in self._imported and hook not in self._wrappings:
+                if self._is_due(hook):
                     self._wrappings[hook] = Wrapping(hook, self.context, self._acts)
         except Exception as error:  # it would otherwise come out of the user's import
             self._uninstall()  # half a patch is worse than none
@@ -74,6 +74,13 @@ class Installation:
             self.installed = True
         if self._unsupported:
             self.warn_if_unsupported()
+
+    def _is_due(self, hook: Hook) -> bool:
+        if hook.module not in self._imported or hook in self._wrappings:
+            return False
+        if hook.releases is None or target(hook.module, hook.attribute) is not None:
+            return True
+        return (installed_version(self.patch.package) or "") in hook.releases
 
     def _probe(self) -> None:
         package, oldest = self.patch.package, self.patch.oldest

@@ -5,6 +5,7 @@ import gc
 import importlib.metadata
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
@@ -15,6 +16,7 @@ from .declaration import Unsupported
 from .layers import definition, nested_code, wrapped_callables
 
 T = TypeVar("T")
+_MAY_COMMUNICATE = re.compile(r"reduce|gather|scatter|all_to_all|region|hook|grad|^apply$", re.I)
 
 
 @functools.cache
@@ -74,6 +76,19 @@ def mentions(function: object, *words: str) -> bool:
     may have moved to a helper, and nor does a word show a fix: for that, hold a `Trial`.
     """
     return _remembering(_words, function).issuperset(words)
+
+
+def collectives_named(*functions: FunctionType) -> set[str]:
+    """The names in their code by which they might reduce a gradient.
+
+    A patch that adds a reduction knows upstream's few. Any other may be a fix, and stops it.
+    """
+    return {name for function in functions for name in _remembering(_collectives, function)}
+
+
+def _collectives(function: FunctionType) -> list[str]:
+    names = (name for code in nested_code(function.__code__) for name in code.co_names)
+    return [*filter(_MAY_COMMUNICATE.search, names)]
 
 
 def _words(function: object) -> set[object]:

@@ -1,10 +1,24 @@
 """Gated delta net gathers the sequence, and turns SP off on its linears for each forward."""
 
+from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context, mentions
+from mcore_gradfix.patching import Context, mentions, target
 
 SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"
+_UNTAG = "_force_sequence_parallel_off"
+
+
+def untags_its_linears(module: str, forward: str) -> bool:
+    """Whether `forward` uses a helper that takes the tag off a parameter of `in_proj`."""
+    import torch
+
+    if not mentions(target(module, forward), _UNTAG):
+        return False
+    weight = torch.nn.Parameter(torch.empty(0, device="cpu"))
+    vars(weight).update(sequence_parallel=True)
+    target(module, _UNTAG)(SimpleNamespace(in_proj=torch.nn.ParameterList([weight])))
+    return not vars(weight)["sequence_parallel"]
 
 
 def linears_on_whole_sequence(context: Context, model: Any) -> set[Any]:

@@ -103,7 +103,7 @@ PATCH = Patch(
     symptom=Symptom(("direction",), needs=("CP", "bailing_hybrid")),
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     not_needed=_not_needed,
     hooks=(
         Hook(_MODULE, f"{_CLASS}.forward", _forward, takes=("hidden_states",)),

@@ -17,16 +17,17 @@ from mcore_gradfix.patching import (
     Symptom,
     Unsupported,
     arguments,
+    defined,
     mentions,
-    target,
 )
+from mcore_gradfix.patching.introspection import collectives_named
 
 _MODULE, _METHOD = "mcore_bridge.model.mm_gpts.qwen3_vl", "Qwen3VL_Vit._get_inputs_embeds"
 
 
 def _probe() -> None:
-    method = target(_MODULE, _METHOD)
-    may_sum_it = mentions(method, "copy_to_tensor_model_parallel_region")
+    method = defined(_MODULE, _METHOD)
+    may_sum_it = collectives_named(method) - {"masked_scatter"}
     if may_sum_it or not mentions(method, "visual_start", "visual_end"):
         raise Unsupported(f"{_METHOD} is not known to cut the deepstack features by a plain slice")
 
@@ -59,7 +60,7 @@ PATCH = Patch(
     symptom=Symptom(("factor", "direction"), needs=("SP",), tensors=("*visual.*",)),
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     probe=_probe,
     hooks=(Hook(_MODULE, _METHOD, _embeds, takes=("inputs", "visual")),),
 )

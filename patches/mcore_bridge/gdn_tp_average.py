@@ -9,14 +9,18 @@ from typing import Any
 from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
 
 from ._averaging import average_the_summed
-from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence
+from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence, untags_its_linears
 
 _MODULE = "mcore_bridge.model.modules.gated_delta_net"
+_FORWARD = "GatedDeltaNet.forward"
 
 
-def _probe() -> None:
-    if not mentions(target(_MODULE, "GatedDeltaNet.forward"), SWITCH_OFF):
-        raise Unsupported("GatedDeltaNet.forward is not known to run on the whole sequence")
+def _not_needed() -> str | None:
+    if untags_its_linears(_MODULE, _FORWARD):
+        return "this release takes the tag off itself"
+    if not mentions(target(_MODULE, _FORWARD), SWITCH_OFF):
+        raise Unsupported(f"{_FORWARD} is not known to run on the whole sequence")
+    return None
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -40,6 +44,6 @@ PATCH = Patch(
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),
     modules=(_MODULE,),
-    probe=_probe,
+    not_needed=_not_needed,
     fix_model=_fix_model,
 )

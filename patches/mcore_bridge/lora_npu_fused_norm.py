@@ -31,7 +31,8 @@ def _runs_without_those_methods(forward: Any) -> bool:
     import torch
 
     class Fused:
-        config, return_layernorm_output = Blank(normalization="RMSNorm"), False
+        config = Blank(normalization="RMSNorm")
+        return_layernorm_output = te_return_bias = False
 
         def __call__(self, x: Any) -> Any:
             return ((x, x) if self.return_layernorm_output else x), None

@@ -69,7 +69,7 @@ PATCH = Patch(
     symptom=Symptom(("direction",), needs=("SP|CP",), tensors=("*.router.*",)),
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     hooks=(
         Hook(
             "mcore_bridge.model.gpt_model",

@@ -15,6 +15,8 @@ from typing import Any
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
 from mcore_gradfix.patching.autograd import with_backward
 
+from . import _mtp
+
 
 def _roll(context: Context, wrapped: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if not tensor.requires_grad:
@@ -69,13 +71,11 @@ PATCH = Patch(
     symptom=Symptom(("direction",), needs=("CP", "MTP"), tensors=("*word_embeddings.*",)),
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
-    hooks=(
-        Hook(
-            "mcore_bridge.model.modules.mtp_layer",
-            "roll_tensor",
-            _roll,
-            takes=("tensor", "cp_group", "packed_seq_params"),
-        ),
+    affected=Releases("1.6.3", "1.8.0"),
+    modules=(_mtp.PACKAGE,),
+    probe=_mtp.probe,
+    hooks=tuple(
+        Hook(module, name, _roll, optional=True, takes=("tensor", "cp_group", "packed_seq_params"))
+        for module, name in ((_mtp.OLD, "roll_tensor"), (_mtp.NEW, "_upstream_roll_tensor"))
     ),
 )

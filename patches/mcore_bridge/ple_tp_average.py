@@ -17,10 +17,13 @@ _GATHER_THEN_SCATTER = (
 )
 
 
-def _probe() -> None:
-    # A layer rewritten to compute on its own shard would need the sum.
-    if not mentions(target(_MODULE, f"{_LAYER}.forward"), *_GATHER_THEN_SCATTER):
-        raise Unsupported(f"{_LAYER}.forward is not known to compute on the gathered sequence")
+def _not_needed() -> str | None:
+    forward = target(_MODULE, f"{_LAYER}.forward")
+    if mentions(forward, *_GATHER_THEN_SCATTER):
+        return None
+    if mentions(forward, "_forward_windowed", "sp_size"):
+        return "this release computes on each rank's own tokens, so their sum is right"
+    raise Unsupported(f"{_LAYER}.forward is not known to compute on the gathered sequence")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -43,6 +46,6 @@ PATCH = Patch(
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
     modules=(_MODULE,),
-    probe=_probe,
+    not_needed=_not_needed,
     fix_model=_fix_model,
 )

@@ -9,13 +9,29 @@ length of the kernel's call.
 import contextvars
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+    defined,
+    parameter_names,
+)
 
 _MODULE = "mcore_bridge.model.modules.kernels.qsa_kernels"
 _KERNEL = "qsa_sparse_attention_thd"
 _PARAMETERS = ("q", "k", "v", "indices", "block_size")
 
 _packing: contextvars.ContextVar[Any] = contextvars.ContextVar("packing", default=None)
+
+
+def _not_needed() -> str | None:
+    if "cu_seqlens" in parameter_names(defined(_MODULE, _KERNEL)):
+        return "this release tells its kernel where each sequence starts"
+    return None
 
 
 def _forward(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +81,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
+    not_needed=_not_needed,
     hooks=(
         Hook(_MODULE, "QSASparseCoreAttention.forward", _forward, takes=("packed_seq_params",)),
         Hook(_MODULE, _KERNEL, _attend, takes=_PARAMETERS),

@@ -33,7 +33,7 @@ PATCH = Patch(
     trigger="seq_cls and reward models that start from a language model",
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     acts_on_sound_jobs=True,
     hooks=(Hook("mcore_bridge.model.gpt_model", "GPTModel.__init__", _init, takes=("config",)),),
 )

@@ -23,7 +23,7 @@ PATCH = Patch(
     trigger="seq_cls and reward models whose number of labels is no multiple of TP",
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     hooks=(
         Hook(
             "mcore_bridge.bridge.gpt_bridge",

@@ -43,10 +43,11 @@ def _fix_model(context: Context, model: Any) -> None:
     from megatron.core.utils import get_model_config
 
     tp = get_model_config(model).tensor_model_parallel_size
-    if tp == 1 or is_megatron_fsdp(model):
-        return  # Megatron-FSDP has built its meshes from these tags by now
-    retagged = set()
-    for parameter, dim in _splits(model):
+    if tp == 1:
+        return
+    retagged, shards = set(), _optimizers_shards(model)
+    for held, dim in _splits(model):
+        parameter = shards.get(held, held)
         if parameter.requires_grad and getattr(parameter, _TAG, False) != (dim is not None):
             _tag(parameter, dim)
             retagged.add(parameter)
@@ -54,6 +55,14 @@ def _fix_model(context: Context, model: Any) -> None:
             context.changed(f"counted in the gradient norm {counted}", 1)
     if any(hasattr(parameter, "main_grad") for parameter in retagged):
         _retag_optimizers_copies(retagged)
+
+
+def _optimizers_shards(model: Any) -> dict[Any, Any]:
+    """Megatron-FSDP places a tensor by its own tag, and takes the norm by that of a copy."""
+    if not is_megatron_fsdp(model):
+        return {}
+    named = model.module.param_and_grad_buffer.optimizer_named_parameters
+    return {shard.orig_param: shard for _, shard in named}
 
 
 def _tag(parameter: Any, dim: int | None) -> None:

@@ -4,6 +4,7 @@ All heads share that key, and each rank has only its own heads' gradient. With s
 gathering the key sums them. The patch adds an all-reduce of one head's width to each layer.
 """
 
+import functools
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -13,27 +14,39 @@ from mcore_gradfix.patching import (
     Releases,
     Symptom,
     Unsupported,
+    defined,
     mentions,
     target,
 )
+from mcore_gradfix.patching.introspection import collectives_named
 
 _MODULE = "megatron.core.transformer.multi_latent_attention"
+_OF_THE_BRIDGE = "mcore_bridge.model.modules.multi_latent_attention"
 _METHOD = "MLASelfAttention.get_query_key_value_tensors"
-_MAY_SUM_IT = "copy_to_tensor_model_parallel_region"
+_KNOWN = {
+    "gather_from_sequence_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "scatter_to_sequence_parallel_region",
+}
 
 
 def _probe() -> None:
-    method = target(_MODULE, _METHOD)
-    if not mentions(method, "k_pos_emb") or mentions(method, _MAY_SUM_IT):
+    if not mentions(target(_MODULE, _METHOD), "k_pos_emb") or _may_sum_it(_MODULE):
         raise Unsupported(f"{_METHOD} is not known to leave the rotary key's gradient partial")
 
 
-def _tensors(context: Context, wrapped: Any, attention: Any, *args: Any, **kwargs: Any) -> Any:
+def _may_sum_it(module: str) -> bool:
+    return bool(collectives_named(defined(module, _METHOD)) - _KNOWN)
+
+
+def _tensors(
+    module: str, context: Context, wrapped: Any, attention: Any, *args: Any, **kwargs: Any
+) -> Any:
     tensors, config = wrapped(attention, *args, **kwargs), attention.config
     group, width, key = attention.pg_collection.tp, config.qk_pos_emb_head_dim, tensors[1]
     if config.sequence_parallel or group.size() == 1 or not width or not key.requires_grad:
         return tensors
-    if key.shape[-1] != config.qk_head_dim + width or mentions(wrapped, _MAY_SUM_IT):
+    if key.shape[-1] != config.qk_head_dim + width or _may_sum_it(module):
         context.give_up("the rotary key's gradient may be partial here: use sequence parallelism")
         return tensors
 
@@ -62,7 +75,7 @@ PATCH = Patch(
     affected=Releases("0.16.0", "0.21.0"),
     probe=_probe,
     hooks=(
-        Hook(_MODULE, _METHOD, _tensors),
-        Hook("mcore_bridge.model.modules.multi_latent_attention", _METHOD, _tensors, optional=True),
+        Hook(_MODULE, _METHOD, functools.partial(_tensors, _MODULE)),
+        Hook(_OF_THE_BRIDGE, _METHOD, functools.partial(_tensors, _OF_THE_BRIDGE), optional=True),
     ),
 )

@@ -11,12 +11,30 @@ TP=2, with Qwen2.5-0.5B as the model and Qwen2.5-7B as the teacher.
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    arguments,
+    call_with,
+    target,
+)
+
+_LOSS, _TRAINER = "swift.rlhf_trainers.gkd_loss", "swift.megatron.trainers.gkd_trainer"
+_FUNCTION, _METHOD = "_align_vocab", "MegatronGKDTrainer._align_vocab_size"
+_LOGITS = ("student_logits", "teacher_logits")
 
 
-def _align_vocab(context: Context, wrapped: Any, student_logits: Any, teacher_logits: Any) -> Any:
+def _probe() -> None:
+    if not (target(_LOSS, _FUNCTION) or target(_TRAINER, _METHOD)):
+        raise Unsupported(f"{_LOSS}.{_FUNCTION} does not exist")
+
+
+def _align_vocab(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     state = sys.modules.get("megatron.core.parallel_state")  # transformers' trainer calls it too
-    student, teacher = student_logits, teacher_logits
+    student, teacher = map(arguments(wrapped, *args, **kwargs).__getitem__, _LOGITS)
     if student.shape[-1] != teacher.shape[-1] and state and state.is_initialized():
         group = state.get_tensor_model_parallel_group()
         if group.size() > 1:
@@ -25,7 +43,7 @@ def _align_vocab(context: Context, wrapped: Any, student_logits: Any, teacher_lo
                 student = _cut_like(student, teacher, group)
             else:
                 teacher = _cut_like(teacher, student, group)
-    return wrapped(student, teacher)
+    return call_with(wrapped, dict(zip(_LOGITS, (student, teacher), strict=True)), *args, **kwargs)
 
 
 def _cut_like(smaller: Any, larger: Any, group: Any) -> Any:
@@ -50,14 +68,12 @@ PATCH = Patch(
     trigger="GKD with TP > 1 and a teacher whose vocabulary has another size, as within Qwen2.5",
     upstream=(),
     package="ms-swift",
-    affected=Releases("4.3.2", "4.6.0"),
+    affected=Releases("4.0.0", "4.6.0"),
     found_by_feature=True,  # or every job on an older release would warn
+    modules=(_TRAINER,),
+    probe=_probe,
     hooks=(
-        Hook(
-            "swift.rlhf_trainers.gkd_loss",
-            "_align_vocab",
-            _align_vocab,
-            takes=("student_logits", "teacher_logits"),
-        ),
+        Hook(_LOSS, _FUNCTION, _align_vocab, optional=True, takes=_LOGITS),
+        Hook(_TRAINER, _METHOD, _align_vocab, takes=_LOGITS, releases=Releases("4.0.0", "4.2.3")),
     ),
 )

@@ -5,7 +5,7 @@ from functools import partial
 from mcore_gradfix.harness.layout import Layout
 
 from .. import backports
-from ..cases import Case, Crash, Gradients, Norm, Rig, WholeModel
+from ..cases import Case, Crash, Gradients, Norm, Rig, Values, WholeModel
 from ..harms import Harm
 from ..suites import CORE, ENGINE
 from .common import CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES
@@ -37,6 +37,11 @@ CASES = (
         "grad_norm_shards", "GPT, only sinks trained, TP=2+SP",
         WholeModel(CORE, "gpt.sinks_alone_job"), SP2,
         Norm(), Harm.WRONG_NORM, variant="sinks", fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "grad_norm_shards", "The first on Megatron-FSDP, TP=2+SP",
+        Rig(CORE, "optimizers.norm_under_fsdp"), SP2,
+        Norm(), Harm.WRONG_NORM, variant="fsdp", fixed_on=NEWEST_CORE,
     ),
     Case(
         "gdn_out_norm_sum", "Gated delta net, TP=2",
@@ -136,6 +141,11 @@ CASES = (
         "mamba_packed_samples", "The layer on three packed samples†",
         Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"), Harm.WRONG_GRADIENTS,
         faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "mtp_embedding_optimizer", "GPT with MTP and `decoupled_lr`, PP=2†",
+        Rig(CORE, "optimizers.embedding_update"), Layout(pp=2),
+        Values("the embedding's updates"), Harm.DRIFT, fixed_on=NEWEST_CORE,
     ),
     # PEFT
     Case(

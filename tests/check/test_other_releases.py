@@ -22,7 +22,7 @@ def test_releases_that_do_not_go_together_are_named(tmp_path):
         check_model(config_file(tmp_path), Layout(tp=2))
 
 
-@pytest.mark.stack("check-bridge-1.8.0")
+@pytest.mark.stack("bridge-1.8.0-mcore-0.21.0")
 def test_deepseek_v4_flash(tmp_path):
     report = check_model(published(tmp_path, "DeepSeek-V4-Flash"), Layout(ep=2, dp=2))
     assert report.ok and any("compressor" in found.name for found in report.gradients)

@@ -16,7 +16,9 @@ if __name__ == "__main__":
 
     from rigs.runner import outcome
 
-    from .rows import is_right
+    from .rows import is_handled
 
-    found = {c.patch: [before[c.patch].state, is_right(outcome(c, lambda: None))] for c in cases}
+    found = {
+        c.patch: [before[c.patch].state, is_handled(c, outcome(c, lambda: None))] for c in cases
+    }
     print(json.dumps(found))

@@ -19,7 +19,7 @@ from rigs.runner import ALL_ON, all_but
 from tests.support import run
 
 from .regression import assert_has_its_fault
-from .rows import PATCHES, Rows, import_targets, is_right, outcome_after, with_the_fix
+from .rows import PATCHES, Rows, import_targets, is_handled, is_right, outcome_after, with_the_fix
 
 
 def plain(inner):
@@ -85,7 +85,7 @@ class Contract(Rows):
 
     @pytest.mark.full  # the test with other people's wrappers applies twice too
     def test_applied_twice_after_the_import(self, first):
-        assert is_right(outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
+        assert is_handled(first, outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
 
     def test_reverted(self, first):
         def patching():
@@ -107,7 +107,7 @@ class Contract(Rows):
             apply(**ALL_ON)
             assert targets(first) == theirs
 
-        assert is_right(outcome_after(first, patching))
+        assert is_handled(first, outcome_after(first, patching))
 
     def test_on_a_release_that_has_the_fix(self, fixed):
         assert is_right(with_the_fix(fixed, True))

@@ -31,7 +31,7 @@ class Rows:
     def pytest_generate_tests(self, metafunc):
         cases = cases_of(*self.suites)
         firsts = [case for case in cases if case is first_case(case.patch)]
-        fixed = [case for case in cases if case in firsts or case.fixed_on]
+        fixed = [case for case in cases if (case in firsts or case.fixed_on) and not case.warning]
         parameters = {
             "case": [_on(case.faulty_stack, case, case.name) for case in cases],
             "first": [_on(case.faulty_stack, case, case.name) for case in firsts],
@@ -76,6 +76,13 @@ def on(case):
 
 def is_right(run):
     return not (isinstance(run, Crash) or run.wrong or run.comparison.grad_norm.is_off)
+
+
+def is_handled(case, run):
+    """Mended, or warned about if that is all that the patch does."""
+    if case.warning and not isinstance(run, Crash):
+        return any(case.warning in each for each in run.status[case.patch].warnings)
+    return is_right(run)
 
 
 def import_targets(case):

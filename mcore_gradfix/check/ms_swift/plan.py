@@ -10,6 +10,7 @@ from typing import Any
 
 from swift.model import get_matched_model_meta, get_model_name
 
+from ...harness.language_model import TABLES_AS_WEIGHTS
 from ...harness.layout import Layout
 from ...harness.runs import run_patched
 from ..configs import fields as f
@@ -83,10 +84,11 @@ def plan(command: Command, options: CommandOptions, folder: Path) -> Plan:
     flags |= {"train_iters": o.steps_of(flags), "output_dir": str(folder / "output")}
     flags["task_type"] = flags["task_type"] or _task_type(flags)
     flags["dataset"], about_samples = _write_samples(given, flags, model, options, folder)
+    tiles = _SMALL_TILES.get(model.config["model_type"], {})
     return Plan(
         pipeline=command.pipeline,
         flags={name: flags[name] for name in given},
-        variables={**command.variables, **_SMALL_TILES.get(model.config["model_type"], {})},
+        variables={**command.variables, **TABLES_AS_WEIGHTS, **tiles},
         real_layout=real,
         layout=layout,
         model=model,

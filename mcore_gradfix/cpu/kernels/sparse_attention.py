@@ -1,5 +1,7 @@
 """mcore-bridge's Triton kernel for Qwen4-Exp's sparse attention. Autograd differentiates it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,3 +32,10 @@ def qsa_block_sparse_attention_triton(
     # Not minus infinity: a query that another rank owns sees no key at all.
     weights = scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(-1) * seen
     return torch.einsum("hqk,khd->qhd", weights, values).contiguous().to(q.dtype)
+
+
+def qsa_block_sparse_attention(q: Tensor, k: Tensor, v: Tensor, bits: Tensor, *rest: Any) -> Tensor:
+    """Its form since mcore-bridge 1.8, with one bit for each block."""
+    ranges, sizes = rest[:4], rest[6:]  # the two between them only serve to skip tiles
+    selected = ((bits[..., None] >> torch.arange(32)) & 1).flatten(1)
+    return qsa_block_sparse_attention_triton(q, k, v, selected, *ranges, *sizes)

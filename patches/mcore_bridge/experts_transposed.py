@@ -1,0 +1,58 @@
+"""Load Qwen3-VL-MoE's experts whichever way round they were saved.
+
+The published checkpoints have each expert's inputs first. transformers 5 saves its outputs first,
+and mcore-bridge reshapes those without an error. The patch tells the two apart by their shapes.
+
+To see it, load Qwen3-VL-30B-A3B in transformers 5.19 and call `save_pretrained`. Then run
+`megatron sft` for one step on the original and on that copy, and compare the loss.
+"""
+
+import functools
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
+
+_UP, _DOWN = "gate_up_proj", "down_proj"
+
+
+def _set_mlp_state(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: Any) -> Any:
+    if bridge.model_type != "qwen3_vl_moe":
+        return wrapped(bridge, *args, **kwargs)
+    given = arguments(wrapped, bridge, *args, **kwargs)
+    saved, prefix = given["hf_state_dict"], given["hf_prefix"]
+    if not given["to_mcore"] or not {prefix + _UP, prefix + _DOWN} <= saved.keys():
+        return wrapped(bridge, *args, **kwargs)
+
+    width, inner = bridge.config.hidden_size, bridge.config.moe_ffn_hidden_size
+    name, rows = (_DOWN, width) if inner != width else (_UP, 2 * inner)  # one that is not square
+    telling = saved[prefix + name]
+    tensor, lazy = telling.load(), type(telling)
+    saved = {**saved, prefix + name: lazy(tensor)}  # so that it is read once
+    if tensor.shape[1] == rows:
+        context.note("transposed the experts, as transformers 5 saved them", log=True)
+        for key in (prefix + each + end for each in (_UP, _DOWN) for end in ("", "_scale_inv")):
+            if key in saved:
+                saved[key] = lazy(loader=functools.partial(_transposed, saved[key]))
+    return call_with(wrapped, {"hf_state_dict": saved}, bridge, *args, **kwargs)
+
+
+def _transposed(lazy: Any) -> Any:
+    return lazy.load().mT
+
+
+PATCH = Patch(
+    name="experts_transposed",
+    fault="Experts are loaded transposed, on any layout",
+    trigger="A Qwen3-VL-MoE checkpoint that transformers 5 saved",
+    upstream=(),
+    package="mcore-bridge",
+    affected=Releases("1.6.3", "1.8.0"),
+    hooks=(
+        Hook(
+            "mcore_bridge.bridge.gpt_bridge",
+            "GPTBridge._set_mlp_state",
+            _set_mlp_state,
+            takes=("hf_state_dict", "hf_prefix", "to_mcore"),
+        ),
+    ),
+)
