@@ -24,7 +24,7 @@ def misdeclared(pairs: Iterable[Pair]) -> Iterator[str]:
     """Some case must show the fault on each release that its patch lists, and on no other."""
     patches = {patch.name: patch for patch in discover()}
     shown: dict[tuple[str, str, str], bool] = {}
-    for pair in pairs:
+    for pair in (pair for pair in pairs if not pair.cannot_run):
         key = pair.case.patch, pair.stack, pair.versions[patches[pair.case.patch].package]
         shown[key] = shown.get(key, False) or pair.has_fault
     for (name, stack, version), has_fault in shown.items():

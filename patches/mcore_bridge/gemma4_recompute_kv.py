@@ -29,7 +29,9 @@ _BLOCK = "mcore_bridge.model.modules.transformer_block"
 
 def _probe() -> None:
     defined(MODULE, ATTENTION)
-    if not mentions(target(_BLOCK, "TransformerBlock._checkpointed_forward"), "_checkpoint_flatten"):
+    if not mentions(
+        target(_BLOCK, "TransformerBlock._checkpointed_forward"), "_checkpoint_flatten"
+    ):
         raise Unsupported("recomputation is not known to leave shared keys and values outside")
 
 

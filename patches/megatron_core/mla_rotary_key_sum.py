@@ -27,6 +27,9 @@ _KNOWN = {
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
     "scatter_to_sequence_parallel_region",
+    # Those of the fused up-projection, from 0.20 on.
+    *("apply", "wgrad_store", "_use_fused_up_proj_grad_quant"),
+    "_quantizes_grad_output_to_mxfp8_e4m3",
 }
 
 

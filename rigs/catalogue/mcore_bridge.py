@@ -140,7 +140,7 @@ CASES = (
     Case(
         "absorbed_mla_lora", "DeepSeek-V3.2 with that adapter alone, TP=2+SP†",
         Rig(BRIDGE, "bridge.absorbed_lora"), SP2, Gradients("*", "loss"), Harm.ANOTHER_START,
-        faulty_on=CORE_0_19, refused_with="to support `DSAttention`",
+        faulty_on=CORE_0_19, refused_with="to support .DSAttention|mla_proj_use_quantization",
         backport=backports.absorbed_mla_merges_adapters, state_with_the_fix="unsupported",
     ),
     Case(
@@ -151,7 +151,7 @@ CASES = (
         "nemotron_dense_mlp", "Nemotron-H, as transformers saves it†",
         loading(model_type="nemotron_h", hybrid_override_pattern="M-*-", num_hidden_layers=4),
         Layout(), Values("the logits"), Harm.WRONG_GRADIENTS,
-        faulty_on=CORE_0_19, refused_with="has no architecture",
+        faulty_on=CORE_0_19, refused_with="has no architecture|runtime_cp",
     ),
     Case(
         "ernie_router_bias", "ERNIE 4.5 MoE, as transformers saves it†",

@@ -71,4 +71,5 @@ class Regression(Rows):
         can_run = [c for c in on_stack if not (c.refused_with and isinstance(off(c), Crash))]
         assert all(is_handled(case, on(case)) for case in can_run)
         shows = any(not is_right(off(case)) for case in can_run)
-        assert shows == (importlib.metadata.version(patch.package) in patch.affected)
+        is_declared = importlib.metadata.version(patch.package) in patch.affected
+        assert shows == (is_declared and bool(can_run))

@@ -33,6 +33,7 @@ from .tokenizer import VOCAB_SIZE
 
 _SAMPLES_IN_A_PACK = 4
 _MORE_TOKENS = 128
+_WITH_AUDIO = dict.fromkeys(("qwen2_5_omni", "qwen3_omni_moe"), (samples.IMAGES, samples.AUDIO))
 _SMALL_TILES = {"internvl_chat": {"INPUT_SIZE": "56"}}  # or any image is hundreds of tokens
 
 
@@ -205,7 +206,7 @@ def _write_samples(
     given: Flags, flags: Flags, model: RealModel, options: CommandOptions, folder: Path
 ) -> tuple[list[str], str]:
     count = samples_in_a_run(flags) * (_SAMPLES_IN_A_PACK if flags["packing"] else 1)
-    has_tower = model.is_multimodal and not flags.get("language_model_only")
+    media = _media(flags, model)
     if paths := samples.local_datasets(given):
 
         def read() -> list[samples.Sample]:
@@ -214,15 +215,21 @@ def _write_samples(
 
         with explaining("reading the dataset", 1, options) as limits:
             (found,) = run_patched(read, 1, None, **limits)
-        if not has_tower:
-            found = [{**sample, "images": None} for sample in found]
+        lacking = dict.fromkeys({samples.IMAGES, samples.AUDIO} - {*media})
+        found = [sample | lacking for sample in found]
         about = f"all but the start of {len(found)} samples of {', '.join(paths)}"
-        about += ", their own images, and tool calls" if has_tower else ", and tool calls"
+        about += ", their own media, and tool calls" if media else ", and tool calls"
     else:
-        found = samples.made_up_samples(flags, count, has_tower)
+        found = samples.made_up_samples(flags, count, media)
         about = "the dataset, which is not local: the samples are made up"
     samples.write_samples(found, flags, count, folder / "samples.jsonl")
     return [str(folder / "samples.jsonl")], about
+
+
+def _media(flags: Flags, model: RealModel) -> tuple[str, ...]:
+    if not model.is_multimodal or flags.get("language_model_only"):
+        return ()
+    return _WITH_AUDIO.get(model.config["model_type"], (samples.IMAGES,))
 
 
 def samples_in_a_run(flags: Flags) -> int:
@@ -242,7 +249,9 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
         "the vocabulary: a token is a byte": True,
         "quantization": "quantization_config" in read_json(model.folder / "config.json"),
         "the model's remote code": model.has_remote_code and not options.trust_remote_code,
-        "audio and video": model.is_multimodal,
+        "video"
+        if samples.AUDIO in _media(flags, model)
+        else "audio and video": model.is_multimodal,
         "the inference engine: completions are made up": generates,
         "the reward functions: rewards are made up": flags["rlhf_type"] == "grpo",
         "the teacher's server: a local model stands in": flags.get("teacher_model_server"),

@@ -5,6 +5,7 @@ Each depends only on its prompt and its number within the group, so every layout
 
 import math
 import random
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -32,6 +33,8 @@ def install() -> None:
         wanted, trainer.args.use_vllm = trainer.args.use_vllm, False
         prepare(trainer)
         trainer.args.use_vllm = trainer.use_vllm = wanted
+        # Before 4.5, ms-swift asks even so whether the engine sleeps.
+        trainer.engine = SimpleNamespace(inner_model_executor=SimpleNamespace(is_sleeping=False))
 
     mixin._init_rollout_engine = without_an_engine
     mixin._move_model_to_vllm = lambda _: None

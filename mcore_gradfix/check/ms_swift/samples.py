@@ -5,22 +5,27 @@ import json
 import os
 import random
 import re
+import wave
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
 from PIL import Image
 from swift.dataset import load_dataset
+from swift.template.vision_utils import load_audio
 
 from ..errors import CheckError, first_line
 from .arguments import Flags
 
 Sample = dict[str, Any]
+IMAGES, AUDIO = "images", "audios"
 
 _WORDS = "a an the one two six red old far sky sea ink fox owl runs sees has is of to and"
 _SHORTEST, _LONGEST = 9, 40  # bytes in a message; uneven, so that ranks get different token counts
-_MAX_MESSAGES, _MAX_IMAGES, _MAX_DOCUMENTS = 4, 2, 2
+_MAX_MESSAGES, _MAX_MEDIA, _MAX_DOCUMENTS = 4, 2, 2
 _IMAGE_SIZES = ((64, 64), (96, 64), (64, 128))
+_SAMPLE_RATE, _AUDIO_FRAMES = 16000, (3200, 5600)
 _MEDIA_TAG = re.compile(r"<(image|video|audio|ref-object|bbox)>")
 _DOCUMENTS = ("positive", "negative")
 _AS_THEY_ARE = ("label", "margin", "channel")
@@ -60,9 +65,11 @@ def _rows(path: str, flags: Flags) -> Any:
     return rows
 
 
-def made_up_samples(flags: Flags, count: int, with_images: bool) -> list[Sample]:
+def made_up_samples(flags: Flags, count: int, media: Sequence[str]) -> list[Sample]:
+    """Most have each kind of `media`, so that a rank's micro-batch may lack one or the other."""
     return [
-        {**_made_up(flags, number), "images": [""] * (with_images and number % 4 != 3)}
+        _made_up(flags, number)
+        | {kind: [""] for n, kind in enumerate(media) if (number + n) % 4 != 3}
         for number in range(count)
     ]
 
@@ -106,18 +113,27 @@ def _made_up_label(flags: Flags, generator: random.Random) -> Any:
 
 
 def write_samples(samples: list[Sample], flags: Flags, count: int, path: Path) -> None:
-    """Cut short, with made-up images. Where there are too few, they are cut differently again."""
+    """Cut short, with made-up media. Where there are too few, they are cut differently again."""
     images: list[str] = []
     for size in _IMAGE_SIZES:
         images.append(str(path.with_name(f"{len(images)}.png")))
         pixels = random.Random(len(images)).randbytes(3 * size[0] * size[1])
         Image.frombytes("RGB", size, pixels).save(images[-1])
+    sounds: list[str] = []
+    for frames in _AUDIO_FRAMES:
+        sounds.append(str(path.with_name(f"{len(sounds)}.wav")))
+        with wave.open(sounds[-1], "wb") as file:
+            file.setparams((1, 2, _SAMPLE_RATE, frames, "NONE", ""))
+            file.writeframes(random.Random(frames).randbytes(2 * frames))
+    media = {IMAGES: images, AUDIO: sounds}
     numbered = zip(range(count), itertools.cycle(samples))
-    rows = [_shortened(sample, flags, random.Random(n), images) for n, sample in numbered]
+    rows = [_shortened(sample, flags, random.Random(n), media) for n, sample in numbered]
+    if any(AUDIO in row for row in rows):
+        load_audio(sounds[0], _SAMPLE_RATE)  # its library compiles for seconds, so not on each rank
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
 
 
-def _shortened(sample: Sample, flags: Flags, generator: random.Random, images: list[str]) -> Sample:
+def _shortened(sample: Sample, flags: Flags, generator: random.Random, media: Sample) -> Sample:
     def cut(text: Any) -> str:
         plain = _MEDIA_TAG.sub("", str(text)).strip() or made_up_text(generator)
         return plain.encode()[: generator.randint(_SHORTEST, _LONGEST)].decode(errors="ignore")
@@ -134,8 +150,9 @@ def _shortened(sample: Sample, flags: Flags, generator: random.Random, images: l
         short[name] = [*map(cut_all, documents[:_MAX_DOCUMENTS])]
     if flags["task_type"] == "seq_cls" and "label" in short:
         short["label"] = _among_the_labels(short["label"], flags)
-    if count := len(sample.get("images") or ()):
-        short["images"] = generator.sample(images, min(count, _MAX_IMAGES))
+    for kind, files in media.items():
+        if count := len(sample.get(kind) or ()):
+            short[kind] = generator.sample(files, min(count, _MAX_MEDIA))
     return short
 
 

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch.distributed as dist
 from mcore_bridge import GPTBridge
+from megatron.core.transformer.module import Float16Module, MegatronModule
 from swift.megatron.pipelines.train import pretrain, rlhf, sft
 from swift.megatron.trainers import base
 from torch import Tensor
 from torch.utils.data import Subset
+from transformers import PretrainedConfig
 
 from ...compare.step import Step
 from ...harness.layout import Layout
 from ...harness.trainer import whole_gradients
 from ...harness.weights import load_shards, random_weights, stacked_sections
-from ..experiment import BUCKET_SIZE, LOSS_BY_RANK
+from ..experiment import BUCKET_SIZE
 from . import rollouts
 from .arguments import arguments_class
 from .isolation import isolate
@@ -49,8 +51,6 @@ class SwiftJob:
         trainer = pipeline.prepare_trainer()
         for prefix, name in _OTHER_MODELS.items():
             self._load(getattr(trainer, name, None) or [], prefix)
-        if args.task_type == "causal_lm" and not args.rlhf_type and self._plan.layout.cp > 1:
-            self.warnings = () if args.calculate_per_token_loss else (LOSS_BY_RANK,)
         return self._train(trainer, dataset)
 
     def _set_up(self, layout: Layout) -> None:
@@ -64,13 +64,15 @@ class SwiftJob:
         if self._plan.flags["rlhf_type"] in ("grpo", "gkd"):
             rollouts.install()
         GPTBridge.load_weights = lambda *args, **kwargs: None
+        # transformers spells a config out for a log line that is off: for Omni, half the run.
+        PretrainedConfig.__repr__ = object.__repr__  # type: ignore[method-assign]
         wrap_model = base.wrap_model
 
         def wrap_with_our_weights(args: Any, models: list[Any], *more: Any, **options: Any) -> Any:
             self._load(models, "")
             for model in models:
                 model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
-            return wrap_model(args, models, *more, **options)
+            return wrap_model(args, [*map(_InFp32, models)], *more, **options)
 
         base.wrap_model = wrap_with_our_weights
 
@@ -130,6 +132,17 @@ class SwiftJob:
         loss = of_the_last_stage[0] + (trainer.args.rlhf_type == "grpo")
         sections = stacked_sections(trainer.unwrapped_models)
         return Step(dist.get_rank(), loss, logs["grad_norm"], grads, self._weights, sections)
+
+
+class _InFp32(Float16Module):  # type: ignore[misc]
+    """Before 4.6, ms-swift counts on the wrapper that a model in half precision has."""
+
+    def __init__(self, model: Any) -> None:
+        MegatronModule.__init__(self, model.config)
+        self.module, self.vp_stage = model, getattr(model, "vp_stage", None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 def _widen_pixels(_: Any, args: Any, inputs: dict[str, Any]) -> None:

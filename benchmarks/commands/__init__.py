@@ -1,0 +1,1 @@
+"""`check -- COMMAND` on ms-swift jobs that cover every pair of settings."""

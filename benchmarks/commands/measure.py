@@ -1,0 +1,62 @@
+"""Check each job on the stack that is on the path."""
+
+import argparse
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mcore_gradfix import cpu, harness
+from mcore_gradfix.check import CheckError, check_command
+from rigs import stacks
+from rigs.model_folders import write_model_folder
+
+from .. import results
+from .plan import FAMILIES, STACKS, Job, jobs
+
+_FOLDER_OF_A_FILE = re.compile(r"(?<![\w/:])(/[\w.+-]+)+/")
+
+
+def command(job: Job, folder: Path) -> str:
+    model_type = FAMILIES[job.family][0]
+    model = write_model_folder(folder, model_type)
+    # Among text models, a teacher has a larger vocabulary, unless its top tokens are compared.
+    is_text = job.family in ("text", "MoE") and "topk" not in job.option
+    teacher = write_model_folder(
+        folder / "teacher", model_type, **{"vocab_size": 152064} if is_text else {}
+    )
+    words = job.words.format(teacher=teacher)
+    return f"NPROC_PER_NODE={job.ranks} {words} --model {model} --dataset team/samples"
+
+
+def judge(job: Job, folder: Path) -> dict[str, Any]:
+    try:
+        report = check_command(command(job, folder))
+    except CheckError as error:
+        return {"error": _FOLDER_OF_A_FILE.sub("", str(error))[:300]}
+    patches = {fix.patch for row in report.rows for fix in row.fixes}
+    patches.update(report.crash.fixed_by if report.crash else ())
+    return {
+        "affected": bool(report.crash or report.wrong_rows("unpatched")),
+        "fixed_by": sorted(patches),
+        "still_wrong": [row.name for row in report.wrong_rows("patched")],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stack", choices=STACKS)
+    stack = parser.parse_args().stack
+    stacks.require(stacks.pinned_in(stack))
+    cpu.preload(*harness.STACK, "mcore_gradfix.check.command_check")
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for job in jobs():
+            found[job.name] = judge(job, Path(folder))
+            print(job.name, json.dumps(found[job.name])[:400], flush=True)
+    results.save(f"commands/{stack}", found, (*results.FRAMEWORKS, "ms-swift", "transformers"))
+
+
+if __name__ == "__main__":
+    main()
