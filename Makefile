@@ -30,12 +30,14 @@ OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix core@,$(call stacks,mcore-) $(call stacks,bridge-1.6.5-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
-	$(addprefix check@,$(call stacks,check-)) \
+	$(addprefix check@,$(call stacks,check-) bridge-1.8.0-mcore-0.21.0) \
+	$(addprefix swift-losses@,$(filter-out swift-4.6.0,$(call stacks,swift-))) \
+	$(addprefix swift-check@,swift-4.4.0-bridge-1.6.3 swift-4.6.0-mcore-0.19.2) \
 	$(addprefix peft@,$(call stacks,peft-)))
 # pytest's options for each PART of a suite.
 quick :=
 rest := --rest
-BENCHMARKS := correctness training cost peers record sweep
+BENCHMARKS := correctness training cost peers record sweep commands
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
@@ -84,6 +86,9 @@ swift@%: $(VENV)/stacks/%
 swift-losses@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/ms_swift
 
+swift-check@%: $(VENV)/stacks/%
+	$(pytest) tests/ms_swift/test_check_command.py
+
 cpu@%: $(VENV)/stacks/%
 	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py \
 		tests/patches/megatron_core/test_catalogue.py
@@ -125,6 +130,7 @@ bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0
 bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0
+bench-commands: $(call folders,swift-4.4.0-bridge-1.6.3 swift-4.6.0-mcore-0.19.2)
 bench-sweep: $(call folders,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)
 
 sweep: bench-sweep

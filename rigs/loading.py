@@ -48,7 +48,7 @@ def logits_of(model: Any) -> Tensor:
 def run(
     layout: Layout, patches: Patches, model_type: str, zero: str | None = None, **fields: Any
 ) -> Run:
-    config, folder = _config(model_type, **fields), new_folder()
+    config, folder = tiny(model_type, **fields), new_folder()
     return compared(
         lambda: {"logits": logits_of(loaded(config, folder, layout))},
         lambda: {"logits": saved_by_transformers(config, folder, zero)},
@@ -58,7 +58,7 @@ def run(
 
 
 @functools.cache
-def _config(model_type: str, **fields: Any) -> Any:
+def tiny(model_type: str, **fields: Any) -> Any:
     config = shrunk_config(model_type, Layout(), **fields)
     if vision := getattr(config, "vision_config", None):  # it never runs, but is built and saved
         vision.update({"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16})

@@ -72,9 +72,7 @@ def _staged_mtp(layout: Layout) -> Any:
     )
 
 
-def staged_mtp_trainer(layout: Layout) -> Trainer:
-    """Its embeddings have a learning rate of their own."""
-
+def staged_mtp_trainer(layout: Layout, decoupled_lr: float | None = None) -> Trainer:
     def token_losses(model: Any, number: int) -> Any:
         text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=torch.manual_seed(number))
         tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
@@ -82,7 +80,7 @@ def staged_mtp_trainer(layout: Layout) -> Trainer:
         return model(tokens, positions, None, labels=labels, loss_mask=counted)
 
     trainer = Trainer(Job(_staged_mtp, token_losses, batch_shape=(2, LENGTH)), layout, None)
-    config = optimizers.OptimizerConfig(lr=1e-3, decoupled_lr=0.1, weight_decay=0.0)
+    config = optimizers.OptimizerConfig(lr=1e-3, decoupled_lr=decoupled_lr, weight_decay=0.0)
     overrides = optimizers.get_standard_config_overrides(config)
     trainer.optimizer = optimizers.get_megatron_optimizer(
         config, trainer.ddps, overrides, use_gloo_process_groups=False
@@ -96,7 +94,7 @@ def embedding_update(layout: Layout, patches: Patches) -> Run:
     """Adam's first step moves a weight by its learning rate."""
 
     def largest_move() -> dict[str, Tensor]:
-        trainer = staged_mtp_trainer(layout)
+        trainer = staged_mtp_trainer(layout, decoupled_lr=0.1)
         weight = trainer.model.embedding.word_embeddings.weight
         before = weight.detach().clone()
         trainer.step()

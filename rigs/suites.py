@@ -58,7 +58,7 @@ SWIFT = Suite(
     "swift",
     (*starting_with("swift-"),),
     ("ms-swift",),
-    (*STACK, "swift.megatron.trainers.gkd_trainer"),
+    (*STACK, "rigs.swift_trainers"),
     base="swift-4.6.0",
 )
 XTUNER = Suite(

@@ -25,9 +25,10 @@ def _tokens(number: int, length: int) -> Tensor:
     return torch.randint(4, 60, (length,), generator=torch.Generator().manual_seed(number))
 
 
-def image_job() -> Job:
+def image_job(layers: int = 2) -> Job:
     """The image's four tokens lie on both halves of the sequence."""
     config = tiny_config("qwen3_vl", image_token_id=_IMAGE)
+    config.text_config.num_hidden_layers = layers
     vision = config.vision_config
     vision.update(
         {"deepstack_visual_indexes": [0], "out_hidden_size": config.text_config.hidden_size}
@@ -47,11 +48,12 @@ def image_job() -> Job:
     return Job(build, token_losses)
 
 
-def padded_job() -> Job:
+def padded_job(layers: int = 2) -> Job:
     """Each sample is padded for CP, and then the batch for SP, with sequences of its own."""
 
     def build(layout: Layout) -> Any:
-        return build_model(tiny_config("qwen3_moe"), layout, moe_aux_loss_coeff=0.1)
+        config = tiny_config("qwen3_moe", num_hidden_layers=layers)
+        return build_model(config, layout, moe_aux_loss_coeff=0.1)
 
     def token_losses(model: Any, number: int) -> Any:
         cp, real = parallel_state.get_context_parallel_world_size(), _SAMPLES[number]

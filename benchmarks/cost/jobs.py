@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job, Trainer
+from rigs import swift_batches
 from rigs.models import ALL_MODELS
 
 from .turns import Step
@@ -57,6 +58,15 @@ class Case:
         return self.trainer(layers).train
 
 
+@dataclass(frozen=True)
+class OwnBatches(Case):
+    """A job whose batches are as ms-swift collates them."""
+
+    def job(self, layers: int) -> Job:
+        job = getattr(swift_batches, self.model)(layers)
+        return dataclasses.replace(job, distributed_optimizer=True, micro_batches=self.layout.dp)
+
+
 def _mask_the_last_token(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What mcore-bridge derives from an attention mask, which these batches do not have."""
     length, sequences, _ = kwargs["hidden_states"].shape
@@ -76,4 +86,6 @@ CASES = {
         "MoE, seq_aux_loss", masks_padding=True
     ),
     "MTP, CP=2": Case("multimodal MTP", Layout(cp=2), packed=True),
+    "MoE on a packed batch with padding, TP=2, EP=1": OwnBatches("padded_job"),
+    "Qwen3-VL with an image, TP=2": OwnBatches("image_job"),
 }

@@ -43,8 +43,6 @@ def _counts_tokens(model: Any) -> bool:
 
 def _may_be_padded(model: Any, bounds: Any, lengths: Any) -> bool:
     """As far as the host knows. Only CP pads a sample; other padding is sequences of its own."""
-    if bounds.is_cpu and lengths.is_cpu:
-        return bool(lengths.sum() < bounds[-1])
     return bool(model.config.context_parallel_size > 1 or len(bounds) - 1 > len(lengths))
 
 

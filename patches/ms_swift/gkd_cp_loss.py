@@ -30,8 +30,9 @@ def _not_needed() -> str | None:
     loss = defined(_MODULE, _LOSS)
     if mentions(loss, "num_tokens"):
         return "this release returns each rank's own sum, and its number of tokens"
-    reducer = target(_MODULE, "cp_reduce") or target(_MODULE, f"{_CLASS}.generalized_jsd_loss")
-    is_unseen = mentions(reducer, "distributed", "all_reduce") and not mentions(reducer, "nn")
+    reducer = "cp_reduce" if target(_MODULE, "cp_reduce") else f"{_CLASS}.generalized_jsd_loss"
+    names = {*defined(_MODULE, reducer).__code__.co_names}
+    is_unseen = names >= {"distributed", "all_reduce"} and not names & {"nn", "apply"}
     if not (is_unseen and mentions(loss, "get_context_parallel_world_size")):
         raise Unsupported(f"{_LOSS} is not known to divide its gradient by CP")
     return None

@@ -7,6 +7,7 @@ import pytest
 
 from mcore_gradfix import cpu
 from mcore_gradfix.check import CheckError, Layout, check_command
+from rigs.model_folders import NAMES, write_model_folder
 from tests.check.inputs import config_file, fixes, parametrize, row
 from tests.forked import mcore_gradfix_command
 
@@ -15,13 +16,6 @@ from .inputs import write_chats
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 CP2 = "--context_parallel_size 2"
 DP2 = ""
-FAMILIES = {
-    "qwen3": "Qwen3-8B",
-    "qwen3_moe": "Qwen3-30B-A3B",
-    "qwen3_5": "Qwen3.5-4B",
-    "qwen3_vl": "Qwen3-VL-8B-Instruct",
-    "qwen2_5_vl": "Qwen2.5-VL-7B-Instruct",
-}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,8 +26,7 @@ def ms_swift_is_imported():
 @pytest.fixture
 def command(tmp_path):
     def command(words, family="qwen3", ranks=2, dataset="team/samples"):
-        (model := tmp_path / FAMILIES[family]).mkdir(exist_ok=True)
-        config_file(model, family)
+        model = write_model_folder(tmp_path, family)
         files = f"--model {model} --dataset {dataset} --output_dir {tmp_path / 'output'}"
         return f"NPROC_PER_NODE={ranks} megatron {words} {files}"
 
@@ -128,7 +121,7 @@ def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, t
 def test_an_odd_number_of_heads_is_fitted_to_the_smaller_layout(command, tmp_path):
     words = command("sft --tensor_model_parallel_size 3", ranks=3)
     sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
-    config_file(tmp_path / FAMILIES["qwen3"], **sizes)
+    config_file(tmp_path / NAMES["qwen3"], **sizes)
     assert check_command(words).ok
 
 
@@ -136,6 +129,15 @@ def test_images_reach_a_tower_that_is_trained(command):
     report = check_command(command("sft --freeze_vit false --freeze_aligner false", "qwen2_5_vl"))
     assert report.ok and row(report, "patch_embed.proj.weight")
     assert not any("zero or mostly rounding" in line for line in report.left_out)
+
+
+@pytest.mark.stack("swift-4.4.0-bridge-1.6.3", "swift-4.6.0-mcore-0.19.2")  # they have librosa
+def test_audio_reaches_a_tower_that_is_trained(command):
+    words = f"sft --freeze_vit false --freeze_aligner false {TP2}"
+    report = check_command(command(words, "qwen3_omni_moe"))
+    assert "deepstack_tp_sum" in patches_named(report)
+    assert row(report, "audio_tower.conv2d1.weight")
+    assert not any("zero" in line and "conv2d" in line for line in report.left_out)
 
 
 def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path):

@@ -4,6 +4,7 @@ Each test runs the patch's first row of the catalogue, on real ranks. Only what 
 `apply()` differs.
 """
 
+import contextlib
 import functools
 import json
 import sys
@@ -18,6 +19,7 @@ from rigs.rewriting import replace
 from rigs.runner import ALL_ON, all_but
 from tests.support import run
 
+from .host_syncs import counting_syncs
 from .regression import assert_has_its_fault
 from .rows import PATCHES, Rows, import_targets, is_handled, is_right, outcome_after, with_the_fix
 
@@ -107,6 +109,18 @@ class Contract(Rows):
             apply(**ALL_ON)
             assert targets(first) == theirs
 
+        assert is_handled(first, outcome_after(first, patching))
+
+    @pytest.mark.full  # slow, and `test_host_syncs.py` has the patches that come nearest to one
+    def test_it_does_not_make_the_host_wait(self, first):
+        def refuse(found):
+            assert not any(module.endswith(f".{first.patch}") for module, _ in found), found
+
+        def patching():
+            apply(**ALL_ON)  # which holds the trials, on the host
+            counting.enter_context(counting_syncs(None if first.warning else refuse))
+
+        counting = contextlib.ExitStack()
         assert is_handled(first, outcome_after(first, patching))
 
     def test_on_a_release_that_has_the_fix(self, fixed):
