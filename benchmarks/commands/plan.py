@@ -82,12 +82,16 @@ class Job(NamedTuple):
 
     @property
     def can_run(self) -> bool:
-        """Megatron refuses experts under TP without SP, and ms-swift packing when it generates."""
+        """Megatron refuses experts under TP without SP, and EP without experts."""
         is_refused = self.tp == "TP" if self.family in _WITH_EXPERTS else self.ep
-        cannot_pack = self.batches == "packed" and self.trainer in ("grpo", "gkd")
-        return self.ranks <= _MAX_RANKS and not is_refused and not cannot_pack
+        return self.ranks <= _MAX_RANKS and not is_refused
 
 
+_PACKED_ROLLOUTS = (
+    Job("grpo", "text", "LoRA", "packed", "TP+SP", "", "", ""),
+    Job("gkd", "text", "LoRA", "packed", "", "", "CP", ""),
+)
+"""Few pack what they generate, so these pairs get the smallest jobs."""
 _OTHER_LOSSES = {
     "sft": ("--enable_dft_loss true", "--calculate_per_token_loss false", "--mtp_num_layers 1"),
     "embedding": ("--loss_type cosine_similarity",),
@@ -109,7 +113,7 @@ def jobs() -> list[Job]:
         Job("sft", "hybrid", tuning, "padded", "TP+SP", "", "", "", "USE_MCORE_GDN=0")
         for tuning in _TUNINGS
     ]
-    return [*_pairwise(), *losses, *in_transformers]
+    return [*_pairwise(), *_PACKED_ROLLOUTS, *losses, *in_transformers]
 
 
 @functools.cache
@@ -117,6 +121,8 @@ def _pairwise() -> list[Job]:
     """Each next one has the most pairs that no earlier one has."""
     every = itertools.product(TRAINERS, FAMILIES, _TUNINGS, _BATCHES, _TP, _PP, _CP, _EP)
     candidates = [job for job in itertools.starmap(Job, every) if job.can_run]
+    apart = {(job.trainer, job.batches) for job in _PACKED_ROLLOUTS}
+    candidates = [job for job in candidates if (job.trainer, job.batches) not in apart]
     random.Random(0).shuffle(candidates)
     pairs = {job: {*itertools.combinations(enumerate(job[:-1]), 2)} for job in candidates}
     left, chosen = set().union(*pairs.values()), []

@@ -17,7 +17,6 @@ from mcore_gradfix.patching import (
     Releases,
     Symptom,
     Unsupported,
-    defined,
     mentions,
     target,
 )
@@ -28,10 +27,8 @@ _BLOCK = "mcore_bridge.model.modules.transformer_block"
 
 
 def _probe() -> None:
-    defined(MODULE, ATTENTION)
-    if not mentions(
-        target(_BLOCK, "TransformerBlock._checkpointed_forward"), "_checkpoint_flatten"
-    ):
+    block = target(_BLOCK, "TransformerBlock._checkpointed_forward")
+    if not (mentions(target(MODULE, ATTENTION), SHARED) and mentions(block, "_checkpoint_flatten")):
         raise Unsupported("recomputation is not known to leave shared keys and values outside")
 
 

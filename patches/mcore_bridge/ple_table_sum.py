@@ -28,12 +28,11 @@ _LOOKUP = "Qwen4ExpTextNGramEmbedding.forward"
 
 
 def _not_needed() -> str | None:
-    if mentions(target(_MODULE, _FORWARD), "scatter_to_sequence_parallel_region"):
+    forward = target(_MODULE, _FORWARD)
+    if mentions(forward, "scatter_to_sequence_parallel_region"):
         return "this release computes on the whole sequence"
-    if collectives_named(defined(_MODULE, _WINDOWED), defined(_MODULE, _LOOKUP)) - {
-        "_gather_full",
-        "gather",
-    }:
+    named = collectives_named(defined(_MODULE, _WINDOWED), defined(_MODULE, _LOOKUP))
+    if not mentions(forward, "_forward_windowed") or named - {"_gather_full", "gather"}:
         raise Unsupported(f"{_WINDOWED} is not known to leave the table's gradient partial")
     return None
 

@@ -6,7 +6,7 @@ about interleaved channels either. Any other job keeps the fused kernel. megatro
 none of these faults.
 
 To see it, run `megatron sft` for one step on Qwen2.5-VL or DeepSeek-V2-Lite, with
-`--apply_rope_fusion true` and with `false`, and compare the loss.
+`--apply_rope_fusion true` and with `false`, and compare `grad_norm`.
 """
 
 import contextlib

@@ -3,9 +3,9 @@
 Megatron marks embeddings, to give them to Adam in place of Muon and to give them `decoupled_lr`.
 It leaves the MTP stage's copy unmarked, so the two copies get the same gradient and drift apart.
 
-With Adam alone, checkpoints resume as before. With Muon, a job without the patch hangs when it saves
-its optimizer in Megatron's distributed format. If yours saved in another format, resume it with
-`--no_load_optim`, since that copy now has Adam's state.
+With Adam alone, checkpoints resume as before. With Muon, a job without the patch hangs when it
+saves its optimizer in Megatron's distributed format. If yours saved in another format, resume it
+with `--no_load_optim`, since that copy now has Adam's state.
 """
 
 from typing import Any

@@ -107,7 +107,12 @@ CASES = (
             GEMMA4, "bridge.with_setting", model_type="gemma4", recompute_granularity="full",
             recompute_method="uniform", recompute_num_layers=1,
         ),
-        Layout(), Gradients("*"), Harm.WRONG_GRADIENTS,
+        Layout(),
+        Gradients(
+            "*embed*", "*model.per_layer_*", "*.layers.0.*", "*.layers.1.*.linear_qkv.*",
+            "*.layers.1.*.k_layernorm.*",
+        ),
+        Harm.WRONG_GRADIENTS,
     ),
     Case(
         "gemma4_pp_packed", "Gemma 4, packed, PP=2",
@@ -126,7 +131,7 @@ CASES = (
     ),
     Case(
         "rope_fusion", "Qwen2.5-VL, packed†", fused_rope(model_type="qwen2_5_vl"), Layout(),
-        Gradients("*", "loss"), Harm.WRONG_GRADIENTS, fixed_on=NEWEST_BRIDGE,
+        Gradients("*"), Harm.WRONG_GRADIENTS, fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "rope_fusion", "GLM-4, packed†", fused_rope(model_type="glm4"), Layout(),
