@@ -59,7 +59,7 @@ def shrunk_job(
 ) -> Job:
     config = shrunk_config(model_type, layout)
     batches = Batches(config.get_text_config().vocab_size, packed, layout) if packed else None
-    no_losses = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}
+    no_losses: dict[str, Any] = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}
     return language_model_job(config, lora, batches=batches, **no_losses | overrides)
 
 

@@ -63,7 +63,7 @@ class OwnBatches(Case):
     """A job whose batches are as ms-swift collates them."""
 
     def job(self, layers: int) -> Job:
-        job = getattr(swift_batches, self.model)(layers)
+        job: Job = getattr(swift_batches, self.model)(layers)
         return dataclasses.replace(job, distributed_optimizer=True, micro_batches=self.layout.dp)
 
 

@@ -47,7 +47,7 @@ def _fix_model(context: Context, model: Any) -> None:
         return
     retagged, shards = set(), _optimizers_shards(model)
     for held, dim in _splits(model):
-        parameter = shards.get(held, held)
+        parameter: Any = shards.get(held, held)
         if parameter.requires_grad and getattr(parameter, _TAG, False) != (dim is not None):
             _tag(parameter, dim)
             retagged.add(parameter)

@@ -64,7 +64,7 @@ def unknown(*args):
 
 def targets(case):
     hooked = [(hook.module, hook.attribute) for hook in PATCHES[case.patch].hooks]
-    return {each: target(*each) for each in (*hooked, *case.reads) if each[0] in sys.modules}
+    return {each: found for each in (*hooked, *case.reads) if (found := target(*each))}
 
 
 def wrap_targets(case, wrap):

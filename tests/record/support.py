@@ -27,11 +27,15 @@ def replayed(run):
     """Recordings of the reference and the ranks of a run that has gradients but no optimizer."""
     generator = torch.Generator().manual_seed(0)
     weights = {n: torch.randn(g.shape, generator=generator) for n, g in run.reference.grads.items()}
+
+    def shard(name, shape, rank):
+        return shard_of(weights[name], name, shape, rank, run.reference.sections.get(name, (1,)))
+
     for steps in ([run.reference], run.steps):
         folder = new_folder()
         for rank, step in enumerate(steps):
             held = (
-                LocalParameter(n, shard_of(weights[n], n, grad.shape, rank), True, grad)
+                LocalParameter(n, shard(n, grad.shape, rank), True, grad)
                 for n, grad in step.grads.items()
             )
             header = file.Header(rank, len(steps), 1, "torch", {}, [], {}, [], [], [], [])

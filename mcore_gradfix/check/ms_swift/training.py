@@ -65,7 +65,7 @@ class SwiftJob:
             rollouts.install()
         GPTBridge.load_weights = lambda *args, **kwargs: None
         # transformers spells a config out for a log line that is off: for Omni, half the run.
-        PretrainedConfig.__repr__ = object.__repr__  # type: ignore[method-assign]
+        PretrainedConfig.__repr__ = object.__repr__
         wrap_model = base.wrap_model
 
         def wrap_with_our_weights(args: Any, models: list[Any], *more: Any, **options: Any) -> Any:
