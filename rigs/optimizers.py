@@ -15,7 +15,7 @@ from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import Patches, Run, run_step
 from mcore_gradfix.harness.trainer import Job, Trainer
-from mcore_gradfix.harness.weights import load_shards, stacked_sections
+from mcore_gradfix.harness.weights import load_shards
 
 from .gpt import LENGTH, VOCABULARY, gpt_config, gpt_job, te_layer
 from .steps import compared
@@ -48,13 +48,11 @@ def norm_under_fsdp(layout: Layout, patches: Patches, job: Job = _UNTAGGED) -> R
 
     def step() -> Step:
         trainer = FsdpTrainer(job, layout, reference.weights)
-        loss, sections = trainer.forward_backward(), stacked_sections(trainer.model)
+        loss = trainer.forward_backward()
         named = trainer.model.named_parameters()
         grads = {name: p.grad.to_local().clone() for name, p in named}
         _, norm, _ = trainer.optimizer.step()
-        return Step(
-            torch.distributed.get_rank(), loss, float(norm), grads, reference.weights, sections
-        )
+        return Step(torch.distributed.get_rank(), loss, float(norm), grads)
 
     return run_step(step, layout.world_size, reference, patches)
 

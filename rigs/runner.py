@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcore_gradfix import apply
+from mcore_gradfix.check import CheckError
 from mcore_gradfix.compare.step import Step
 from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.runs import Patches, Run
@@ -49,8 +50,8 @@ def outcome(case: Case, patches: Patches) -> Run | Crash:
     """The run, or a crash that the row foresees, in the error's words. Any other is raised."""
     try:
         return run_case(case, patches)
-    except RankError as error:
-        words = str(error.raised or error.summary)
+    except (RankError, CheckError) as error:
+        words = str(error.raised or error.summary if isinstance(error, RankError) else error)
         for foreseen in (isinstance(case.wrong, Crash) and case.wrong.error, case.refused_with):
             if foreseen and (found := re.search(foreseen, words)):
                 return Crash(found[0])

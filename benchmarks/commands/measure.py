@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import multiprocessing
 import re
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,12 @@ def judge(job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
+def judge_afresh(job: Job, folder: Path) -> dict[str, Any]:
+    """For a variable that the frameworks read as they are imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(judge, job, folder).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stack", choices=STACKS)
@@ -53,7 +61,7 @@ def main() -> None:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         for job in jobs():
-            found[job.name] = judge(job, Path(folder))
+            found[job.name] = (judge_afresh if job.has_a_variable else judge)(job, Path(folder))
             print(job.name, json.dumps(found[job.name])[:400], flush=True)
     results.save(f"commands/{stack}", found, (*results.FRAMEWORKS, "ms-swift", "transformers"))
 

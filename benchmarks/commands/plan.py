@@ -75,10 +75,13 @@ class Job(NamedTuple):
         tables = (_TUNINGS, _BATCHES, _TP, _PP, _CP, _EP)
         flags = (table[value] for table, value in zip(tables, self[2:], strict=False))
         words = " ".join((TRAINERS[self.trainer], FAMILIES[self.family][1], *flags))
-        is_variable = "=" in self.option
-        return (
-            f"{self.option} megatron {words}" if is_variable else f"megatron {words} {self.option}"
-        )
+        if self.has_a_variable:
+            return f"{self.option} megatron {words}"
+        return f"megatron {words} {self.option}"
+
+    @property
+    def has_a_variable(self) -> bool:
+        return "=" in self.option
 
     @property
     def can_run(self) -> bool:

@@ -16,7 +16,7 @@ from rigs.catalogue.common import TP_SIZES
 from rigs.runner import ALL_ON, all_but, outcome
 from rigs.suites import SUITES, Suite
 
-from .saved import MEASURED, result_name
+from .saved import MEASURED, result_name, results_of
 
 _ALWAYS = ("torch", "megatron-core", "transformer-engine", "peft")
 
@@ -59,13 +59,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=[suite.name for suite in MEASURED])
     parser.add_argument("stack")
+    parser.add_argument("--new", action="store_true", help="keep the figures that are saved")
     arguments = parser.parse_args()
     suite, stack = SUITES[arguments.suite], arguments.stack
 
     layers = map(stacks.pinned_in, stack.split("+"))
     stacks.require({package: version for pins in layers for package, version in pins.items()})
-    cases, growth = {}, {}
-    for case in cases_of(suite):
+    saved = results_of(suite).get(stack) if arguments.new else None
+    cases, growth = (saved.figures[part] if saved else {} for part in ("cases", "growth"))
+    for case in [case for case in cases_of(suite) if case.name not in cases]:
         cases[case.name] = off_and_on(case)
         if case.grows and stack == stacks.BASE:
             growth[case.name] = {

@@ -15,6 +15,7 @@ from .configs.swift_args import is_saved_run
 from .configs.validation import validate_file
 from .errors import CheckError
 from .layout import validate
+from .ms_swift.at_import import set_for_the_import
 from .ms_swift.command_line import Command, read_command
 from .options import BaseOptions, CommandOptions, Options, RunOptions
 from .report import Report
@@ -73,7 +74,8 @@ def run_command_check(
         raise CheckError("checking a command runs its trainer, and ms-swift is not installed")
     trainers = (f"swift.megatron.trainers.{name}_trainer" for name in _RL_TRAINERS)
     stack = (*STACK, *(trainers if command.pipeline == "rlhf" else ()))
-    return host.call("command_check", stack, (command, options), options.verbose, progress)
+    with set_for_the_import(command.variables):
+        return host.call("command_check", stack, (command, options), options.verbose, progress)
 
 
 def has_ms_swift() -> bool:

@@ -154,9 +154,9 @@ CASES = (
     ),
     Case(
         "nemotron_dense_mlp", "Nemotron-H, as transformers saves it†",
-        loading(model_type="nemotron_h", hybrid_override_pattern="M-*-", num_hidden_layers=4),
+        loading(model_type="nemotron_h", hybrid_override_pattern="*-*-", num_hidden_layers=4),
         Layout(), Values("the logits"), Harm.WRONG_GRADIENTS,
-        faulty_on=CORE_0_19, refused_with="has no architecture|runtime_cp",
+        faulty_on=CORE_0_19, refused_with="has no architecture",
     ),
     Case(
         "ernie_router_bias", "ERNIE 4.5 MoE, as transformers saves it†",

@@ -175,3 +175,8 @@ def test_a_dataset_that_cannot_be_read_is_named(command, tmp_path):
     (broken := tmp_path / "broken.jsonl").write_text('{"messages": [')
     with pytest.raises(CheckError, match=r"cannot read the dataset .*broken"):
         check_command(command("sft", dataset=broken))
+
+
+def test_a_variable_that_comes_too_late_for_the_import_is_refused(command):
+    with pytest.raises(CheckError, match="set USE_MCORE_GDN before Python starts"):
+        check_command(f"USE_MCORE_GDN=0 {command('sft', 'qwen3_5')}")

@@ -55,7 +55,8 @@ class Regression(Rows):
             assert unjudged(report).keys() == {
                 name for name, grad in run.reference.grads.items() if not grad.any()
             }
-            assert report.ok == (is_on and not case.warning)
+            is_unseen = isinstance(case.wrong, Norm) and not live  # a replay has no norm
+            assert report.ok == ((is_on and not case.warning) or is_unseen)
             if live:
                 assert any(case.patch in row.patches for row in report.rows) != is_on
 
