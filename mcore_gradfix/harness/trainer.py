@@ -21,8 +21,10 @@ from .layout import Layout
 from .weights import (
     chunks_of,
     load_shards,
+    of_all_experts,
     parameters_by_global_name,
     random_weights,
+    stacked_experts,
     stacked_sections,
 )
 
@@ -43,6 +45,8 @@ class Job:
     """Sequences and their length. It sizes pipeline messages, unless lengths may vary."""
     ddp: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """More fields of the DDP config."""
+    finalize: Callable[..., None] | None = None
+    """What its trainer calls in the place of Megatron's `finalize_model_grads`."""
 
 
 class Trainer:
@@ -64,7 +68,7 @@ class Trainer:
         ddp_config = DistributedDataParallelConfig(**{**usual, **sharded, **job.ddp})
         self.ddps = [DistributedDataParallel(config, ddp_config, c) for c in in_precision]
         self.ddp = self.ddps[0]
-        config.finalize_model_grads_func = finalize_model_grads
+        config.finalize_model_grads_func = job.finalize or finalize_model_grads
         if ddp_config.overlap_grad_reduce:
             config.no_sync_func = _one_or_all([ddp.no_sync for ddp in self.ddps])
         precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
@@ -120,8 +124,9 @@ def whole_gradients(ddps: list[Any], chunks: list[Any]) -> dict[str, Tensor]:
             for bucket in buffer.buckets:
                 parts = list(bucket.grad_data.chunk(group.size()))
                 torch.distributed.all_gather(parts, parts[group.rank()].clone(), group=group)
+    stacked = stacked_experts(chunks)
     return {
-        name: parameter.main_grad.clone()  # type: ignore[attr-defined]
+        name: (of_all_experts if name in stacked else torch.clone)(vars(parameter)["main_grad"])
         for name, parameter in parameters_by_global_name(chunks).items()
         if parameter.requires_grad
     }

@@ -18,7 +18,9 @@ from ..frameworks.megatron.names import EMBEDDING, PEFT_COPY, globally_named
 Chunks = nn.Module | Sequence[nn.Module]
 """A model, or one rank's virtual pipeline stages of it."""
 # LoRA's first factor, in PEFT and in Megatron-Bridge. Its rows are the rank, not the projections.
-_ADAPTER_INPUT = re.compile(r"\b(lora_A|linear_in)\.")
+# Canonical LoRA has an adapter for each projection.
+_NOT_STACKED = re.compile(r"\b(lora_A|linear_in|adapter_up|adapter_gate)\.")
+_EXPERTS_ADAPTER = re.compile(r"\.experts\..*\.linear_(in|out)\.weight$")
 
 
 def chunks_of(model: Chunks) -> list[Any]:
@@ -37,7 +39,7 @@ def stacked_sections(model: Chunks) -> dict[str, tuple[int, ...]]:
         for module in chunk.modules()
         for child, sizes in _stacked_children(module)
         for name, parameter in child.named_parameters()
-        if not _ADAPTER_INPUT.search(name)
+        if not _NOT_STACKED.search(name)
     }
     return {n: sections[p] for n, p in parameters_by_global_name(model).items() if p in sections}
 
@@ -58,9 +60,30 @@ def _stacked_children(module: Any) -> Iterator[tuple[nn.Module, tuple[int, ...]]
         yield module.in_proj, (*qkv, module.v_dim, module.num_value_heads, module.num_value_heads)
 
 
+def stacked_experts(model: Chunks) -> set[str]:
+    """Weights with a matrix for each local expert. They are compared with all experts, as the
+    last dimension, so that what is left to split is as in any other weight."""
+    named = parameters_by_global_name(model).items()
+    return {name for name, each in named if each.dim() == 3 and _EXPERTS_ADAPTER.search(name)}
+
+
+def of_all_experts(local: Tensor) -> Tensor:
+    group = _expert_group()
+    parts = [torch.empty_like(local) for _ in range(group.size())]
+    torch.distributed.all_gather(parts, local, group=group)
+    return torch.cat(parts).movedim(0, -1).contiguous()
+
+
+def _expert_group() -> Any:
+    from megatron.core import parallel_state
+
+    return parallel_state.get_expert_model_parallel_group()
+
+
 def random_weights(model: Chunks, salt: str = "") -> dict[str, Tensor]:
     """Weights for a one-rank model."""
-    return {n: random_weight(salt + n, p) for n, p in parameters_by_global_name(model).items()}
+    drawn = {n: random_weight(salt + n, p) for n, p in parameters_by_global_name(model).items()}
+    return drawn | {name: of_all_experts(drawn[name]) for name in stacked_experts(model)}
 
 
 def random_weight(name: str, like: Tensor) -> Tensor:
@@ -87,10 +110,14 @@ def _tied_weight(name: str, weights: Mapping[str, Tensor]) -> str:
 @torch.no_grad()
 def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
     rank, sections = torch.distributed.get_rank(), stacked_sections(model)
+    by_expert = stacked_experts(model)
     for name, parameter in parameters_by_global_name(model).items():
         if name not in weights and EMBEDDING in name:
             name = _tied_weight(name, weights)
         if name not in weights:
             raise ValueError(f"{name} is on rank {rank} but not in the one-rank model")
         whole, stacked = weights[name], sections.get(name, (1,))
-        parameter.copy_(shard_of(whole, name, parameter.shape, rank, stacked))
+        own = parameter.movedim(0, -1) if name in by_expert else parameter
+        if name in by_expert:
+            whole = whole.split(len(parameter), -1)[_expert_group().rank()]
+        own.copy_(shard_of(whole, name, own.shape, rank, stacked))

@@ -11,10 +11,14 @@ A copy made for `modules_to_save` takes the policy of its original.
 """
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
+from mcore_gradfix.frameworks.megatron.adapters import (
+    Needs,
+    on_replicated_base,
+    on_sharded_base,
+    retag,
+)
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 from mcore_gradfix.patching.framework import revisit_models
 
@@ -22,33 +26,12 @@ from ._gated_delta_net import linears_on_whole_sequence
 
 _MODULE = "mcore_bridge.tuners.lora"
 
-Needs = Iterator[tuple[Any, Sync]]
-
 
 def _fix_model(context: Context, model: Any) -> None:
     from megatron.core.utils import get_model_config
 
     config = get_model_config(model)
-    tp = config.tensor_model_parallel_size
-    if tp == 1:
-        return
-    for parameter, needed in _needs(context, model, config.sequence_parallel):
-        present = sync_of(parameter, config.sequence_parallel)
-        if needed is Sync.NONE and present is not Sync.SUM:
-            continue  # averaging a complete gradient does no harm
-        corrected = Sync.SUM if needed is Sync.SUM else Sync.AVERAGE
-        if corrected is not present:
-            set_sync(parameter, corrected)
-            context.changed(_describe(present, corrected, tp), int(parameter.requires_grad))
-
-
-def _describe(present: Sync, corrected: Sync, tp: int) -> str:
-    return {
-        (Sync.SUM, Sync.AVERAGE): f"averaged over TP, not summed (removed x{tp})",
-        (Sync.AVERAGE, Sync.SUM): f"summed over TP, not averaged (removed /{tp})",
-        (Sync.NONE, Sync.SUM): "summed over TP (was partial)",
-        (Sync.NONE, Sync.AVERAGE): "averaged over TP like the base",
-    }[present, corrected]
+    retag(context, _needs(context, model, config.sequence_parallel), config)
 
 
 def _needs(context: Context, model: Any, sequence_parallel: bool) -> Needs:
@@ -63,13 +46,8 @@ def _needs(context: Context, model: Any, sequence_parallel: bool) -> Needs:
             originals = dict(module.original_module.named_parameters())
             for saved in module.modules_to_save.values():
                 for name, parameter in saved.named_parameters():
-                    yield from _follow(originals.get(name), [parameter], sequence_parallel)
-
-
-def _follow(base_weight: Any, parameters: list[Any], sequence_parallel: bool) -> Needs:
-    if has_policy(base_weight):
-        for parameter in parameters:
-            yield parameter, sync_of(base_weight, sequence_parallel)
+                    original = originals.get(name)
+                    yield from on_replicated_base(original, [parameter], sequence_parallel)
 
 
 def _factor_needs(
@@ -80,7 +58,7 @@ def _factor_needs(
     base = layer.get_base_layer()
     if not _has_sharded_base(layer):
         factors = [p for name, p in layer.named_parameters() if name.startswith("lora_")]
-        yield from _follow(getattr(base, "weight", None), factors, sequence_parallel)
+        yield from on_replicated_base(getattr(base, "weight", None), factors, sequence_parallel)
         return
 
     for adapter in layer.lora_A:
@@ -95,8 +73,7 @@ def _factor_needs(
         # The sharded factor repeats the base layer's collectives, so it tells how the base runs.
         on_shards = getattr(sharded, "sequence_parallel", sequence_parallel)
         partial = sequence_parallel and on_shards and layer not in on_whole_sequence
-        for parameter in replicated.parameters():
-            yield parameter, Sync.SUM if partial else Sync.NONE
+        yield from on_sharded_base(replicated.parameters(), partial)
 
 
 def _has_sharded_base(layer: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Faults in NVIDIA's Megatron-Bridge, on which verl and NeMo build."""

@@ -1,0 +1,38 @@
+"""Count an adapter that all experts share once in the gradient norm, not once for each EP rank.
+
+The norm takes whatever lies among the experts from every EP rank. The copies on all but the first
+get Megatron's mark for a copy of another rank's parameter, as a tied embedding's has.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases, Symptom
+
+from ._adapters import PACKAGE, is_first_time, on_wrapping, shared_by_experts
+
+
+def _mend(context: Context, root: Any) -> None:
+    for _, factor, group in shared_by_experts(root):
+        if group.size() == 1 or not is_first_time(factor, "counted"):
+            continue
+        if hasattr(factor.weight, "main_grad"):  # an optimizer may have copied the marks
+            context.warn(
+                "apply() came too late for the adapters that experts share, which the gradient "
+                "norm may count EP times; call it before the model is wrapped in DDP"
+            )
+        if group.rank() > 0:
+            factor.weight.shared = True
+        context.changed(f"counted in the gradient norm once, not {group.size()} times", 1)
+
+
+PATCH = Patch(
+    name="adapter_ep_norm",
+    fault="The gradient norm counts an adapter that all experts share EP times",
+    trigger="Megatron-Bridge's default LoRA on experts with EP > 1",
+    symptom=Symptom(("norm",), needs=("EP",)),
+    upstream=(),
+    package=PACKAGE,
+    affected=Releases("0.3.1", "0.8.0"),
+    hooks=(on_wrapping(_mend),),
+    fix_model=_mend,
+)

@@ -1,0 +1,87 @@
+"""Start the copies of an adapter that all experts share from the same weights, on every EP rank.
+
+Each rank draws its copy from a generator of its own. An adapter that is loaded is not affected.
+"""
+
+import contextlib
+import time
+import weakref
+from typing import Any
+
+from mcore_gradfix.patching import Context, Patch, Releases
+from mcore_gradfix.patching.store import Store, StoreError
+
+from ._adapters import PACKAGE, PULLS, is_first_time, on_wrapping, shared_by_experts
+
+_PATIENCE_SECONDS = 30.0
+_met: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _unequal(root: Any) -> list[tuple[Any, Any]]:
+    """Later releases broadcast by themselves, and so does any for `experts_shared_outer_loras`."""
+    return [
+        (factor, group)
+        for adapter, factor, group in shared_by_experts(root)
+        if group.size() > 1
+        and hasattr(adapter, "input_is_parallel")
+        and not hasattr(adapter, "_synchronize_shared_expert_parameters")
+        and is_first_time(factor, "started")
+    ]
+
+
+def _broadcast(context: Context, wrapper: Any) -> None:
+    import torch
+
+    for factor, group in _unequal(wrapper):
+        if factor.weight.is_meta:
+            context.warn("adapters on the meta device may start unequal over EP")
+            continue
+        _say_if_alone(context, group)
+        staged = factor.weight.data.to(torch.cuda.current_device())  # NCCL takes no CPU tensor
+        torch.distributed.broadcast(staged, torch.distributed.get_global_rank(group, 0), group)
+        factor.weight.data.copy_(staged)
+        context.changed("that experts share started equal over EP", 1)
+
+
+def _say_if_alone(context: Context, group: Any) -> None:
+    """This collective comes before the ranks compare their patches, and would hang in silence."""
+    import torch.distributed as dist
+
+    if group in _met:
+        return
+    _met.add(group)
+    neighbour = dist.get_global_rank(group, (group.rank() + 1) % group.size())
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with contextlib.suppress(StoreError):
+        Store().write(f"{context.name}/{dist.get_rank()}", True)
+        while not Store().read(f"{context.name}/{neighbour}"):
+            if time.monotonic() > deadline:
+                context.warn(
+                    f"rank {neighbour} has not applied this patch, or is more than "
+                    f"{_PATIENCE_SECONDS:g} s behind; ranks that differ train wrongly or hang",
+                    may_raise=False,
+                )
+                return
+            time.sleep(0.05)
+
+
+def _fix_model(context: Context, model: Any) -> None:
+    """By now the copies may have been loaded, so none is overwritten."""
+    if _unequal(model):
+        context.warn(
+            "apply() came too late for the adapters that experts share, whose copies differ "
+            "unless they were loaded; call it before the adapters are built"
+        )
+
+
+PATCH = Patch(
+    name="adapter_ep_start",
+    fault="The copies of an adapter that all experts share start from different weights",
+    trigger="Megatron-Bridge's default LoRA on experts with EP > 1, without a saved adapter",
+    upstream=(f"{PULLS}/5396",),
+    package=PACKAGE,
+    affected=Releases("0.3.1", "0.5.1"),
+    acts_on_sound_jobs=True,
+    hooks=(on_wrapping(_broadcast),),
+    fix_model=_fix_model,
+)

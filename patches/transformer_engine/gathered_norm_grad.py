@@ -1,0 +1,91 @@
+"""Keep the gradient of a norm's output that a fused layer returns gathered over the sequence.
+
+Asked for `return_layernorm_output_gathered`, `LayerNormLinear` drops that output's gradient in its
+backward pass. `LayerNormMLP` does so when it overlaps its backward pass with communication. Here
+the layer returns its own shard, whose gradient it keeps, and the shard is gathered outside it. That
+takes one more all-gather and one more reduce-scatter.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching.autograd import with_backward
+from mcore_gradfix.patching.introspection import installed_version
+from mcore_gradfix.patching.releases import is_older
+
+_PACKAGE, _AFFECTED = "transformer-engine", Releases("2.4.0", "2.21.0")
+_MODULES = "transformer_engine.pytorch.module"
+_GATHERED = "return_layernorm_output_gathered"
+
+
+def _asks_for_it_gathered(layer: Any) -> bool:
+    if not (getattr(layer, _GATHERED, False) and layer.return_layernorm_output):
+        return False
+    import torch
+
+    return torch.is_grad_enabled()
+
+
+def _linear(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _asks_for_it_gathered(layer):
+        return wrapped(layer, *args, **kwargs)
+    gathers = layer.sequence_parallel and layer.parallel_mode == "column"
+    if gathers and _adds_it_before_its_reduce_scatter() and not _overlaps(layer):
+        return wrapped(layer, *args, **kwargs)
+    return _from_the_shard(context, layer, gathers, lambda: wrapped(layer, *args, **kwargs))
+
+
+def _mlp(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _asks_for_it_gathered(layer):
+        return wrapped(layer, *args, **kwargs)
+    gathers = layer.sequence_parallel and layer.set_parallel_mode
+    if not layer.sequence_parallel or (gathers and not _overlaps(layer)):
+        return wrapped(layer, *args, **kwargs)
+    return _from_the_shard(context, layer, gathers, lambda: wrapped(layer, *args, **kwargs))
+
+
+@functools.cache
+def _adds_it_before_its_reduce_scatter() -> bool:
+    version = installed_version(_PACKAGE)
+    return version is not None and is_older(version, _AFFECTED.first)
+
+
+def _overlaps(layer: Any) -> bool:
+    """The reduce-scatter is then a part of a matrix product, and nothing is added before it."""
+    return any(getattr(layer, name, False) for name in ("ub_overlap_rs_dgrad", "ub_bulk_wgrad"))
+
+
+def _from_the_shard(context: Context, layer: Any, gathers: bool, run: Callable[[], Any]) -> Any:
+    from transformer_engine.pytorch import distributed
+
+    with overridden(layer, _GATHERED, False):
+        *others, shard = run()
+    context.note("kept the gradient of a norm's gathered output (was dropped)", log=True)
+    if not gathers:
+        return (*others, shard)
+    group = layer.tp_group
+    whole = with_backward(
+        shard,
+        lambda own: distributed.gather_along_first_dim(own.contiguous(), group)[0],
+        lambda grad: distributed.reduce_scatter_along_first_dim(grad.contiguous(), group)[0],
+    )
+    return (*others, whole)
+
+
+PATCH = Patch(
+    name="gathered_norm_grad",
+    fault="No gradient flows from an adapter on a fused norm and linear to the layers below it",
+    trigger="Megatron-Bridge's LoRA or DoRA, as in verl and NeMo, with TP > 1 and sequence "
+    "parallelism",
+    symptom=Symptom(("direction",), needs=("SP",), tensors=("*.adapter.*",)),
+    upstream=("https://github.com/NVIDIA/TransformerEngine/pull/1711",),
+    package=_PACKAGE,
+    affected=_AFFECTED,
+    hooks=(
+        Hook(f"{_MODULES}.layernorm_linear", "LayerNormLinear.forward", _linear, takes=("inp",)),
+        Hook(f"{_MODULES}.layernorm_mlp", "LayerNormMLP.forward", _mlp, takes=("inp",)),
+    ),
+    found_by_feature=True,  # MindSpeed makes up a package of this name
+)
