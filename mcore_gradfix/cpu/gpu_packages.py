@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
+from ..patching.introspection import installed_version
+
 # The frameworks prefer these wherever they can be imported, and most load CUDA or compile.
 # CuPy is not among them: einops would take its entry in `sys.modules` for an import.
 _MODULES = (
@@ -33,10 +35,16 @@ def hide() -> None:
         raise RuntimeError("the CPU stack must be installed before CUDA is used")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     modules: dict[str, Any] = sys.modules
-    for name in _MODULES:
+    for name in {*_MODULES} - _needed_by_megatron_bridge():
         modules.setdefault(name, None)  # importing it then fails, as if it were not installed
     _hide_distributions()
     register_post_import_hook(_refuse_launches, "triton")
+
+
+def _needed_by_megatron_bridge() -> set[str]:
+    """These releases cannot be imported without ModelOpt, which compiles only when it is used."""
+    version = installed_version("megatron-bridge") or ""
+    return {"modelopt"} if version.startswith(("0.4.", "0.5.")) else set()
 
 
 def _hide_distributions() -> None:
