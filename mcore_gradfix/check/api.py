@@ -1,5 +1,6 @@
 """The three ways into a check. Input is refused here, before anything slow is imported."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from ..harness.layout import Layout
 from ..patches import discover
 from ..patching.introspection import installed_version
 from ..patching.options import parse_options
-from . import host
+from . import backends, host
 from .configs.source import base_model_of, read_config
 from .configs.swift_args import is_saved_run
 from .configs.validation import validate_file
@@ -42,14 +43,15 @@ def run_model_check(
     if options.against not in (None, "transformers"):
         raise CheckError(f"against must be 'transformers', not {options.against!r}")
     _validate(layout, options, has_other_reference=bool(options.against))
+    backend = backends.chosen(options.backend)
     model = base_model_of(model)
     file = read_config(model)
     if is_saved_run(file):
         raise CheckError(f"{model!r} is a run's args.json, not a model: give it to check_command")
     validate_file(file)
-    return host.call(
-        "bridge_check", STACK, (model, file, layout, options), options.verbose, progress
-    )
+    arguments = (model, file, layout, dataclasses.replace(options, backend=backend))
+    stack = backends.STACKS[backend]
+    return host.call("bridge_check", stack, arguments, options.verbose, progress)
 
 
 def check_command(command: str | Sequence[str], **options: Any) -> Report:

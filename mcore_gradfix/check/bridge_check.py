@@ -1,23 +1,24 @@
-"""Check an architecture that mcore-bridge builds. The CPU stack has to be installed."""
+"""Check an architecture that a backend builds. The CPU stack has to be installed."""
 
 import dataclasses
 import functools
+import importlib
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from mcore_bridge import ModelConfig, hf_to_mcore_config
+from typing import Any, cast
 
 from .. import PatchStatus
 from ..compare.rows import Measures, Row, fold
 from ..harness.against_transformers import measure_megatron, save_step_of_transformers
 from ..harness.attribution import leaving_out_each
 from ..harness.batches import Batches
-from ..harness.language_model import language_model_job
 from ..harness.layout import Layout
 from ..harness.runs import Patches, run_patched
+from ..patching.introspection import installed_version
+from . import backends
+from .backends import Backend
 from .causes import naming_the_cause
-from .configs.architecture import tiny_architecture
 from .configs.fields import Fields, for_each_layer
 from .declaration import fallbacks, given_for, settings
 from .errors import CheckError, UnreadableConfig, first_line
@@ -33,10 +34,9 @@ _PRECISION = ("bf16", "fp16", "params_dtype")
 
 
 def check(model: str, file: Fields, layout: Layout, options: Options, progress: Progress) -> Report:
+    name = str(options.backend)
+    backend = cast(Backend, importlib.import_module(f".{name.replace('-', '_')}", backends.__name__))
     given = {**given_for("config", options), **options.config}
-    known = {field.name for field in dataclasses.fields(ModelConfig)}
-    if unknown := sorted(given.keys() - known):
-        raise CheckError(f"the Megatron config has no field {', '.join(map(repr, unknown))}")
     if taken := sorted(given.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
         raise CheckError(
             f"{', '.join(taken)} cannot be set in the Megatron config: a check has its own "
@@ -45,9 +45,11 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
 
     asked = {**given, "overlap_grad_reduce": options.overlap_grad_reduce}
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
-        with naming_the_cause(file, layout, asked):
-            tiny = tiny_architecture(model, file, layout, options, Path(folder))
-            converted = _converted(tiny.hf_config)
+        with naming_the_cause(file, layout, asked, name):
+            tiny = backend.architecture(model, file, layout, options, Path(folder))
+            converted = _converted(backend, name, tiny.hf_config)
+        if unknown := sorted(given.keys() - backend.settable(tiny.hf_config, given)):
+            raise CheckError(f"the Megatron config has no field {', '.join(map(repr, unknown))}")
         usual = {**_SWIFT_DEFAULTS, **fallbacks(options, converted)}
         if converted.get("experimental_attention_variant") == "dsv4_hybrid":
             usual["recompute_granularity"] = None  # Megatron cannot recompute this attention
@@ -56,19 +58,13 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
         config |= _for_few_layers(config, converted["num_layers"])
         overrides = {**config, **_NO_DROPOUT, "bf16": options.bf16}
         batches = Batches(converted["padded_vocab_size"], options.packed, layout)
-        job = language_model_job(
-            tiny.hf_config,
-            options.lora,
-            modules_to_save=options.modules_to_save,
-            batches=batches,
-            **overrides,
-        )
-        with naming_the_cause(tiny.config, layout, asked):
+        job = backend.job(tiny.hf_config, options, batches, **overrides)
+        with naming_the_cause(tiny.config, layout, asked, name):
             rows: tuple[Row, ...] = ()
             if options.against:
                 progress("transformers")
-                rows = _against_transformers(tiny.hf_config, batches, options, Path(folder))
-            return Experiment(OwnStep(job, layout, options), layout, options, progress).report(
+                rows = _against_transformers(backend, tiny.hf_config, batches, options, Path(folder))
+            report = Experiment(OwnStep(job, layout, options), layout, options, progress).report(
                 model,
                 model_type=file["model_type"],
                 settings={**settings(options), "config": config},
@@ -76,6 +72,15 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
                 shrunk=tiny.shrunk,
                 left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
             )
+    return dataclasses.replace(report, versions=_with_the_backend(report.versions, name))
+
+
+def _with_the_backend(versions: Mapping[str, str], name: str) -> dict[str, str]:
+    """Megatron-Bridge has adapters of its own, so PEFT plays no part either."""
+    if name == "mcore-bridge":
+        return dict(versions)
+    used = {each: v for each, v in versions.items() if each not in ("mcore-bridge", "peft")}
+    return used | {name: str(installed_version(name))}
 
 
 def _unpacked(options: Options) -> Options:
@@ -94,16 +99,17 @@ def _for_few_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
 
 
 def _against_transformers(
-    hf_config: Any, batches: Batches, options: Options, folder: Path
+    backend: Backend, hf_config: Any, batches: Batches, options: Options, folder: Path
 ) -> tuple[Row, ...]:
-    job = language_model_job(hf_config, batches=batches, attention_dropout=0.0)
+    job = backend.job(hf_config, None, batches, attention_dropout=0.0)
     with explaining("the run in transformers", 1, options) as limits:
         save = functools.partial(save_step_of_transformers, hf_config, batches, folder)
         (loss,) = run_patched(save, 1, None, **limits)
 
     def measure(patches: Patches) -> tuple[Measures, list[PatchStatus]]:
         with explaining("the run from transformers' weights", 1, options) as limits:
-            return run_patched(lambda: measure_megatron(job, loss, folder), 1, patches, **limits)[0]
+            work = functools.partial(measure_megatron, job, loss, folder, backend.load_weights)
+            return run_patched(work, 1, patches, **limits)[0]
 
     (patched, statuses), (unpatched, _) = measure(options.patches), measure(None)
     is_affected = any(patched[name].ok and not found.ok for name, found in unpatched.items())
@@ -112,12 +118,12 @@ def _against_transformers(
     return tuple(fold(unpatched, patched, without).values())
 
 
-def _converted(hf_config: Any) -> dict[str, Any]:
+def _converted(backend: Backend, name: str, hf_config: Any) -> dict[str, Any]:
     try:
-        return dict(hf_to_mcore_config(hf_config))
+        return backend.megatron_fields(hf_config)
     except Exception as error:  # a missing field can raise anything
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UnreadableConfig(f"mcore-bridge cannot read the config: {cause:.200}") from error
+        raise UnreadableConfig(f"{name} cannot read the config: {cause:.200}") from error
 
 
 def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:

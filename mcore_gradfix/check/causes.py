@@ -26,19 +26,24 @@ _OLDEST_MEGATRON = {
 
 
 @contextlib.contextmanager
-def naming_the_cause(config: f.Fields, layout: Layout, job: Mapping[str, Any]) -> Iterator[None]:
+def naming_the_cause(
+    config: f.Fields, layout: Layout, job: Mapping[str, Any], backend: str = "mcore-bridge"
+) -> Iterator[None]:
     """`job` has the settings under ms-swift's names."""
     try:
         yield
     except (RunCrashed, UnreadableConfig) as error:
         is_of_the_layout = isinstance(error, RunCrashed) and error.ranks > 1
-        cause = _in_the_layout(config, layout, job) if is_of_the_layout else in_the_stack(config)
+        if is_of_the_layout:
+            cause = _in_the_layout(config, layout, job)
+        else:
+            cause = in_the_stack(config, backend)
         if cause is None:
             raise
         raise CheckError(f"{cause}; {error.message}", error.details) from None
 
 
-def in_the_stack(config: f.Fields) -> str | None:
+def in_the_stack(config: f.Fields, backend: str = "mcore-bridge") -> str | None:
     from transformers import CONFIG_MAPPING
 
     kind = config["model_type"]
@@ -46,6 +51,8 @@ def in_the_stack(config: f.Fields) -> str | None:
     megatron, bridge, transformers = map(installed_version, packages)
     if kind not in CONFIG_MAPPING and "auto_map" not in config:
         return f"transformers {transformers} does not know {kind!r:.60}: try a newer transformers"
+    if backend != "mcore-bridge":
+        return None
     if kind in _GEMMA_4 and _is_before(bridge, "1.8") and not _is_before(transformers, "5.13"):
         return (
             f"mcore-bridge {bridge} cannot read Gemma 4's config on transformers {transformers}: "

@@ -74,7 +74,7 @@ class RunOptions(BaseOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    """For a model that mcore-bridge builds."""
+    """For a model that a backend builds."""
 
     lora: bool | str | Sequence[str] = option(
         False,
@@ -116,5 +116,13 @@ class Options(RunOptions):
         None, "Also compare one rank with its autograd", choices=["transformers"]
     )
     trust_remote_code: bool = _trust_remote_code()
+    backend: str | None = option(
+        None,
+        "What builds the model: mcore-bridge, or NVIDIA's megatron-bridge. If unset, the first of "
+        "them that is installed",
+        from_args=False,
+        parse=lambda name: name.lower().replace("_", "-"),
+        metavar="NAME",
+    )
     left_out: Sequence[str] = ()
     """More lines for the report's list of what was not compared."""

@@ -1,6 +1,6 @@
 """One Megatron rank against transformers' autograd, which shares no code with it.
 
-transformers saves its weights, and its gradients as if they were weights. mcore-bridge loads both,
+transformers saves its weights, and its gradients as if they were weights. The backend loads both,
 which gives them Megatron's names and layout.
 """
 
@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -101,13 +102,15 @@ def _trim_towers(config: Any) -> None:
                         setattr(part, name, small)
 
 
-def measure_megatron(job: Job, loss: float, folder: Path) -> tuple[Measures, list[PatchStatus]]:
+def measure_megatron(
+    job: Job, loss: float, folder: Path, load: Callable[[list[Any], Path], None]
+) -> tuple[Measures, list[PatchStatus]]:
     """Call it on a single rank, with what `save_step_of_transformers` left."""
 
     def loaded(name: str) -> list[Any]:
         chunks: list[Any] = job.build(Layout())
         load_shards(chunks, random_weights(chunks))  # in case the checkpoint lacks something
-        chunks[0].config.bridge.load_weights(chunks, str(folder / name))
+        load(chunks, folder / name)
         return chunks
 
     Layout().initialize()

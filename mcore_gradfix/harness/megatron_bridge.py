@@ -11,7 +11,8 @@ from megatron.bridge.peft import utils
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
-from .batches import Batches
+from ..frameworks.megatron.models import unwrapped
+from .batches import Batch, Batches
 from .layout import Layout
 from .trainer import Job
 
@@ -23,17 +24,32 @@ ADAPTERS = {
 }
 """By the names that Megatron-Bridge and verl give them: each one's module and class."""
 RANK = 8
+_FINALIZE = "finalize_model_grads_with_expert_adapter_sync"  # from 0.8
 
 # These compute what their plain forms do, with kernels that the CPU stack lacks.
-_FUSIONS = ("moe_permute_fusion", "moe_router_fusion", "cross_entropy_loss_fusion")
+_FUSIONS = (
+    *("moe_permute_fusion", "moe_router_fusion"),
+    *("bias_activation_fusion", "cross_entropy_loss_fusion"),
+)
 
 Adapt = Callable[[list[Any]], list[Any]]
 
 
 def bridge_job(
-    hf_config: Any, adapt: Adapt | None = None, *, batches: Batches, **overrides: Any
+    hf_config: Any,
+    adapt: Adapt | None = None,
+    *,
+    batches: Batches,
+    own_trainer: bool = True,
+    images: Callable[[Batch], dict[str, Any]] | None = None,
+    **overrides: Any,
 ) -> Job:
-    """Full fine-tuning, or of what `adapt` adds to the chunks. `overrides` go to the provider."""
+    """Full fine-tuning, or of what `adapt` adds to the chunks. `overrides` go to the provider.
+
+    The step ends as in Megatron-Bridge's `own_trainer`, or else as in verl's. `images` gives more
+    inputs for a batch. Without it, a multimodal model's towers do not run, and are frozen.
+    """
+    finalize = getattr(utils, _FINALIZE, None) if own_trainer else None
 
     def build(layout: Layout) -> list[Any]:
         provider = model_provider(hf_config, layout, **overrides)
@@ -42,22 +58,38 @@ def bridge_job(
         chunks = provider.provide_distributed_model(
             wrap_with_ddp=False, mixed_precision_wrapper=None
         )
+        for chunk in () if images else chunks:
+            _freeze_towers(chunk)
+        if finalize:
+            utils.enable_expert_parallel_grad_sync_in_finalize(chunks)
         return list(chunks)
 
     def token_losses(model: Any, number: int) -> Tensor:
         batch, is_last = batches.on_this_rank(number), get_attr_wrapped_model(model, "post_process")
-        output: Tensor = model(
-            input_ids=batch.input_ids,
-            position_ids=batch.position_ids,
-            attention_mask=None,
-            labels=batch.labels.clamp(min=0) if is_last else None,
-            loss_mask=batch.loss_mask.float(),
-            packed_seq_params=batch.packed_seq_params,
-        )
-        return output[batch.loss_mask] if is_last else output
+        inputs = {
+            "input_ids": batch.input_ids,
+            "position_ids": batch.position_ids,
+            "attention_mask": None,
+            "labels": batch.labels.clamp(min=0) if is_last else None,
+            "loss_mask": batch.loss_mask.float(),
+            "packed_seq_params": batch.packed_seq_params,
+        }
+        language_model = unwrapped(model)._modules.get("language_model")
+        if getattr(language_model, "position_embedding_type", None) == "mrope":
+            inputs["position_ids"] = batch.position_ids.expand(3, -1, -1)
+        if language_model and not batches.packed:  # it cuts its input over CP ranks by itself
+            inputs["input_ids"] = batch.all_input_ids
+        output = model(**inputs | (images(batch) if images else {}))
+        losses: Tensor = output[0] if isinstance(output, tuple) else output  # with their mask
+        return losses[batch.loss_mask] if is_last else losses
 
-    finalize = getattr(utils, "finalize_model_grads_with_expert_adapter_sync", None)  # from 0.8
     return Job(build, token_losses, batches.count, batch_shape=batches.shape, finalize=finalize)
+
+
+def _freeze_towers(chunk: Any) -> None:
+    if language_model := chunk._modules.get("language_model"):
+        for parameter in {*chunk.parameters()} - {*language_model.parameters()}:
+            parameter.requires_grad = False
 
 
 def default_provider(hf_config: Any) -> Any:

@@ -49,6 +49,19 @@ def is_on_replicated_base(adapter: Any) -> bool:
     return not getattr(adapter, "is_expert", False)
 
 
+def leaves_its_sum_to_the_caller(base: Any) -> bool:
+    """As an expert does under expert TP, and a shared expert that overlaps with the others."""
+    return getattr(base, "parallel_mode", "") is None or getattr(base, "explicit_expert_comm", False)
+
+
+def among_zeros(group: Any, columns: Any) -> Any:
+    """This rank's columns as a partial sum of all the ranks' columns."""
+    from torch.nn.functional import pad
+
+    width = columns.shape[-1]
+    return pad(columns, (group.rank() * width, (group.size() - 1 - group.rank()) * width))
+
+
 def is_first_time(adapter: Any, mark: str) -> bool:
     """For what must not be added twice. The mark is on the adapter, for any copy of us to see."""
     marks = vars(adapter).setdefault("mcore_gradfix_marks", set())

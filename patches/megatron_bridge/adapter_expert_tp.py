@@ -19,9 +19,11 @@ from ._adapters import (
     PACKAGE,
     UTILS,
     adapted,
+    among_zeros,
     has_sharded_factors,
     is_first_time,
     is_on_replicated_base,
+    leaves_its_sum_to_the_caller,
     on_wrapping,
 )
 
@@ -46,10 +48,7 @@ def _group_that_the_caller_sums_over(base: Any, adapter: Any) -> Any:
         return adapter.expert_tp_group
     if not has_sharded_factors(adapter) or is_on_replicated_base(adapter):
         return None
-    is_left_to_caller = getattr(base, "parallel_mode", "") is None or getattr(
-        base, "explicit_expert_comm", False
-    )
-    is_hit = adapter.is_expert or (is_left_to_caller and adapter.input_is_parallel)
+    is_hit = adapter.is_expert or (adapter.input_is_parallel and leaves_its_sum_to_the_caller(base))
     return adapter.linear_out.tp_group if is_hit else None
 
 
@@ -68,7 +67,7 @@ def _complete(adapter: Any, group: Any) -> None:
         adapter.linear_in.explicit_expert_comm = False  # it then sums its output
         adapter.linear_out.gather_output = False
         adapter.linear_out.register_forward_hook(
-            lambda _, __, output: (_among_zeros(group, output[0]), output[1])
+            lambda _, __, output: (among_zeros(group, output[0]), output[1])
         )
 
 
@@ -80,15 +79,8 @@ def _complete_per_expert(adapter: Any, group: Any) -> None:
         whole = tensor_parallel.reduce_from_tensor_model_parallel_region(inputs[0], group=group)
         return tensor_parallel.copy_to_tensor_model_parallel_region(whole, group=group)
 
-    setattr(adapter, _GATHER, functools.partial(_among_zeros, group))
+    setattr(adapter, _GATHER, functools.partial(among_zeros, group))
     adapter.activation.register_forward_pre_hook(summed)
-
-
-def _among_zeros(group: Any, columns: Any) -> Any:
-    from torch.nn.functional import pad
-
-    width = columns.shape[-1]
-    return pad(columns, (group.rank() * width, (group.size() - 1 - group.rank()) * width))
 
 
 def _pad(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Turn a `config.json` into the tiny config object that mcore-bridge builds from."""
+"""Turn a `config.json` into the tiny config object that a backend builds from."""
 
 import contextlib
 import copy
+import dataclasses
 import json
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mcore_bridge.model.register import MODEL_MAPPING
 from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, dynamic_module_utils
 
 from ...harness.layout import Layout
@@ -21,6 +21,7 @@ from ..options import Options
 from ..report import Change
 from . import fields as f
 from .layers import shrink_layers
+from .towers import shrink_towers
 from .validation import validate_split
 from .widths import shrink_widths
 
@@ -40,13 +41,15 @@ class Architecture:
 
 def model_types() -> list[str]:
     """Those that the installed mcore-bridge can build."""
+    from mcore_bridge.model.register import MODEL_MAPPING
+
     return sorted({name for meta in MODEL_MAPPING.values() for name in meta.model_types})
 
 
 def tiny_architecture(
     model: str, file: f.Fields, layout: Layout, options: Options, folder: Path
 ) -> Architecture:
-    """`folder` is an empty one that outlives the check."""
+    """For mcore-bridge. `folder` is an empty one that outlives the check."""
     model_type = file["model_type"]
     is_registered = model_type in model_types()
     if not is_registered and model_type not in _LIKE_ITS_PLAIN_GPT:
@@ -56,10 +59,24 @@ def tiny_architecture(
         )
     # mcore-bridge reads the file again, for `tie_word_embeddings`. No code lies beside this copy.
     (folder / "config.json").write_text(json.dumps(file), "utf-8")
+    tiny = shrunk_architecture(model, file, layout, options, folder)
+    if is_registered:
+        return tiny
+    plain = f"mcore-bridge cannot load {model_type}, so it is built as a plain GPT"
+    return dataclasses.replace(tiny, left_out=(*tiny.left_out, plain))
+
+
+def shrunk_architecture(
+    model: str,
+    file: f.Fields,
+    layout: Layout,
+    options: Options,
+    folder: Path,
+    with_towers: bool = False,
+) -> Architecture:
+    """`with_towers` is for a backend that builds them, although they do not run."""
     config, config_class = complete_config(model, file, options.trust_remote_code, folder)
     left_out = _left_out(config, has_class=config_class is not None)
-    if not is_registered:
-        left_out += (f"mcore-bridge cannot load {model_type}, so it is built as a plain GPT",)
     config.pop("quantization_config", None)
 
     text = f.language_side(config)
@@ -67,8 +84,10 @@ def tiny_architecture(
     with reading_the_config():
         new = shrink_layers(text, layout.pp * layout.vpp)
         new |= shrink_widths(text | new, layout, coarse=options.bf16)
-        shrunk = changes_to(text, new)
+        shrunk, real_width = changes_to(text, new), text["hidden_size"]
         text.update(new)
+        if with_towers:
+            shrink_towers(config, real_width)
         hf_config = _instantiate(config_class, config)
     hf_config.name_or_path = str(folder)
     # Without its towers, mcore-bridge's Gemma 4 looks for these at the top.

@@ -1,0 +1,62 @@
+"""Sum the gradient of image features over CP, where each CP rank encodes some of the images.
+
+The features are gathered, and each rank uses those in its own part of the sequence. Upstream
+returns to an image's encoder only the gradient that arose on the same rank.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching.introspection import installed_version
+from mcore_gradfix.patching.releases import is_older
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
+
+from ._adapters import PACKAGE, PULLS
+
+_MODULE = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.utils"
+_GATHER, _AFFECTED = "AllGatherVisionEmbeddings", Releases("0.4.0", "0.5.1")
+
+
+def _not_needed() -> str | None:
+    version = installed_version(PACKAGE)
+    if target(_MODULE, _GATHER) is None and version and is_older(version, _AFFECTED.first):
+        return f"{PACKAGE} {version} does not spread images over CP ranks"
+    return "this release sums the gradient over CP" if _is_summed() else None
+
+
+@trial_of(_MODULE, f"{_GATHER}.backward")
+def _is_summed(backward: Any) -> bool:
+    """Each of two ranks has encoded one token, and has a gradient of 1 for both."""
+    import torch
+
+    with Trial(_GATHER, {"all_reduce": lambda tensor, **_: tensor.mul_(2)}) as trial:
+        saved = Blank(cp_rank=0, saved_tensors=(torch.tensor([1]), torch.tensor([1])))
+        returned = trial.copy(backward)(saved, torch.ones(2))[0].tolist()
+    if returned not in ([1], [2]):
+        raise Unsupported(f"{_GATHER} returns a gradient that we do not know")
+    return bool(returned == [2])
+
+
+def _gather(context: Context, wrapped: Any, own: Any, lengths: Any, cp_group: Any) -> Any:
+    import torch
+    from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+
+    if not torch.is_grad_enabled():
+        return wrapped(own, lengths, cp_group)
+    if not own.requires_grad:  # a rank without an image has to join the sum too
+        own = own.detach().requires_grad_()
+    context.note("summed the image features' gradient over CP (was partial)", log=True)
+    return copy_to_tensor_model_parallel_region(wrapped(own, lengths, cp_group), group=cp_group)
+
+
+PATCH = Patch(
+    name="vision_cp_sum",
+    fault="The vision tower loses the gradient of image tokens that lie on other CP ranks",
+    trigger="Megatron-Bridge's Qwen3-VL and Qwen3.5 with CP > 1 and vision_dp_when_cp",
+    symptom=Symptom(("direction",), needs=("CP",), tensors=("*vision_model.*",)),
+    upstream=(f"{PULLS}/4784",),
+    package=PACKAGE,
+    affected=_AFFECTED,
+    not_needed=_not_needed,
+    hooks=(Hook(_MODULE, f"{_GATHER}.apply", _gather, releases=Releases("0.4", "999")),),
+)
