@@ -1,11 +1,11 @@
 """Whole models that NVIDIA's Megatron-Bridge builds and adapts."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import megatron.bridge
 import torch
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from mcore_gradfix.harness.megatron_bridge import RANK, adapting, bridge_job, mo
 from mcore_gradfix.harness.runs import Patches, Run, run_step
 from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.harness.weights import parameters_by_global_name
+from mcore_gradfix.patching.releases import is_older
 
 from .steps import compared, drawn
 from .tiny import tiny_config
@@ -60,7 +61,7 @@ def adapted_job(
     )
 
 
-def multi_lora_job(model_type: str, targets: list[str], **overrides: Any) -> Job:
+def multi_lora_job(model_type: str, peft: Mapping[str, Any] | None = None, **overrides: Any) -> Job:
     """Two adapters, each with its share of a batch's tokens."""
     config = hf_config(model_type)
     batches = Batches(config.vocab_size)
@@ -68,7 +69,7 @@ def multi_lora_job(model_type: str, targets: list[str], **overrides: Any) -> Job
     def adapt(chunks: list[Any]) -> list[Any]:
         from megatron.bridge.peft import multi_lora, multi_lora_layers
 
-        multi_lora.MultiLoRA(target_modules=targets, dim=RANK)(chunks)
+        multi_lora.MultiLoRA(dim=RANK, **peft or {})(chunks)
         for slot in range(2):
             multi_lora_layers.init_adapter_slot(chunks, slot, RANK, alpha=2 * RANK)
         shares = torch.tensor([10, math.prod(batches.shape) - 10])
@@ -139,10 +140,6 @@ def new_shared_adapter(layout: Layout, patches: Patches) -> Run:
     return compared(lambda: first_factors(layout), lambda: first_factors(Layout()), layout, patches)
 
 
-def import_the_trainer() -> None:
-    importlib.import_module("megatron.bridge.training.initialize")
-
-
 def mtp_before_the_last_stage(layout: Layout, patches: Patches) -> Run:
     """With the process groups that Megatron-Bridge's own trainer makes."""
     config = hf_config("qwen3")
@@ -158,7 +155,12 @@ def mtp_before_the_last_stage(layout: Layout, patches: Patches) -> Run:
 
         groups = dataclasses.replace(settings.DistributedInitConfig(), use_gloo_process_groups=False)
         provider = model_provider(config, layout, **fields)
-        initialize._initialize_distributed(provider, groups, 1, None, None)
+        ranks = None
+        if not is_older(megatron.bridge.__version__, "0.6"):  # its caller then names the stages
+            from megatron.bridge.training import setup
+
+            ranks = setup._resolve_embedding_ranks_fn(provider, None)
+        initialize._initialize_distributed(provider, groups, 1, ranks, None)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         job = bridge_job(config, batches=batches, **fields)
         return Trainer(job, layout, reference.weights).step()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mcore_gradfix import cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from mcore_gradfix.harness import MEGATRON, STACK
 
@@ -51,6 +51,13 @@ CORE = Suite(
     (*MEGATRON, "peft"),
 )
 ENGINE = Suite("engine", (BASE, *starting_with("te-")), ("transformer-engine",), MEGATRON)
+MEGATRON_BRIDGE = Suite(
+    "megatron-bridge",
+    (*starting_with("megatron-bridge-"),),
+    ("megatron-bridge", "megatron-core"),
+    harness.MEGATRON_BRIDGE,
+    base="megatron-bridge-0.6.2",
+)
 DEEPSPEED = Suite(
     "deepspeed", (*starting_with("deepspeed-"),), ("deepspeed",), (), base="deepspeed-0.14.2"
 )
@@ -69,4 +76,5 @@ XTUNER = Suite(
     base="xtuner",
     not_measured="XTuner v1 is not on PyPI, so no stack can install it",
 )
-SUITES = {suite.name: suite for suite in (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, DEEPSPEED, XTUNER)}
+_ALL = (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, MEGATRON_BRIDGE, DEEPSPEED, XTUNER)
+SUITES = {suite.name: suite for suite in _ALL}

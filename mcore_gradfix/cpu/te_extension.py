@@ -1,6 +1,6 @@
 """`transformer_engine_torch`, Transformer Engine's compiled module, made of our CPU kernels.
 
-Every public function of the five modules of kernels below becomes one of its functions.
+Every public function of the modules of kernels below becomes one of its functions.
 """
 
 import importlib.util
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from wrapt import register_post_import_hook
 
 from . import te_release
-from .kernels import gemm, multi_tensor, norm, packed, rope
+from .kernels import activation, gemm, multi_tensor, norm, packed, rope
 
 _NAME = "transformer_engine_torch"
 
@@ -50,7 +50,7 @@ def _refuse_fused_permutation(permutation: ModuleType) -> None:
 
 def _build_extension() -> ModuleType:
     extension = ModuleType(_NAME)
-    for kernels in (gemm, norm, multi_tensor, packed, rope):
+    for kernels in (activation, gemm, norm, multi_tensor, packed, rope):
         for name, kernel in inspect.getmembers(kernels, inspect.isfunction):
             if kernel.__module__ == kernels.__name__ and not name.startswith("_"):
                 setattr(extension, name, te_release.checking_arguments(kernel))

@@ -107,7 +107,7 @@ PATCH = Patch(
     name="dora_tp",
     fault="DoRA divides by the norm of one rank's columns, and its magnitudes drift apart",
     trigger="Megatron-Bridge's DoRA with TP > 1",
-    symptom=Symptom(("direction", "replicas"), needs=("TP",), tensors=("*.adapter.*",)),
+    symptom=Symptom(("direction", "replicas"), needs=("TP",), tensors=("*.weight_magnitude",)),
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
