@@ -18,7 +18,7 @@ _ASKING = {"return_layernorm_output": True, "return_layernorm_output_gathered": 
 
 
 def with_its_norm(layout: Layout, patches: Patches, mlp: bool = False, split: bool = True) -> Run:
-    """Against plain autograd. Under SP, a layer that is not `split` runs on its own tokens."""
+    """Against plain autograd. Under SP, a linear that is not `split` runs on its own tokens."""
     inputs, gain = drawn(_TOKENS, 1, _WIDTH), 1 + drawn(_WIDTH) / 4
     first, second = drawn(2 * _WIDTH, _WIDTH) / 4, drawn(1, _WIDTH, 2 * _WIDTH)[0] / 4
     uses = drawn(layout.tp, _TOKENS, 1, _WIDTH)  # each rank's own use of the norm's output
@@ -57,5 +57,4 @@ def _layer(layout: Layout, mlp: bool, split: bool) -> Any:
     if not mlp:
         mode = "column" if split else None
         return te.LayerNormLinear(_WIDTH, 2 * _WIDTH, parallel_mode=mode, **ranks)
-    hidden = 2 * _WIDTH * (1 if split else layout.tp)  # it divides by TP in any case
-    return te.LayerNormMLP(_WIDTH, hidden, activation="relu", set_parallel_mode=split, **ranks)
+    return te.LayerNormMLP(_WIDTH, 2 * _WIDTH, activation="relu", set_parallel_mode=True, **ranks)

@@ -153,7 +153,9 @@ def mtp_before_the_last_stage(layout: Layout, patches: Patches) -> Run:
         from megatron.bridge.training import initialize
         from megatron.core import tensor_parallel
 
-        groups = dataclasses.replace(settings.DistributedInitConfig(), use_gloo_process_groups=False)
+        groups = dataclasses.replace(
+            settings.DistributedInitConfig(), use_gloo_process_groups=False
+        )
         provider = model_provider(config, layout, **fields)
         ranks = None
         if not is_older(megatron.bridge.__version__, "0.6"):  # its caller then names the stages

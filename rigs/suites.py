@@ -58,6 +58,13 @@ MEGATRON_BRIDGE = Suite(
     harness.MEGATRON_BRIDGE,
     base="megatron-bridge-0.6.2",
 )
+VERL = Suite(
+    "verl",
+    (*starting_with("verl-"),),
+    ("verl",),
+    (*harness.MEGATRON_BRIDGE, "verl.models.mcore.model_forward"),
+    base="verl-0.9.1",
+)
 DEEPSPEED = Suite(
     "deepspeed", (*starting_with("deepspeed-"),), ("deepspeed",), (), base="deepspeed-0.14.2"
 )
@@ -76,5 +83,5 @@ XTUNER = Suite(
     base="xtuner",
     not_measured="XTuner v1 is not on PyPI, so no stack can install it",
 )
-_ALL = (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, MEGATRON_BRIDGE, DEEPSPEED, XTUNER)
+_ALL = (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, MEGATRON_BRIDGE, VERL, DEEPSPEED, XTUNER)
 SUITES = {suite.name: suite for suite in _ALL}

@@ -35,7 +35,9 @@ _PRECISION = ("bf16", "fp16", "params_dtype")
 
 def check(model: str, file: Fields, layout: Layout, options: Options, progress: Progress) -> Report:
     name = str(options.backend)
-    backend = cast(Backend, importlib.import_module(f".{name.replace('-', '_')}", backends.__name__))
+    backend = cast(
+        Backend, importlib.import_module(f".{name.replace('-', '_')}", backends.__name__)
+    )
     given = {**given_for("config", options), **options.config}
     if taken := sorted(given.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
         raise CheckError(
@@ -63,7 +65,9 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
             rows: tuple[Row, ...] = ()
             if options.against:
                 progress("transformers")
-                rows = _against_transformers(backend, tiny.hf_config, batches, options, Path(folder))
+                rows = _against_transformers(
+                    backend, tiny.hf_config, batches, options, Path(folder)
+                )
             report = Experiment(OwnStep(job, layout, options), layout, options, progress).report(
                 model,
                 model_type=file["model_type"],

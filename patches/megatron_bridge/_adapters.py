@@ -26,9 +26,12 @@ def adapted(root: Any) -> Iterator[tuple[Any, Any]]:
 def on_wrapping(mend: Callable[[Context, Any], None]) -> Hook:
     """As an adapter joins its layer, since a model that only infers is never given to a patch."""
 
-    def hook(context: Context, wrapped: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def hook(context: Context, wrapped: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         wrapped(wrapper, *args, **kwargs)
-        mend(context, wrapper)
+        try:
+            mend(context, wrapper)
+        except (AttributeError, LookupError, TypeError) as error:
+            context.give_up(f"not applied to an adapter of an unknown shape: {error!r}")
 
     return Hook(WRAPPER_MODULE, "AdapterWrapper.__init__", hook, takes=("to_wrap", "adapter"))
 
@@ -51,7 +54,8 @@ def is_on_replicated_base(adapter: Any) -> bool:
 
 def leaves_its_sum_to_the_caller(base: Any) -> bool:
     """As an expert does under expert TP, and a shared expert that overlaps with the others."""
-    return getattr(base, "parallel_mode", "") is None or getattr(base, "explicit_expert_comm", False)
+    is_explicit: bool = getattr(base, "explicit_expert_comm", False)
+    return is_explicit or getattr(base, "parallel_mode", "") is None
 
 
 def among_zeros(group: Any, columns: Any) -> Any:

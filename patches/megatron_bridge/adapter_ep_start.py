@@ -37,7 +37,9 @@ def _broadcast(context: Context, wrapper: Any) -> None:
             context.warn("adapters on the meta device may start unequal over EP")
             continue
         _say_if_alone(context, group)
-        staged = factor.weight.data.to(torch.cuda.current_device())  # NCCL takes no CPU tensor
+        staged = factor.weight.data
+        if staged.is_cpu and torch.distributed.get_backend(group) != "gloo":
+            staged = staged.cuda()
         torch.distributed.broadcast(staged, torch.distributed.get_global_rank(group, 0), group)
         factor.weight.data.copy_(staged)
         context.changed("that experts share started equal over EP", 1)

@@ -1,9 +1,9 @@
 """Sum the gradient of an adapter that all experts share over EP, whose ranks each hold a copy.
 
-Before 0.5 nothing sums it. Later releases do so in a hook on the weight, which sees only a dummy
-under `gradient_accumulation_fusion`. Since 0.8 Megatron-Bridge's own trainer replaces that hook with
-a sum at the end of the step, but other trainers, such as verl's, are left with it. Before 0.8 the
-hook of `experts_shared_outer_loras` also sums over ranks that DDP then sums over again.
+Before 0.5.1 nothing sums it. Later releases do so in a hook on the weight, which sees only a dummy
+under `gradient_accumulation_fusion`. Since 0.8 Megatron-Bridge's own trainer replaces that hook
+with a sum at the end of the step, but other trainers, such as verl's, are left with it. Before 0.8
+the hook of `experts_shared_outer_loras` also sums over ranks that DDP then sums over again.
 
 Here each copy has a hook over EP alone, and its weight gradient is not fused while it has one.
 """
@@ -45,7 +45,9 @@ def _mend(context: Context, root: Any) -> None:
             _add_hook(weight, group)
             context.changed("that experts share summed over EP (was partial)", 1)
         elif not (hooks.keys() & {*_OVER_EP} or hasattr(weight, _SUMMED_BY_THE_TRAINER)):
-            context.give_up("cannot tell whether the adapters that experts share are summed over EP")
+            context.give_up(
+                "cannot tell whether the adapters that experts share are summed over EP"
+            )
             return
         _unfuse_while_hooked(context, factor)
 
@@ -83,8 +85,8 @@ def _unfuse_while_hooked(context: Context, factor: Any) -> None:
 PATCH = Patch(
     name="adapter_ep_sum",
     fault="An adapter that all experts share is not summed over EP, and its copies drift",
-    trigger="Megatron-Bridge's default LoRA on experts with EP > 1: before 0.5 always, and later "
-    "with gradient_accumulation_fusion",
+    trigger="Megatron-Bridge's default LoRA on experts with EP > 1: before 0.5.1 always, and "
+    "later with gradient_accumulation_fusion",
     symptom=Symptom(("replicas", "factor"), needs=("EP|DP",), tensors=("*.experts.*.adapter.*",)),
     upstream=(f"{PULLS}/5396",),
     package=PACKAGE,

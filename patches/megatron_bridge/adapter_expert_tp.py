@@ -1,4 +1,4 @@
-"""Complete an adapter's arithmetic where Megatron leaves its base layer's collectives to the caller.
+"""Complete an adapter's sums where Megatron leaves its base layer's collectives to the caller.
 
 Experts under expert TP, and a shared expert under `moe_shared_expert_overlap`, return a partial sum
 that their caller adds up over the ranks. Megatron-Bridge's adapter returns its whole output on each
@@ -44,8 +44,11 @@ def _mend(context: Context, root: Any) -> None:
 
 
 def _group_that_the_caller_sums_over(base: Any, adapter: Any) -> Any:
+    from megatron.core import parallel_state
+
     if hasattr(adapter, _GATHER):
-        return adapter.expert_tp_group
+        own = getattr(adapter, "expert_tp_group", None)  # from 0.5.1
+        return own or parallel_state.get_expert_tensor_parallel_group()
     if not has_sharded_factors(adapter) or is_on_replicated_base(adapter):
         return None
     is_hit = adapter.is_expert or (adapter.input_is_parallel and leaves_its_sum_to_the_caller(base))
@@ -83,7 +86,7 @@ def _complete_per_expert(adapter: Any, group: Any) -> None:
     adapter.activation.register_forward_pre_hook(summed)
 
 
-def _pad(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+def _pad(_: Context, wrapped: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where padding is outside autograd, it only serves expert TP, which needs none."""
     if _keeps_the_gradient(target(UTILS, "unpad_seq_to_mult")):
         return wrapped(*args, **kwargs)

@@ -68,7 +68,7 @@ def _kind(layer: Any) -> str:
 
 
 def _route(adapter: Any, on_own_tokens: bool) -> None:
-    """The gather sums the input's gradient over the factor's shards. Without it, the factor must."""
+    """The gather sums the input's gradient over the ranks. Without it, the factor must."""
     adapter.disable_sequence_parallel_comm = not on_own_tokens
     adapter.linear_in.disable_grad_reduce = on_own_tokens
     adapter.linear_in.allreduce_dgrad = not on_own_tokens
@@ -98,7 +98,7 @@ def _fix_model(context: Context, model: Any) -> None:
     retag(context, _needs(model, config.sequence_parallel), config)
 
 
-def _on_plain_linear(_: Context, wrapped: Any, adapter: Any, *args: Any, **kwargs: Any) -> None:
+def _on_plain_linear(_: Context, wrapped: Any, adapter: Any, /, *args: Any, **kwargs: Any) -> None:
     """Before 0.8 it copies the base weight, and leaves the tags behind."""
     wrapped(adapter, *args, **kwargs)
     original = arguments(wrapped, adapter, *args, **kwargs)["orig_linear"].weight

@@ -13,7 +13,7 @@ from ._adapters import PACKAGE, PEFT
 _PROJECTIONS = ("query", "key", "value")
 
 
-def _interleave(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _interleave(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     from megatron.core import tensor_parallel
 
     given = arguments(wrapped, layer, *args, **kwargs)

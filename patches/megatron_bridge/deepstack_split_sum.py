@@ -40,7 +40,7 @@ def _probe() -> None:
 
 
 def _forward(
-    name: str, context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any
+    name: str, context: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """The function that cuts them is not told the model's group."""
     module = sys.modules[name]
@@ -52,7 +52,7 @@ def _forward(
         return wrapped(model, *args, **kwargs)
 
 
-def _split(context: Context, split: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+def _split(context: Context, split: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 
     features = arguments(split, *args, **kwargs)[_FEATURES]

@@ -6,9 +6,11 @@ that follows the rule of `lora_tp_sync`. On a column-parallel layer the magnitud
 the gradient norm then counts on every rank.
 
 A magnitude that was trained without the patch at TP > 1 is about the square root of TP too small
-for the whole norm, on one rank too. Loading one gives a warning.
+for the whole norm, on one rank too. The first forward pass after one is loaded gives a
+warning.
 """
 
+import weakref
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.adapters import Needs, on_sharded_base, retag
@@ -25,6 +27,7 @@ from ._adapters import (
 )
 
 _MODULE, _NORM = f"{PEFT}.dora_layers", "DoRALinear._get_weight_norm"
+_just_loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(_MODULE, _NORM)
@@ -52,7 +55,7 @@ def _not_needed() -> None:
     _takes_own_columns_alone()
 
 
-def _weight_norm(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _weight_norm(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     norm, adapter = wrapped(layer, *args, **kwargs), layer.adapter
@@ -63,21 +66,24 @@ def _weight_norm(context: Context, wrapped: Any, layer: Any, *args: Any, **kwarg
         return norm
     if is_first_time(adapter, "whole rows"):
         context.changed("of DoRA's magnitude held against whole rows (was one rank's columns)", 1)
-        layer.register_load_state_dict_post_hook(lambda each, _: _look_at_loaded(context, each))
+        layer.register_load_state_dict_post_hook(lambda loaded, _: _just_loaded.add(loaded))
     squared = norm.float().square()
     torch.distributed.all_reduce(squared, group=group)
-    return squared.sqrt().to(norm.dtype)
+    whole = squared.sqrt()
+    if layer in _just_loaded:
+        _just_loaded.remove(layer)
+        _warn_if_of_one_ranks_columns(context, adapter.weight_magnitude, whole, group.size())
+    return whole.to(norm.dtype)
 
 
-def _look_at_loaded(context: Context, layer: Any) -> None:
-    """From this rank's columns alone, since not every rank need be loading."""
-    ranks = layer.adapter.linear_in.tp_group.size()
-    own, loaded = layer.to_wrap.weight.detach(), layer.adapter.weight_magnitude.detach()
-    if not own.is_meta and loaded.float().norm() < ranks**0.25 * own.float().norm():
+def _warn_if_of_one_ranks_columns(context: Context, magnitude: Any, norm: Any, ranks: int) -> None:
+    """Not as it loads: verl loads the base weights only afterwards."""
+    if magnitude.detach().float().norm() * ranks**0.25 < norm.norm():
         context.warn(
             "this DoRA adapter seems to have been trained without the patch at TP > 1, so its "
             "row-parallel layers now give smaller outputs than they did. To go on as before, with "
-            f"the fault, set MCORE_GRADFIX_SKIP={context.name} or apply(skip={context.name!r})"
+            f"the fault, set MCORE_GRADFIX_SKIP={context.name} or apply(skip={context.name!r})",
+            may_raise=False,
         )
 
 

@@ -15,7 +15,7 @@ from ._adapters import PACKAGE, PULLS
 _RANKS = "get_embedding_ranks"
 
 
-def _initialize(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+def _initialize(context: Context, wrapped: Any, /, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 
     given = arguments(wrapped, *args, **kwargs)

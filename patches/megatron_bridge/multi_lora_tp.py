@@ -40,7 +40,7 @@ def _probe() -> None:
         raise Unsupported(f"{_FORWARD} is not known to lack the sums between its factors")
 
 
-def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 
     first = layer.adapters[0]
@@ -51,7 +51,7 @@ def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: A
     # Under SP, whatever gathered the sequence sums the first factor's input gradient.
     are_summed = iter((not (layer.input_is_parallel or first.config.sequence_parallel), True))
 
-    def with_its_sum(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def with_its_sum(inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         if next(are_summed):
             inputs = copy_to_tensor_model_parallel_region(inputs, group=group)
         return product(inputs, *args, **kwargs)

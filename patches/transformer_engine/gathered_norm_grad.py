@@ -10,14 +10,30 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    defined,
+    overridden,
+    parameter_names,
+)
 from mcore_gradfix.patching.autograd import with_backward
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
 
 _PACKAGE, _AFFECTED = "transformer-engine", Releases("2.4.0", "2.21.0")
-_MODULES = "transformer_engine.pytorch.module"
+_LINEAR = "transformer_engine.pytorch.module.layernorm_linear"
+_MLP = "transformer_engine.pytorch.module.layernorm_mlp"
 _GATHERED = "return_layernorm_output_gathered"
+
+
+def _not_needed() -> str | None:
+    """Other vendors ship packages of this name."""
+    names = parameter_names(defined(_LINEAR, "LayerNormLinear.__init__"))
+    return None if {_GATHERED, "kwargs"} & {*names} else f"its layers do not take {_GATHERED}"
 
 
 def _asks_for_it_gathered(layer: Any) -> bool:
@@ -28,7 +44,7 @@ def _asks_for_it_gathered(layer: Any) -> bool:
     return torch.is_grad_enabled()
 
 
-def _linear(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _linear(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _asks_for_it_gathered(layer):
         return wrapped(layer, *args, **kwargs)
     gathers = layer.sequence_parallel and layer.parallel_mode == "column"
@@ -37,13 +53,10 @@ def _linear(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: An
     return _from_the_shard(context, layer, gathers, lambda: wrapped(layer, *args, **kwargs))
 
 
-def _mlp(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _asks_for_it_gathered(layer):
+def _mlp(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (_asks_for_it_gathered(layer) and layer.sequence_parallel and _overlaps(layer)):
         return wrapped(layer, *args, **kwargs)
-    gathers = layer.sequence_parallel and layer.set_parallel_mode
-    if not layer.sequence_parallel or (gathers and not _overlaps(layer)):
-        return wrapped(layer, *args, **kwargs)
-    return _from_the_shard(context, layer, gathers, lambda: wrapped(layer, *args, **kwargs))
+    return _from_the_shard(context, layer, True, lambda: wrapped(layer, *args, **kwargs))
 
 
 @functools.cache
@@ -83,9 +96,10 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/TransformerEngine/pull/1711",),
     package=_PACKAGE,
     affected=_AFFECTED,
+    not_needed=_not_needed,
     hooks=(
-        Hook(f"{_MODULES}.layernorm_linear", "LayerNormLinear.forward", _linear, takes=("inp",)),
-        Hook(f"{_MODULES}.layernorm_mlp", "LayerNormMLP.forward", _mlp, takes=("inp",)),
+        Hook(_LINEAR, "LayerNormLinear.forward", _linear, takes=("inp",)),
+        Hook(_MLP, "LayerNormMLP.forward", _mlp, optional=True, takes=("inp",)),
     ),
     found_by_feature=True,  # MindSpeed makes up a package of this name
 )

@@ -6,9 +6,9 @@ and its entries in the docs. `cases.py` explains the fields. Reading it imports 
 
 from ..cases import Case
 from ..suites import Suite
-from . import deepspeed, mcore_bridge, megatron_bridge, megatron_core, ms_swift, xtuner
+from . import deepspeed, mcore_bridge, megatron_bridge, megatron_core, ms_swift, verl, xtuner
 
-_MODULES = (megatron_core, mcore_bridge, megatron_bridge, ms_swift, deepspeed, xtuner)
+_MODULES = (megatron_core, mcore_bridge, megatron_bridge, ms_swift, verl, deepspeed, xtuner)
 CASES = tuple(case for module in _MODULES for case in module.CASES)
 
 

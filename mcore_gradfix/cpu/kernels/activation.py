@@ -1,4 +1,4 @@
-"""The one activation that lets Transformer Engine's own `LayerNormMLP` run. Megatron has its own."""
+"""One activation, so that Transformer Engine's `LayerNormMLP` runs. Megatron has its own."""
 
 from typing import Any
 

@@ -12,6 +12,6 @@ FRAMEWORK = Framework(
     end_of_step=(models.REDUCTION_MODULE, models.AFTER_REDUCTIONS),
     groups=models.groups,
     gradients=reduced_gradients,
-    packages=("megatron-core", "mcore-bridge"),
+    packages=("megatron-core", "mcore-bridge", "megatron-bridge"),
     updates=UPDATES,
 )

@@ -5,9 +5,10 @@ layers around it, and adapters and their copies come later.
 """
 
 import sys
+import weakref
 from typing import Any
 
-from ...patching import declaration
+from ...patching import agreement, declaration
 from ...patching.context import Context
 from ...patching.declaration import Hook, Patch, Unsupported
 from ...patching.framework import Lifecycle
@@ -69,12 +70,21 @@ def lifecycle(stages: Lifecycle) -> Patch:
             stages.in_step(model)
         return wrapped(model, *args, **kwargs)
 
+    def on_forward(context: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Some patches add collectives to the forward pass, where ranks that differ would hang."""
+        if model not in compared and sys.modules["torch"].is_grad_enabled():
+            compared.add(model)
+            agreement.compare_with_neighbours(context, groups(model).values())
+        return wrapped(model, *args, **kwargs)
+
+    compared: weakref.WeakSet[Any] = weakref.WeakSet()
     return service(
         "all patches",
         probe=_probe,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),
             Hook(WRAPPER_MODULE, f"{WRAPPER}.__init__", on_wrap),
+            Hook(WRAPPER_MODULE, f"{WRAPPER}.forward", on_forward),
             Hook(REDUCTION_MODULE, REDUCTION, on_reduce, takes=("model", "config")),
         ),
     )

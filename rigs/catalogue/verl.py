@@ -1,0 +1,15 @@
+"""Cases on verl's Megatron engine."""
+
+from ..cases import Case, Gradients, WholeModel
+from ..harms import Harm
+from ..suites import VERL
+from .common import SP2
+
+CASES = (
+    Case(
+        "verl_packed_padding", "Qwen3-MoE, TP=2+SP",
+        WholeModel(VERL, "verl.packed_job", model_type="qwen3_moe"), SP2,
+        Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
+        Harm.REWEIGHTED_LOSS,
+    ),
+)  # fmt: skip

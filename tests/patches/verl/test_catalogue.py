@@ -1,0 +1,7 @@
+from rigs.suites import VERL
+from tests.patches.contract import Contract
+from tests.patches.regression import Regression
+
+
+class TestCatalogue(Regression, Contract):
+    suites = (VERL,)
