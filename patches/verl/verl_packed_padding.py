@@ -61,7 +61,6 @@ PATCH = Patch(
                 name,
                 _pack,
                 optional=module != "model_forward",
-                takes=("input_ids",),
                 releases=releases,
             )
             for module in ("model_forward", "model_forward_fused")
