@@ -29,7 +29,11 @@ _CLASSES = {
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "deepseek_v3": "DeepseekV3ForCausalLM",
 }
-_QUIET = {"attention_dropout": 0.0, "hidden_dropout": 0.0, "moe_aux_loss_coeff": 0.0}
+_QUIET: dict[str, Any] = {
+    "attention_dropout": 0.0,
+    "hidden_dropout": 0.0,
+    "moe_aux_loss_coeff": 0.0,
+}
 _IMAGE, _IMAGE_START, _PATCHES = 0, 1, 4  # two ids that no batch holds, and an image's side
 
 

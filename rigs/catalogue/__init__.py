@@ -9,7 +9,7 @@ from ..suites import Suite
 from . import deepspeed, mcore_bridge, megatron_bridge, megatron_core, ms_swift, verl, xtuner
 
 _MODULES = (megatron_core, mcore_bridge, megatron_bridge, ms_swift, verl, deepspeed, xtuner)
-CASES = tuple(case for module in _MODULES for case in module.CASES)
+CASES: tuple[Case, ...] = tuple(case for module in _MODULES for case in module.CASES)
 
 
 def cases_of(*suites: Suite) -> list[Case]:
