@@ -42,7 +42,7 @@ CASES = (
     Case(
         "adapter_tp_sync", "Qwen3-MoE with LoRA on the router, TP=2+SP",
         adapted(model_type="qwen3_moe", peft={"target_modules": ["router"]}), SP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS,
+        _EVERYTHING, Harm.WRONG_GRADIENTS, refused_with="takes 2 positional arguments",
         reads=(("megatron.bridge.peft.utils", "ParallelLinearAdapter.forward"),),
     ),
     Case(

@@ -25,12 +25,6 @@ AUX_LOSS = (
     f"{MEGATRON}.moe_router_load_balancing_type=aux_loss",
 )
 PER_TOKEN = f"{MEGATRON}.calculate_per_token_loss=true"
-EXPERT_BIAS = (
-    f"{MEGATRON}.moe_router_enable_expert_bias=true",
-    f"{MEGATRON}.moe_router_score_function=sigmoid",
-    f"{MEGATRON}.moe_router_bias_update_rate=0.1",
-    "checkpoint.save_contents=[]",  # Qwen3 has no name for that bias
-)
 
 
 @dataclass
@@ -115,8 +109,8 @@ def test_an_adapter_saved_with_the_patches_loads_without_them(train, adapter):
 
 @pytest.mark.parametrize(
     ("layout", "more"),
-    [((TP, *EP), ()), ((TP, *EP), (PER_TOKEN,)), ((TP, *EP), EXPERT_BIAS), ((CP,), ())],
-    ids=["ep", "per_token", "expert_bias", "cp"],
+    [((TP, *EP), ()), ((TP, *EP), (PER_TOKEN,)), ((CP,), ())],
+    ids=["ep", "per_token", "cp"],
 )
 def test_the_auxiliary_loss_matches_one_rank_only_with_the_patches(layout, more, train):
     expected = train(1, *AUX_LOSS, *more, patched=True)

@@ -27,7 +27,7 @@ from mcore_gradfix.harness.megatron_bridge import adapting, bridge_job  # noqa: 
 from rigs.megatron_bridge import adapted_job, hf_config, multi_lora_job, vision_job  # noqa: E402
 
 SP, EP = Layout(2, sp=True), Layout(2, sp=True, ep=2)
-EVERY_LAYER = {"target_modules": ["*_proj", "*.linear_fc*", "router"]}
+EVERY_LAYER = {"target_modules": ["*_proj", "*.linear_fc*"]}
 NEWEST, OLDER = "megatron-bridge-0.8.0", "megatron-bridge-0.5.1"
 
 

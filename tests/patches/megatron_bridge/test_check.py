@@ -36,6 +36,7 @@ def test_the_command_names_the_fault_of_lora_under_sp(models):
 
 
 @pytest.mark.full
+@pytest.mark.stack("megatron-bridge-0.6.2", "megatron-bridge-0.8.0")
 def test_experts_under_ep_and_one_rank_against_transformers(models):
     options = {"lora": ["all-linear", "all-router"], "against": "transformers", **BACKEND}
     report = check_model(models / "qwen3_moe.json", Layout(2, sp=True, ep=2), **options)

@@ -60,6 +60,7 @@ def is_possible(settings):
                 if v in _SINCE
             ),
             layout.ep * layout.etp > layout.tp * layout.cp * layout.dp,
+            job.router and is_older(_RELEASE, "0.5"),
             has_experts and job.tensor == "tp",
             not has_experts and (job.ep or job.router or job.tensor == "etp"),
             job.kind in _OF_EXPERTS and not (has_experts and job.grouped),
