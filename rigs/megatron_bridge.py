@@ -86,7 +86,8 @@ def multi_lora_job(model_type: str, peft: Mapping[str, Any] | None = None, **ove
 def vision_job(batches: Batches | None = None, **overrides: Any) -> Job:
     """Qwen3-VL with an image in the middle of each sequence, and VLM LoRA on its tower too."""
     config = hf_config("qwen3_vl", image_token_id=_IMAGE, vision_start_token_id=_IMAGE_START)
-    tower = config.vision_config
+    text, tower = config.text_config, config.vision_config
+    text.rope_scaling = text.rope_parameters  # its name before transformers 5
     tower.update({"depth": 2, "deepstack_visual_indexes": [0], "dtype": "float32"})
     tower.update({"patch_size": 2, "num_position_embeddings": _PATCHES**2})
     pixels = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
@@ -103,7 +104,7 @@ def vision_job(batches: Batches | None = None, **overrides: Any) -> Job:
             "image_grid_thw": torch.tensor([[1, _PATCHES, _PATCHES]] * rows),
         }
 
-    data = batches or Batches(config.text_config.vocab_size)
+    data = batches or Batches(text.vocab_size)
     adapt = adapting("vlm_lora", {"freeze_vision_projection": False})  # this model has none
     return bridge_job(config, adapt, batches=data, images=images, **_QUIET | overrides)
 
