@@ -19,6 +19,7 @@ pytest = PYTHONPATH=$(AHEAD)$(VENV)/stacks/$* $(call venv_of,$*)/bin/python -m p
 
 # A suite is a set of tests and a stack. The longest come first.
 WHOLE := bridge@$(BASE) layouts@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.6.0 \
+	megatron-bridge@megatron-bridge-0.6.2 \
 	deepspeed@deepspeed-0.14.2 guard-layouts@$(BASE) gemma4@transformers-5.12.1
 # Of these, `make test` runs only the tests that are marked `spot`, or marked for their stack.
 SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mcore-0.19.2 \
@@ -28,6 +29,8 @@ SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mco
 OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
 	$(addprefix core@,$(call stacks,mcore-) $(call stacks,bridge-1.6.5-)) \
+	$(addprefix megatron-bridge@,$(call stacks,megatron-bridge-)) \
+	$(addprefix verl@,$(call stacks,verl-)) \
 	$(addprefix deepspeed@,$(call stacks,deepspeed-)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
 	$(addprefix check@,$(call stacks,check-) bridge-1.8.0-mcore-0.21.0) \
@@ -89,9 +92,15 @@ swift-losses@%: $(VENV)/stacks/%
 swift-check@%: $(VENV)/stacks/%
 	$(pytest) tests/ms_swift/test_check_command.py
 
+megatron-bridge@%: $(VENV)/stacks/%
+	$(pytest) tests/patches/megatron_bridge
+
+verl@%: $(VENV)/stacks/%
+	$(pytest) tests/patches/verl tests/verl
+
 cpu@%: $(VENV)/stacks/%
 	$(pytest) tests/cpu/test_kernels.py tests/cpu/test_attention.py tests/cpu/test_models.py \
-		tests/patches/megatron_core/test_catalogue.py
+		tests/patches/megatron_core/test_catalogue.py tests/patches/test_gathered_norm_grad.py
 
 check@%: $(VENV)/stacks/%
 	$(pytest) tests/check/test_other_releases.py
@@ -125,7 +134,7 @@ bench:
 bench-%: $(READY)
 	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$*
 
-bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift deepspeed,$(call stacks,$(s)-)))
+bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift megatron-bridge verl deepspeed,$(call stacks,$(s)-)))
 bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0

@@ -15,11 +15,13 @@ from rigs import stacks
 collect_ignore = ["frameworks", "guard", "patches/deepspeed", "patches/megatron_core"]
 collect_ignore += [
     "patches/gemma4",
+    "patches/megatron_bridge",
     "patches/ms_swift",
+    "patches/verl",
     "patches/xtuner",
 ]  # each needs a stack of its own
 collect_ignore += ["record/test_deepspeed.py", "record/test_trainer.py"]
-collect_ignore += ["matrix", "ms_swift"]  # these are slow
+collect_ignore += ["matrix", "ms_swift", "verl"]  # these are slow
 
 
 def pytest_addoption(parser):

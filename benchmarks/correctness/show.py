@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks import markdown, results
 from rigs.catalogue import CASES, cases_of
 from rigs.catalogue.common import TP_SIZES
-from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, Suite
+from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, MEGATRON_BRIDGE, VERL, Suite
 
 from . import saved
 from .saved import MEASURED, ULYSSES_STEPS, Pair, Run
@@ -54,6 +54,14 @@ def core() -> str:
 
 def engine() -> str:
     return _cases(ENGINE)
+
+
+def megatron_bridge() -> str:
+    return _cases(MEGATRON_BRIDGE)
+
+
+def verl() -> str:
+    return _cases(VERL)
 
 
 def deepspeed() -> str:

@@ -12,6 +12,7 @@ _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly
 _UPSTREAM = {
     "ms-swift": "https://github.com/modelscope/ms-swift/issues",
     "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
+    "megatron-bridge": "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues",
     "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
 }
 

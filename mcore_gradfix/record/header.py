@@ -18,6 +18,8 @@ _PACKAGES = {
     "torch-npu": "torch_npu",
     "megatron-core": "megatron.core",
     "mcore-bridge": "mcore_bridge",
+    "megatron-bridge": "megatron.bridge",
+    "verl": "verl",
     "transformer-engine": "transformer_engine",
     "deepspeed": "deepspeed",
     "transformers": "transformers",

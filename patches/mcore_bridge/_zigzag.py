@@ -6,20 +6,7 @@ mcore-bridge's own helpers copy the bounds of packed sequences to the host, whic
 
 from typing import Any
 
-
-def places(tokens: int, ranks: int, bounds: Any, device: Any) -> Any:
-    """For each rank's `tokens`, their places in the whole batch. `bounds` are its sequences'."""
-    import torch
-
-    own = torch.arange(tokens, device=device)
-    whole = torch.arange(2, device=device) * (tokens * ranks)
-    # What lies past the last sequence is padding, and is cut like one more.
-    local = torch.cat([whole[:1] if bounds is None else bounds.long(), whole[1:]]) // ranks
-    sequence = torch.bucketize(own, local, right=True) - 1
-    start, chunk = local[sequence], (local[sequence + 1] - local[sequence]) // 2
-    rank = torch.arange(ranks, device=device)[:, None]
-    skipped = torch.where(own - start < chunk, rank, 2 * ranks - 2 - rank)
-    return start * ranks + skipped * chunk + own - start
+from mcore_gradfix.frameworks.megatron.packing import places as places
 
 
 def gathered(part: Any, order: Any, group: Any) -> Any:

@@ -9,9 +9,8 @@ Qwen3-30B-A3B, with `--moe_aux_loss_coeff 1e-3` and `--context_parallel_size 2`.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.packing import counts_tokens, padding_mask
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
-
-from ._zigzag import places
 
 _MASK = "padding_mask"
 
@@ -21,43 +20,21 @@ def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: A
     packing: Any = given.get("packed_seq_params")
     extra = given.get("extra_block_kwargs") or {}
     lengths = getattr(packing, "seq_lens", None)  # ms-swift's
-    if lengths is None or extra.get(_MASK) is not None or not _counts_tokens(model):
+    if lengths is None or extra.get(_MASK) is not None or not counts_tokens(model):
         return wrapped(model, *args, **kwargs)
     padded = packing.cu_seqlens_q_padded
     bounds = (packing.cu_seqlens_q if padded is None else padded).long()
     if not _may_be_padded(model, bounds, lengths):
         return wrapped(model, *args, **kwargs)
     context.note("kept a packed batch's padding out of the router's counts", log=True)
-    mask = _padding(model, given["position_ids"].shape[-1], bounds, lengths)
+    mask = padding_mask(model, given["position_ids"].shape[-1], bounds, lengths)
     changes = {"extra_block_kwargs": {**extra, _MASK: mask}}
     return call_with(wrapped, changes, model, *args, **kwargs)
-
-
-def _counts_tokens(model: Any) -> bool:
-    config = model.config
-    weights = config.moe_aux_loss_coeff
-    has_loss = any(weights) if isinstance(weights, list | tuple) else weights
-    has_use = has_loss or config.moe_z_loss_coeff or config.moe_router_enable_expert_bias
-    return bool(model.training and config.num_moe_experts and has_use)
 
 
 def _may_be_padded(model: Any, bounds: Any, lengths: Any) -> bool:
     """As far as the host knows. Only CP pads a sample; other padding is sequences of its own."""
     return bool(model.config.context_parallel_size > 1 or len(bounds) - 1 > len(lengths))
-
-
-def _padding(model: Any, tokens: int, bounds: Any, lengths: Any) -> Any:
-    import torch
-
-    cp, tp = model.pg_collection.cp, model.pg_collection.tp
-    if cp.size() == 1 or getattr(model.config, "cp_partition_mode", None) == "contiguous":
-        own = torch.arange(tokens, device=bounds.device) + cp.rank() * tokens
-    else:
-        own = places(tokens, cp.size(), bounds, bounds.device)[cp.rank()]
-    if model.config.sequence_parallel:
-        own = own.chunk(tp.size())[tp.rank()]
-    ends = bounds + torch.nn.functional.pad(lengths.to(bounds), (0, len(bounds) - len(lengths)))
-    return (own >= ends[torch.bucketize(own, bounds, right=True) - 1])[None]
 
 
 PATCH = Patch(

@@ -85,5 +85,5 @@ def test_modules_to_save_are_trained_beside_lora(tmp_path, capfd):
     assert report["settings"]["modules_to_save"] == ["final_layernorm", "linear_proj"]
     assert report["settings"].keys() == {
         *("lora", "modules_to_save", "packed", "bf16", "patches", "config"),
-        *("distributed_optimizer", "overlap_grad_reduce"),
+        *("distributed_optimizer", "overlap_grad_reduce", "backend"),
     }
