@@ -1,5 +1,6 @@
 """Have accelerate take CPU ranks for GPUs. It would otherwise take each for a job of its own."""
 
+import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from wrapt import register_post_import_hook
 
 
+@functools.cache
 def install() -> None:
     register_post_import_hook(_take_ranks_for_gpus, "accelerate.state")
 

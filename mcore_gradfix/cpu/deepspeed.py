@@ -1,6 +1,7 @@
 """Import any DeepSpeed release on its own CPU accelerator. It needs no emulated device."""
 
 import contextlib
+import functools
 import importlib
 import io
 import logging
@@ -19,10 +20,15 @@ def install() -> None:
     register_post_import_hook(_supply_buffer_size, "numpy")
     register_post_import_hook(_supply_socket, "torch.distributed.elastic.agent.server.api")
     register_post_import_hook(_leave_reductions_to_gloo, "deepspeed.comm.torch")
+    register_post_import_hook(_answer_as_a_gpu, "deepspeed.accelerator.cpu_accelerator")
 
 
 def preload_deepspeed() -> None:
+    from . import accelerate
+
     install()
+    accelerate.install()
+    register_post_import_hook(_allow_bf16, "transformers.training_args")
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         importlib.import_module("deepspeed")
@@ -44,3 +50,19 @@ def _supply_socket(api: ModuleType) -> None:
 def _leave_reductions_to_gloo(comm: ModuleType) -> None:
     """Its shared-memory all-reduce would compile for minutes."""
     vars(comm).update(build_shm_op=lambda: None)
+
+
+def _answer_as_a_gpu(module: ModuleType) -> None:
+    import torch
+
+    accelerator = module.CPU_Accelerator
+    accelerator.is_fp16_supported = lambda _: True
+    accelerator.supported_dtypes = lambda _: [torch.float, torch.half, torch.bfloat16]
+    # The norm of an MoE model passes it a number, which `torch.FloatTensor` would take for a size.
+    accelerator.FloatTensor = property(lambda _: functools.partial(torch.tensor, dtype=torch.float))
+    # With memory to spare, 0.18.7 to 0.18.9 flatten weights in a way that crashes on a CPU.
+    accelerator.available_memory = lambda *_, **__: 0
+
+
+def _allow_bf16(training_args: ModuleType) -> None:
+    vars(training_args).update(is_torch_bf16_gpu_available=lambda: True)

@@ -1,0 +1,51 @@
+"""Names in DeepSpeed that several patches use, and a trial of the engine's `backward`."""
+
+from typing import Any
+
+from mcore_gradfix.patching import target
+from mcore_gradfix.patching.trial import Inert, Trial
+
+ENGINE_MODULE, ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
+BACKWARD, UPDATE = f"{ENGINE}.backward", f"{ENGINE}._take_model_step"
+ON_OUTPUT = f"{ENGINE}._backward_prologue_per_tensor"
+ZERO_MODULE, ZERO = "deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer"
+FUSED_MODULE, FUSED = "deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer"
+UNFUSED_MODULE, UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer"
+BF16_MODULE, BF16 = "deepspeed.runtime.bf16_optimizer", "BF16_Optimizer"
+UPSTREAM = "https://github.com/deepspeedai/DeepSpeed"
+OLDEST, NEWEST = "0.14.2", "0.20.4"
+"""Of the releases that were tried."""
+STEPS_IN_TRIAL = 4
+
+
+class Off(Inert):
+    """A config or a monitor in which every switch is off."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def engine_in(trial: Trial, **attributes: Any) -> Any:
+    """It accumulates `STEPS_IN_TRIAL` micro-batches, and has no other feature."""
+    quiet = ("_config", "monitor", "engine_timers", "_start_timers", "_stop_timers", "optimizer")
+    defaults = {
+        **dict.fromkeys(quiet, Off()),
+        "gradient_accumulation_steps": lambda: STEPS_IN_TRIAL,
+        "enable_backward_allreduce": True,
+        "allreduce_gradients": Inert(),
+        "_running_engine_backward_lock": Inert(),
+        "_running_engine_backward_count": 0,
+        "_unmanaged_backward_count": 0,
+    }
+    return trial.instance(target(ENGINE_MODULE, ENGINE), **defaults | attributes)
+
+
+def factor_on_the_loss(backward: Any, **attributes: Any) -> float:
+    """By which this `backward` multiplies a loss that did not come from the engine's output."""
+    import torch
+
+    with Trial(BACKWARD, see_memory_usage=Inert(), compiled_autograd=Inert()) as trial:
+        weight = torch.ones((), dtype=torch.float32, requires_grad=True)
+        engine = engine_in(trial, _backward_epilogue=Inert(), **attributes)
+        trial.copy(backward)(engine, weight * 1)
+        return float(weight.grad)  # type: ignore[arg-type]
