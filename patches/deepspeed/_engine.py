@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mcore_gradfix.patching import target
+from mcore_gradfix.patching import Unsupported, target
 from mcore_gradfix.patching.trial import Inert, Trial
 
 ENGINE_MODULE, ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
@@ -49,3 +49,28 @@ def factor_on_the_loss(backward: Any, **attributes: Any) -> float:
         engine = engine_in(trial, _backward_epilogue=Inert(), **attributes)
         trial.copy(backward)(engine, weight * 1)
         return float(weight.grad)  # type: ignore[arg-type]
+
+
+def calls_on_the_bf16_optimizer(backward: Any) -> list[str]:
+    """In their order: "clear" its bf16 gradients, "add" them to the sum, and "reduce" that."""
+    import torch
+
+    calls: list[str] = []
+    with Trial(BACKWARD, see_memory_usage=Inert(), compiled_autograd=Inert()) as trial:
+        optimizer = object.__new__(target(BF16_MODULE, BF16))
+        vars(optimizer).update(
+            exit_backward=Inert(),
+            scale_if_loss=lambda loss: loss,
+            clear_lp_grads=lambda: calls.append("clear"),
+            update_hp_grads=lambda **_: calls.append("add"),
+        )
+        engine = engine_in(
+            trial,
+            optimizer=optimizer,
+            bfloat16_enabled=lambda: True,
+            allreduce_gradients=lambda: calls.append("reduce"),
+        )
+        trial.copy(backward)(engine, torch.ones((), requires_grad=True) * 1)
+    if not {"add", "reduce"} <= {*calls}:
+        raise Unsupported(f"{BACKWARD} hands bf16 gradients over in a way that we do not know")
+    return calls

@@ -11,39 +11,21 @@ from mcore_gradfix.patching import (
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     overridden,
     target,
 )
-from mcore_gradfix.patching.trial import Inert, Trial, trial_of
+from mcore_gradfix.patching.trial import Inert, trial_of
 
-from ._engine import BACKWARD, BF16, BF16_MODULE, ENGINE, ENGINE_MODULE, UPSTREAM, engine_in
+from ._engine import BACKWARD, BF16, BF16_MODULE, ENGINE, ENGINE_MODULE, UPSTREAM, calls_on_the_bf16_optimizer
 
 _EPILOGUE = f"{ENGINE}._backward_epilogue"
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
 def _not_needed(backward: Any) -> str | None:
-    import torch
-
-    order = []
-    with Trial(BACKWARD, see_memory_usage=Inert(), compiled_autograd=Inert()) as trial:
-        optimizer = object.__new__(target(BF16_MODULE, BF16))
-        vars(optimizer).update(
-            dict.fromkeys(("clear_lp_grads", "exit_backward"), Inert()),
-            scale_if_loss=lambda loss: loss,
-            update_hp_grads=lambda **_: order.append("add"),
-        )
-        engine = engine_in(
-            trial,
-            optimizer=optimizer,
-            bfloat16_enabled=lambda: True,
-            allreduce_gradients=lambda: order.append("reduce"),
-        )
-        trial.copy(backward)(engine, torch.ones((), requires_grad=True) * 1)
-    if sorted(order) != ["add", "reduce"]:
-        raise Unsupported(f"{BACKWARD} hands bf16 gradients over in a way that we do not know")
-    return "this release adds the last micro-batch first" if order[0] == "add" else None
+    calls = calls_on_the_bf16_optimizer(backward)
+    is_in_time = calls.index("add") < calls.index("reduce")
+    return "this release adds the last micro-batch before it reduces" if is_in_time else None
 
 
 def _epilogue(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ out gets the last step's gradient again, or loses this step's.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +18,13 @@ from mcore_gradfix.patching import (
     Releases,
     Symptom,
     Unsupported,
-    mentions,
     overridden,
     target,
 )
-from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
+from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
 from ._engine import OLDEST, UPSTREAM, ZERO, ZERO_MODULE, Off
-from ._zero import Boundary, is_at_the_boundary
+from ._zero import Boundary, is_at_the_boundary, sums_in_a_buffer
 
 _ACCUMULATE, _COPY = "async_accumulate_grad_in_cpu_via_gpu", f"{ZERO}.copy_grads_in_partition"
 _EPILOGUE = f"{ZERO}.independent_gradient_partition_epilogue"
@@ -111,12 +109,6 @@ def _accumulate(optimizer: Any, parameter: Any, adds: bool) -> None:
         getattr(optimizer, _ACCUMULATE)(parameter)
 
 
-def _sums_on_the_device(optimizer: Any, parameter: Any) -> bool:
-    """From 0.19.7, a sum in fp32 has a buffer there."""
-    group = optimizer.grad_position[optimizer.get_param_id(parameter)][0]
-    return bool(getattr(optimizer, "_use_compact_grad_partition_buffer", Off())(group))
-
-
 def _copy(
     context: Context, wrapped: Any, optimizer: Any, param: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -125,7 +117,7 @@ def _copy(
     sums, is_last = _sums.setdefault(optimizer, _Sums()), is_at_the_boundary(optimizer)
     if param in sums.published or param in sums.stored:
         _report(context, optimizer)
-    if not _sums_on_the_device(optimizer, param):
+    if not sums_in_a_buffer(optimizer, optimizer.grad_position[optimizer.get_param_id(param)][0]):
         _bring_up_to_date(optimizer, param, sums, is_last)
     if is_last:
         sums.stored.pop(param, None)

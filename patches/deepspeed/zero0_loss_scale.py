@@ -51,7 +51,8 @@ def _not_needed(backward: Any) -> str | None:
 
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     wrappers = target(FUSED_MODULE, FUSED), target(UNFUSED_MODULE, UNFUSED)
-    if not isinstance(engine.optimizer, wrappers) or (scale := engine.optimizer.loss_scale) == 1:
+    scale = engine.optimizer.loss_scale if isinstance(engine.optimizer, wrappers) else None
+    if scale in (None, 1):
         return wrapped(engine, *args, **kwargs)
     what = "given the loss scale that the optimizer takes off"
     context.changed_in(engine, what, engine.module.parameters())

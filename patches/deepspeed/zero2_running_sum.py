@@ -56,7 +56,7 @@ def _not_needed(epilogue: Any) -> str | None:
 
 
 def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if optimizer.cpu_offload or optimizer.use_grad_accum_attribute:
+    if optimizer.cpu_offload:
         return wrapped(optimizer, *args, **kwargs)
     sums, final = optimizer.all_grad_tensors, optimizer.averaged_gradients
     earlier = [group for group, held in sums.items() if held is not None]

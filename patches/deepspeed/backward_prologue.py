@@ -1,0 +1,55 @@
+"""Prepare the optimizer in `engine.backward`, not when a gradient reaches an output of the engine.
+
+That may be never, as when the job calls `engine.module`, or after other gradients have arrived. The
+bf16 optimizer then adds earlier micro-batches again, and ZeRO misses the accumulation boundary.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden, target
+from mcore_gradfix.patching.trial import Inert, trial_of
+
+from ._engine import (
+    BACKWARD,
+    BF16,
+    BF16_MODULE,
+    ENGINE_MODULE,
+    NEWEST,
+    calls_on_the_bf16_optimizer,
+)
+
+
+@trial_of(ENGINE_MODULE, BACKWARD)
+def _not_needed(backward: Any) -> str | None:
+    prepares = "clear" in calls_on_the_bf16_optimizer(backward)
+    return "this release prepares the optimizer for any loss" if prepares else None
+
+
+def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer = engine.optimizer
+    if engine.zero_optimization():
+        is_boundary = engine.is_gradient_accumulation_boundary()
+        if hasattr(optimizer, "set_gradient_accumulation_boundary"):
+            optimizer.set_gradient_accumulation_boundary(is_boundary)
+        elif hasattr(optimizer, "is_gradient_accumulation_boundary"):
+            optimizer.is_gradient_accumulation_boundary = is_boundary
+    if not isinstance(optimizer, target(BF16_MODULE, BF16)):
+        return wrapped(engine, *args, **kwargs)
+    context.changed_in(engine, "cleared once before each backward pass", engine.module.parameters())
+    optimizer.backward_prologue()
+    with overridden(optimizer, "backward_prologue", Inert()):
+        return wrapped(engine, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="backward_prologue",
+    fault="Earlier micro-batches count again, or are never reduced",
+    trigger="A loss that does not come from the engine's output, or a second backward pass through "
+    "it, with the bf16 optimizer or ZeRO-1 with overlap_comm",
+    symptom=Symptom(("direction",), needs=("ZeRO-0|ZeRO-1",)),
+    upstream=(),
+    package="deepspeed",
+    affected=Releases("0.18.3", NEWEST),
+    not_needed=_not_needed,
+    hooks=(Hook(ENGINE_MODULE, BACKWARD, _backward),),
+)

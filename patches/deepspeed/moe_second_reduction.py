@@ -1,0 +1,55 @@
+"""Undo the division of experts' gradients before another backward pass adds to them in one step.
+
+Without ZeRO's partitions, each `backward` at the accumulation boundary reduces the whole sum. A
+mean of equal values is harmless. Experts are summed over fewer ranks than they are divided by, so
+their earlier micro-batches are divided by EP again each time.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+
+from ._engine import BACKWARD, ENGINE, ENGINE_MODULE, NEWEST, OLDEST, UPDATE
+
+_reduced: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
+"""Each engine's gradients by expert group, between a reduction and the next backward or update."""
+
+
+def _reduce(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if engine.gradient_average and not engine.pipeline_parallelism:
+        _reduced[engine] = arguments(wrapped, engine, *args, **kwargs)["expert_grads"]
+    return wrapped(engine, *args, **kwargs)
+
+
+def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    for name, grads in _reduced.pop(engine, {}).items():
+        replicas = engine.expert_data_parallel_group[name].size()
+        if (factor := engine.data_parallel_group.size() / replicas) != 1:
+            experts = (p for p in engine.module.parameters() if not getattr(p, "allreduce", True))
+            context.changed_in(engine, "of experts divided once in a step", experts)
+            for grad in grads:
+                grad.mul_(factor)
+    return wrapped(engine, *args, **kwargs)
+
+
+def _update(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    _reduced.pop(engine, None)
+    return wrapped(engine, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="moe_second_reduction",
+    fault="Experts' earlier micro-batches are divided by EP again at each backward call",
+    trigger="Expert parallelism with several backward calls at the accumulation boundary, under "
+    "ZeRO-0, or ZeRO-1 in bf16 with an fp32 sum",
+    symptom=Symptom(("direction",), needs=("ZeRO-0|ZeRO-1",), tensors=("*experts*",)),
+    upstream=(),
+    package="deepspeed",
+    affected=Releases(OLDEST, NEWEST),
+    hooks=(
+        Hook(ENGINE_MODULE, f"{ENGINE}._reduce_expert_gradients", _reduce, takes=("expert_grads",)),
+        Hook(ENGINE_MODULE, BACKWARD, _backward),
+        Hook(ENGINE_MODULE, UPDATE, _update),
+    ),
+)

@@ -1,0 +1,52 @@
+"""Under ZeRO-1 with an fp32 sum of half-precision gradients, keep what the reduction gives.
+
+The sum is cast to the model's dtype to be reduced, and that copy is thrown away, so each rank
+updates its partition with its own gradient. From 0.19.8 the result has a buffer, but the sum stays
+too, and a second `backward` at the accumulation boundary reduces it again.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+
+from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+from ._zero import sums_in_a_buffer
+
+
+def _add_to_bucket(
+    context: Context, wrapped: Any, optimizer: Any, param: Any, i: int, *args: Any
+) -> Any:
+    if optimizer.use_grad_accum_attribute and not sums_in_a_buffer(optimizer, i):
+        trained = (each for group in optimizer.bit16_groups for each in group)
+        context.changed_in(optimizer, "updated with the reduced sum, not this rank's own", trained)
+        param.grad_accum = param.grad_accum.to(optimizer.dtype)  # so the cast makes no copy
+    return wrapped(optimizer, param, i, *args)
+
+
+def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = wrapped(optimizer, *args, **kwargs)
+    if optimizer.use_grad_accum_attribute:
+        for parameter in (each for group in optimizer.bit16_groups for each in group):
+            parameter.grad_accum = None
+    return result
+
+
+PATCH = Patch(
+    name="zero1_fp32_sum",
+    fault="Each rank updates its partition with its own gradient, not the mean",
+    trigger="ZeRO-1 with grad_accum_dtype fp32, in fp16 or with optimizer offload. From 0.19.8, "
+    "only with several backward calls before one step",
+    symptom=Symptom(("direction",), needs=("ZeRO-1",)),
+    upstream=(),
+    package="deepspeed",
+    affected=Releases(OLDEST, NEWEST),
+    hooks=(
+        Hook(
+            ZERO_MODULE,
+            f"{ZERO}.reduce_independent_p_g_buckets_and_remove_grads",
+            _add_to_bucket,
+            takes=("param", "i"),
+        ),
+        Hook(ZERO_MODULE, f"{ZERO}.independent_gradient_partition_epilogue", _epilogue),
+    ),
+)

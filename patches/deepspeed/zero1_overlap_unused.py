@@ -1,0 +1,62 @@
+"""Under ZeRO-1 with `overlap_comm`, reduce the gradients that the last micro-batch did not touch.
+
+Only a parameter's hook hands its gradient over, and only at the accumulation boundary. What earlier
+micro-batches gave any other parameter stays on its rank. The pipeline engine has no backward pass
+at the boundary, so there that is every parameter.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden
+
+from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+
+_EPILOGUE = "overlapping_partition_gradients_reduce_epilogue"
+
+
+def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not optimizer.overlap_comm or vars(optimizer).get("zenflow"):
+        return wrapped(optimizer, *args, **kwargs)
+    epilogue = getattr(optimizer, _EPILOGUE)
+
+    def hand_over_the_rest() -> None:
+        """Only now, since upstream first gives a pipeline its bucket."""
+        if left_out := _left_out(optimizer):
+            context.changed_in(optimizer, "reduced though no hook had", [p for p, _ in left_out])
+        # With no hook to make the buffers that overlapping takes turns in, there is only one.
+        is_pipeline = kwargs.get("pipeline_parallel", False)
+        with overridden(optimizer, "overlap_comm", not (left_out and is_pipeline)):
+            for parameter, group in left_out:
+                optimizer.reduce_ready_partitions_and_remove_grads(parameter, group)
+            epilogue()
+
+    with overridden(optimizer, _EPILOGUE, hand_over_the_rest):
+        return wrapped(optimizer, *args, **kwargs)
+
+
+def _left_out(optimizer: Any) -> list[tuple[Any, int]]:
+    if buckets := vars(optimizer).get("ipg_buckets"):  # one for each dtype, from 0.17.2
+        waiting = {entry[-1] for bucket in buckets.values() for entry in bucket.params}
+    else:
+        waiting = {entry[-1] for entry in optimizer.params_in_ipg_bucket}
+    return [
+        (parameter, group)
+        for group, parameters in enumerate(optimizer.bit16_groups)
+        for parameter in parameters
+        if optimizer.get_param_gradient_attribute(parameter) is not None
+        and not optimizer.params_already_reduced[number := optimizer.get_param_id(parameter)]
+        and number not in waiting
+    ]
+
+
+PATCH = Patch(
+    name="zero1_overlap_unused",
+    fault="A gradient that the last micro-batch did not add to is never reduced",
+    trigger="ZeRO-1 with overlap_comm, and either accumulation with unused parameters or the "
+    "pipeline engine",
+    symptom=Symptom(("direction",), needs=("ZeRO-1", "accumulating")),
+    upstream=(),
+    package="deepspeed",
+    affected=Releases(OLDEST, NEWEST),
+    hooks=(Hook(ZERO_MODULE, f"{ZERO}.reduce_gradients", _reduce, takes=("pipeline_parallel",)),),
+)
