@@ -4,9 +4,10 @@ Reading this imports no framework.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from mcore_gradfix.check.deepspeed.job import Job
+from mcore_gradfix.check.deepspeed.job import TINY_QWEN3, Job
 from mcore_gradfix.harness.layout import Layout
 
 if TYPE_CHECKING:
@@ -14,17 +15,6 @@ if TYPE_CHECKING:
     from mcore_gradfix.harness.runs import Patches, Run
 
 _TRAITS = {"logits", "penalty", "bypass", "unused", "uneven"}
-_QWEN3 = {
-    "model_type": "qwen3",
-    "vocab_size": 32,
-    "hidden_size": 32,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-}
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     **{f"zero{stage}": ("zero_optimization", {"stage": stage}) for stage in range(4)},
     "offload": ("zero_optimization", {"offload_optimizer": {"device": "cpu"}}),
@@ -34,21 +24,23 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "immediate": ("bf16", {"immediate_grad_update": True}),
     "fp16": ("fp16", {"enabled": True, "initial_scale_power": 8}),
     "growing": ("fp16", {"loss_scale_window": 1, "initial_scale_power": 4}),
+    "autocast": ("torch_autocast", {"enabled": True, "dtype": "float16"}),
     "fp32sum": ("data_types", {"grad_accum_dtype": "fp32"}),
 }
 _BUCKET = 100  # of two weights of the linear model
+_references: dict[object, "Reference"] = {}
 
 
 def job_of(words: str, layout: Layout | None = None) -> Job:
     """Such as "zero2 offload bf16 unused trainer". A word that means nothing else is a driver.
 
-    Without a `layout` there are two replicas, and "moe", "autotp" or "pipeline" add their axis.
+    Without a `layout` it has two ranks: replicas, unless "autotp" or "pipeline" says otherwise.
     """
     given = words.split()
     config: dict[str, Any] = {"zero_optimization": {"reduce_bucket_size": _BUCKET}}
     for section, fields in (_SETTINGS[word] for word in given if word in _SETTINGS):
         config[section] = config.get(section, {}) | fields
-    axes = {"moe": Layout(dp=2, ep=2), "autotp": Layout(tp=2), "pipeline": Layout(dp=2, pp=2)}
+    axes = {"moe": Layout(dp=2, ep=2), "autotp": Layout(tp=2), "pipeline": Layout(pp=2)}
     layout = layout or next((axes[word] for word in given if word in axes), Layout(dp=2))
     if layout.tp > 1:
         config["tensor_parallel"] = {"autotp_size": layout.tp}
@@ -58,7 +50,7 @@ def job_of(words: str, layout: Layout | None = None) -> Job:
         driver=driver,
         layout=layout,
         traits=frozenset(_TRAITS.intersection(given)),
-        architecture=_QWEN3 if layout.tp > 1 or "qwen3" in given else None,
+        architecture=TINY_QWEN3 if layout.tp > 1 or "qwen3" in given else None,
         fused="fused" in given,
     )
 
@@ -70,8 +62,40 @@ def run(layout: Layout | None, patches: "Patches", words: str, **more: Any) -> "
     return on_deepspeed(job, reference_of(words, layout), patches, idle=10, **more)
 
 
-@functools.cache
-def reference_of(words: str, layout: Layout | None = None) -> "Reference":
-    from mcore_gradfix.check.deepspeed.steps import plain_torch
+def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | str"]:
+    """Jobs with one layout share their ranks, which takes a fraction of the time.
 
-    return plain_torch(job_of(words, layout))
+    In place of a run is the error with which DeepSpeed turned the job down.
+    """
+    from mcore_gradfix.check.deepspeed.steps import Trained, as_run, train
+    from mcore_gradfix.harness.runs import run_patched
+
+    def attempt(words: str) -> Trained | str:
+        try:
+            return train(job_of(words), reference_of(words))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+    by_layout: dict[Layout, list[str]] = {}
+    for words in jobs:
+        reference_of(words)
+        by_layout.setdefault(job_of(words).layout, []).append(words)
+    found: dict[str, Run | str] = {}
+    for layout, alike in by_layout.items():
+        work = functools.partial(lambda each: [*map(attempt, each)], alike)
+        ranks = run_patched(work, layout.world_size, patches, timeout=600, idle=10)
+        for words, results in zip(alike, zip(*ranks, strict=True), strict=True):
+            errors = [each for each in results if isinstance(each, str)]
+            found[words] = errors[0] if errors else as_run(job_of(words), reference_of(words), results)
+    return found
+
+
+def reference_of(words: str, layout: Layout | None = None) -> "Reference":
+    """Jobs that differ only in how DeepSpeed runs them have the same."""
+    job = job_of(words, layout)
+    of_the_model = (job.dtype, job.layout, job.traits - {"logits", "bypass"}, bool(job.architecture))
+    if of_the_model not in _references:
+        from mcore_gradfix.check.deepspeed.steps import plain_torch
+
+        _references[of_the_model] = plain_torch(job)
+    return _references[of_the_model]

@@ -7,7 +7,8 @@ from ..harness import MEGATRON as MEGATRON
 from ..harness import STACK as STACK
 from ..harness.layout import Layout
 from .api import check_builder, check_command, check_model
+from .deepspeed_api import check_deepspeed
 from .errors import CheckError
 from .report import Report
 
-__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_command", "check_model"]
+__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_command", "check_deepspeed", "check_model"]

@@ -14,8 +14,9 @@ from ..compare.output import printable
 from ..launch.variables import variable_for
 from .api import PATCH_ARGUMENTS, run_command_check, run_model_check
 from .cleanup import leaving_nothing
+from .deepspeed_api import run_deepspeed_check
 from .errors import CheckError, first_line
-from .flags import interpret, interpret_command
+from .flags import interpret, interpret_command, interpret_deepspeed
 from .ms_swift.command_line import without_secrets
 from .report import document
 
@@ -27,7 +28,9 @@ _CLEAR_LINE = "\r\033[K"
 def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     try:
         with leaving_nothing(), _progress_line(arguments) as progress:
-            if command := interpret_command(arguments):
+            if deepspeed := interpret_deepspeed(arguments):
+                report = run_deepspeed_check(*deepspeed, progress)
+            elif command := interpret_command(arguments):
                 report = run_command_check(*command, progress)
             else:
                 report = run_model_check(*interpret(arguments), progress)

@@ -23,12 +23,14 @@ from .configs.swift_args import (
     saved_run_file,
 )
 from .declaration import declared
+from .deepspeed.options import DRIVERS, DeepSpeedOptions
 from .errors import CheckError
 from .layout import MAX_RANKS
 from .ms_swift.command_line import Command, read_command
 from .options import CommandOptions, Options
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_OF_DEEPSPEED = ("driver", "unused_parameters")
 
 
 def _spellings(*names: str) -> list[str]:
@@ -96,9 +98,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_assignment,
         metavar="FIELD=VALUE",
-        help="set any field of the Megatron config",
+        help="set any field of the Megatron or DeepSpeed config",
     )
     _add(job, "from_args", metavar="FILE", help="start from an args.json that ms-swift saved")
+    deepspeed = parser.add_argument_group("DeepSpeed", "MODEL is optional. --set and --ep apply too.")
+    deepspeed.add_argument("--deepspeed", metavar="FILE", help="its config, or accelerate's")
+    deepspeed.add_argument(
+        "--driver", choices=DRIVERS, help="what drives the engine (default: as the config suggests)"
+    )
+    _add(
+        deepspeed,
+        "unused_parameters",
+        action="store_true",
+        default=None,
+        help="some parameters take part in only some micro-batches",
+    )
     add_patch_names(check)
     check.add_argument("--json", action="store_true", help="print JSON")
 
@@ -128,6 +142,37 @@ def _is_a_run(name: str) -> bool:
     return is_saved_run(content) or (is_of_megatron and path.name == "args.json")
 
 
+def interpret_deepspeed(
+    arguments: argparse.Namespace,
+) -> tuple[str | Command, str | None, DeepSpeedOptions] | None:
+    """`None` if the check is not of DeepSpeed."""
+    flags = {name: value for name, value in vars(arguments).items() if value is not None}
+    given, variables = flags.get("deepspeed"), dict[str, str]()
+    if "after_dashes" in flags:
+        if given is not None:
+            raise CheckError("--deepspeed cannot go with a command: put it among the command's flags")
+        if (command := read_command(flags["after_dashes"])).program == "swift":
+            given, variables = command, {**command.variables}
+    if given is None:
+        if stray := [name for name in _OF_DEEPSPEED if name in flags]:
+            raise CheckError(f"{_flag(stray[0])} needs --deepspeed")
+        return None
+    own = {each.name for each in declared(DeepSpeedOptions)} | {*_OF_DEEPSPEED, "ep"}
+    of_megatron = {"sp", "from_args", *AXES, *EDGE_STAGES, *(e.name for e in declared(Options))}
+    if unfit := sorted(of_megatron & flags.keys() - own):
+        raise CheckError(
+            f"{_flag(unfit[0])} is for Megatron. The DeepSpeed config describes the job, and "
+            "--set changes it, as in --set bf16.enabled=false"
+        )
+    options = {name: flags[name] for name in own & flags.keys()}
+    options |= {"config": dict(flags["set"]), "patches": _patches(flags, variables)}
+    return given, flags.get("model"), DeepSpeedOptions(**options)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def interpret_command(arguments: argparse.Namespace) -> tuple[Command, CommandOptions] | None:
     """`None` if the check is of a model, under our own step."""
     flags = _given(arguments)
@@ -136,7 +181,7 @@ def interpret_command(arguments: argparse.Namespace) -> tuple[Command, CommandOp
     unfit = sorted(about_the_job & flags.keys() - own.keys()) + ["set"] * bool(flags["set"])
     if (words := flags.get("after_dashes")) is not None:
         if unfit := unfit + ["from_args"] * ("from_args" in flags):
-            name = "MODEL" if unfit[0] == "model" else f"--{unfit[0].replace('_', '-')}"
+            name = "MODEL" if unfit[0] == "model" else _flag(unfit[0])
             raise CheckError(f"{name} cannot go with a command, whose own flags describe the job")
     elif "from_args" not in flags or unfit or not has_ms_swift():
         return None

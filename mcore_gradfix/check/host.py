@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import cpu
+from ..cpu.deepspeed import preload_deepspeed
 from ..harness.output import silence
 from .cleanup import scratch_folder
 from .errors import CheckError, first_line
@@ -28,10 +29,26 @@ _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 def load_stack(modules: Sequence[str], verbose: bool) -> None:
     try:
         with silence(not verbose):
-            cpu.preload(*modules)
+            (_preload_for_deepspeed if _is_deepspeeds(modules) else cpu.preload)(*modules)
     except Exception as error:  # a broken framework can raise anything
         message = f"cannot load the training stack: {first_line(error)}"
         raise CheckError(message, traceback.format_exc()) from error
+
+
+def _is_deepspeeds(stack: Sequence[str]) -> bool:
+    """It has an accelerator of its own, and does without the CPU stack."""
+    return stack[0] == "deepspeed"
+
+
+def _preload_for_deepspeed(*modules: str) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.dont_write_bytecode = True  # a training image is left as it was found
+    # transformers imports these if it can: slowly, and through PEFT also libraries that need a GPU.
+    for optional in ("peft", "datasets"):
+        sys.modules.setdefault(optional, None)  # type: ignore[arg-type]
+    preload_deepspeed()
+    for module in modules:
+        importlib.import_module(module)
 
 
 def call(
@@ -42,7 +59,7 @@ def call(
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Call `module`'s `check`. Whoever follows its `progress` gives up this process to it."""
-    if progress is None and not cpu.is_installed():
+    if progress is None and (_is_deepspeeds(stack) or not cpu.is_installed()):
         return _call_elsewhere(module, stack, arguments, verbose)
     show = progress or (lambda _: None)
     show("importing the training stack")
@@ -89,7 +106,7 @@ def serve() -> None:
             arguments = pickle.loads(pickled)  # imports the builder's module
         except Exception as error:
             raise _cannot_travel(error) from error
-        outcome = call(module, stack, arguments, verbose)
+        outcome = call(module, stack, arguments, verbose, lambda _: None)
     except CheckError as error:
         outcome = error
     exchange.write_bytes(pickle.dumps(outcome))

@@ -28,6 +28,17 @@ class Crash:
     fixed_by: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Shares:
+    """How often each micro-batch counts in one step that was applied. Each should count once."""
+
+    run: str
+    step: int
+    micro_batches: tuple[float, ...]
+    step_before: float | None
+    """How often the gradient of the step before counts again. `None` in the first step."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     model: str
@@ -52,7 +63,9 @@ class Report:
     real_layout: Layout | None = None
     """Of a training command. `layout` is the smaller one that ran."""
     changed: tuple[Change, ...] = ()
-    """The flags of a training command that ran with other values."""
+    """The flags of a training command, or fields of a DeepSpeed config, that ran with other values."""
+    shares: tuple[Shares, ...] = ()
+    """Of a DeepSpeed config."""
 
     @property
     def rows(self) -> tuple[Row, ...]:

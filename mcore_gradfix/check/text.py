@@ -2,7 +2,8 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ..compare.output import labelled, paragraphs
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
@@ -13,21 +14,22 @@ _UPSTREAM = {
     "ms-swift": "https://github.com/modelscope/ms-swift/issues",
     "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
     "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
+    "deepspeed": "https://github.com/deepspeedai/DeepSpeed/issues",
 }
 
 
 def render(report: Report) -> str:
-    parts = (_header, _table, _against, _uncovered, _notes, _verdict)
+    parts = (_header, _table, _shares, _against, _uncovered, _notes, _verdict)
     return paragraphs(part(report) for part in parts)
 
 
 def _header(report: Report) -> Iterator[str]:
     settings = report.settings
     kind = f" ({report.model_type})" if report.model_type else ""
-    how = ["packed" if settings["packed"] else "padded"]
-    if "lora" in settings:
-        how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
-    yield f"{report.model}{kind} at {report.layout}, {', '.join(how)}"
+    yield f"{report.model}{kind} at {report.layout}, {', '.join(_how(settings))}"
+    if "deepspeed" in settings:
+        each = f"{settings['micro_batches']} micro-batch{'es' * (settings['micro_batches'] > 1)}"
+        yield from labelled("Job", f"{settings['trainer']}, with {each} a step, against plain torch")
     if report.real_layout:
         real = f"{report.real_layout} on {report.real_layout.world_size} ranks"
         yield from labelled("Job", f"{settings['trainer']}, at {real}")
@@ -37,7 +39,19 @@ def _header(report: Report) -> Iterator[str]:
         more = f"; to match: {', '.join(others)}" if others else ""
         yield from labelled("Shrunk", ", ".join(changes) + more)
     if report.changed:
-        yield from labelled("Changed", ", ".join(f"--{_change(c)}" for c in report.changed))
+        dashes = "" if "deepspeed" in settings else "--"
+        yield from labelled("Changed", ", ".join(dashes + _change(c) for c in report.changed))
+
+
+def _how(settings: Mapping[str, Any]) -> list[str]:
+    if "deepspeed" in settings:
+        zero = settings["deepspeed"].get("zero_optimization", {})
+        offload = ["offload"] * bool(zero.get("offload_optimizer") or zero.get("cpu_offload"))
+        return [f"ZeRO-{settings['zero_stage']}", *offload, settings["dtype"]]
+    how = ["packed" if settings["packed"] else "padded"]
+    if "lora" in settings:
+        how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
+    return how
 
 
 def _change(change: Change) -> str:
@@ -114,6 +128,21 @@ def _table(report: Report) -> Iterator[str]:
         yield from labelled("Crash", f"{crash.message}.{fixed}")
 
 
+def _shares(report: Report) -> Iterator[str]:
+    if not report.shares:
+        return
+    numbers = "".join(f"{n + 1:>8}" for n in range(len(report.shares[0].micro_batches)))
+    yield f"{'Times that each micro-batch counts':<38}{numbers}  step before"
+    for each in report.shares:
+        cells = "".join(f"{_share(share):>8}" for share in each.micro_batches)
+        before = "-" if each.step_before is None else _share(each.step_before)
+        yield f"{f'{each.run}, step {each.step}':<38}{cells}{before:>13}"
+
+
+def _share(share: float) -> str:
+    return f"{round(share, 3) + 0.0:.3f}"  # adding zero takes the sign off -0.0
+
+
 def _against(report: Report) -> Iterator[str]:
     if not (rows := report.against_transformers):
         return
@@ -145,7 +174,8 @@ def _uncovered(report: Report) -> Iterator[str]:
     if report.command:
         yield f"Repeat    {report.command}"
     trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
-    yield from labelled("Report", f"with this output and the model's config, at {trackers}")
+    whose = "DeepSpeed" if report.shares else "model's"
+    yield from labelled("Report", f"with this output and the {whose} config, at {trackers}")
 
 
 def _notes(report: Report) -> Iterator[str]:

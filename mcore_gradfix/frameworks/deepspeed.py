@@ -1,6 +1,6 @@
 """DeepSpeed: its engine, that engine's groups, and where each ZeRO stage keeps gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..patching import Context, Hook, Patch
@@ -18,6 +18,7 @@ from .pytorch import without_wrappers
 
 _MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _UPDATE = f"{_ENGINE}._take_model_step"  # the pipeline engine calls this, and never `step`
+_UNFUSED = "FP16_UnfusedOptimizer"
 
 
 def _lifecycle(stages: Lifecycle) -> Patch:
@@ -32,6 +33,13 @@ def _lifecycle(stages: Lifecycle) -> Patch:
 
     hooks = Hook(_MODULE, f"{_ENGINE}.__init__", on_init), Hook(_MODULE, _UPDATE, on_update)
     return service("all patches", "deepspeed", hooks=hooks)
+
+
+def service_on_engine(
+    name: str, methods: Mapping[str, Callable[..., Any]], catch_up: Callable[[Context], None]
+) -> Patch:
+    hooks = tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
+    return service(name, "deepspeed", framework="deepspeed", hooks=hooks, catch_up=catch_up)
 
 
 def _groups(engine: Any) -> dict[str, Any]:
@@ -65,10 +73,100 @@ def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
             yield GradientPart(parameter, 0, parameter.grad.to_dense().reshape(-1))
 
 
+def loss_scale(engine: Any) -> float:
+    """That which the gradients carry until the update."""
+    owners = {"torch_autocast_z0_gradscaler": engine, "torch_autocast_gradscaler": engine.optimizer}
+    for name, owner in owners.items():
+        if scaler := vars(owner).get(name):
+            return float(scaler.get_scale())
+    return float(getattr(engine.optimizer, "loss_scale", None) or 1.0)
+
+
+def clipping_norm(engine: Any, scale: float) -> float | None:
+    """That of the last update, if the engine tells. `scale` is the loss scale before it."""
+    if (norm := engine.get_global_grad_norm()) is None:
+        return None
+    return float(norm) / (scale if type(engine.optimizer).__name__ == _UNFUSED else 1)
+
+
+def clips_unwrapped(engine: Any) -> bool:
+    """Whether the engine itself clips each parameter's `grad`, in place."""
+    return engine.optimizer is engine.basic_optimizer and engine.gradient_clipping() > 0
+
+
+def keeps_gradients_whole(engine: Any) -> bool:
+    return not engine.zero_optimization() or hasattr(engine.optimizer, "fp32_groups_gradients")
+
+
+def expert_group(parameter: Any) -> str:
+    """Its name. That of a parameter which is no expert's is empty."""
+    return "" if getattr(parameter, "allreduce", True) else getattr(parameter, "group_name", "")
+
+
+def replicas(engine: Any, expert_group: str) -> Any:
+    """The group over which such a parameter's gradient is reduced."""
+    if expert_group:
+        return engine.expert_data_parallel_group[expert_group]
+    return engine.seq_data_parallel_group
+
+
+def is_shard(parameter: Any) -> bool:
+    """Over TP."""
+    return any(getattr(parameter, tag, False) for tag in ("model_parallel", "tensor_model_parallel"))
+
+
+def autotp_group(engine: Any) -> Any:
+    is_on = hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1
+    return engine.mpu.get_tensor_model_parallel_group() if is_on else None
+
+
+def share_of_the_norm(engine: Any, parameter: Any) -> float:
+    """By which this rank weights its part of a gradient, so that the job counts that part once."""
+    from deepspeed.runtime.utils import bwc_tensor_model_parallel_rank
+
+    experts = expert_group(parameter)
+    is_own = experts or is_shard(parameter) or bwc_tensor_model_parallel_rank(engine.mpu) == 0
+    if not is_own or getattr(parameter, "ds_pipe_replicated", False):
+        return 0.0
+    return 1 / int(replicas(engine, experts).size()) if keeps_gradients_whole(engine) else 1.0
+
+
+def changed_after_backward(engine: Any) -> set[Any]:
+    """Parameters whose gradient rightly is more than its replicas' sum by the time of the update."""
+    tied = engine.module.get_tied_weights_and_groups() if engine.pipeline_parallelism else ()
+    by_muon = (each for each in engine.module.parameters() if getattr(each, "use_muon", False))
+    is_muon = "muon" in type(engine.basic_optimizer).__name__.lower()
+    return {*(weight for weight, _ in tied), *(by_muon if is_muon else ())}
+
+
+def coarsest_spacing(engine: Any) -> float:
+    """Of the dtypes that a gradient passes through."""
+    import torch
+
+    dtypes = [engine.get_data_types()[0], engine.communication_data_type]
+    if hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled():
+        dtypes.append(torch.bfloat16)
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def why_unreadable(engine: Any) -> str | None:
+    """Why its gradients before an update are not the reduced ones of that step, in memory."""
+    optimizer, own = vars(engine.optimizer) if engine.optimizer else {}, vars(engine)
+    reasons = {
+        "its optimizer is swapped to NVMe": optimizer.get("swap_optimizer"),
+        "its gradients are quantised": optimizer.get("all2all_process_group"),
+        "its optimizer reduces gradients by itself": hasattr(engine.basic_optimizer, "freeze_key"),
+        "ZenFlow, SuperOffload or MiCS has its gradients": own.get("zenflow")
+        or type(engine.optimizer).__name__.startswith(("SuperOffload", "MiCS", "Reflow")),
+        "DeepCompile has its gradients": own.get("_deepcompile_active"),
+        "it reduces replicated heads or folded experts by itself": own.get("_replicated_kv_reducers")
+        or optimizer.get("autoep_folding_tp_group"),
+    }
+    return next((why for why, holds in reasons.items() if holds), None)
+
+
 def _local_parameters(engine: Any, _: list[Any]) -> Iterator[LocalParameter]:
-    scale = getattr(engine.optimizer, "loss_scale", 1.0)
-    if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
-        scale = scaler.get_scale()
+    scale = loss_scale(engine)
     unread = {
         parameter: without_wrappers(name) for name, parameter in engine.module.named_parameters()
     }
@@ -89,7 +187,7 @@ def _weights(parameter: Any) -> Any:
 
 def _outcome(engine: Any, _: Any) -> Outcome:
     norm = engine.get_global_grad_norm()
-    if norm and type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
+    if norm and type(engine.optimizer).__name__ == _UNFUSED:
         norm = norm / engine.optimizer.loss_scale  # the others have taken it off
     return Outcome(engine.was_step_applied(), norm)
 
@@ -105,6 +203,10 @@ def _modes(engine: Any, _: list[Any]) -> Iterator[str]:
     yield f"ZeRO-{int(engine.zero_optimization_stage())}"
     if engine.gradient_predivide_factor() != 1:
         yield "predivided"
+    if engine.gradient_accumulation_steps() > 1:
+        yield "accumulating"
+    if vars(engine.optimizer).get("cpu_offload"):
+        yield "offloaded"
 
 
 FRAMEWORK = Framework(

@@ -27,6 +27,10 @@ _NO_REMEDY = (
 _ALIKE = "yet have much in common, or too few elements to tell"
 _RETAG = "before the optimizer is built, set tensor_model_parallel"
 _KNOWN_LAYERS = "The patch grad_norm_shards does so for the layers that it knows"
+_CHECK_DEEPSPEED = (
+    "turn on DeepSpeed's patches, if any is off. mcore-gradfix check --deepspeed shows whether the "
+    "release is at fault; if not, look for code that changes gradients before the step"
+)
 
 
 class Diagnosis(enum.Enum):
@@ -110,6 +114,17 @@ class Diagnosis(enum.Enum):
         "{detail}, so the norm is too small",
         f"{_RETAG}=True on shards. {_KNOWN_LAYERS}. Replicas that have drifted look the same",
     )
+    NOT_THE_SUM = Message(
+        Verdict.MICRO_BATCHES,
+        "the gradient of the update is no multiple of what the step's backward passes gave on all "
+        "replicas together. Its best fit counts the micro-batches as {detail}",
+        _CHECK_DEEPSPEED,
+    )
+    OTHER_NORM = Message(
+        Verdict.WRONG_NORM,
+        "the update that has just been made was clipped by {detail} times its gradient's norm",
+        _CHECK_DEEPSPEED,
+    )
     SAME_MEMORY = Message(
         Verdict.ALIASED,
         "each of these gradients overlaps another in memory, and so gets its contributions too",
@@ -151,6 +166,9 @@ class Diagnosis(enum.Enum):
     OTHER_REDUCTION = Message(None, "other code made them equal, by neither a sum nor a mean")
     OTHER_RANGES = Message(None, "{detail} keep different parts of the gradient")
     UNREADABLE = Message(None, "the {detail} quantised, offloaded or not contiguous")
+    NOT_FROM_AUTOGRAD = Message(
+        None, "the sum over micro-batches, since the gradient is sparse or other code changes it"
+    )
     NOT_OPTIMIZED = Message(None, "the gradient norm, since {detail}")
     NO_OPTIMIZER = Message(None, "the gradient norm, since no Megatron optimizer has stepped")
     WHOLE_MODEL = Message(None, "the whole model, since {detail}")

@@ -1,10 +1,11 @@
-"""The three moments of a step at which the guard runs, and a monitor for each model."""
+"""The moments of a step at which the guard runs, and a monitor for each model."""
 
 from __future__ import annotations
 
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from ..frameworks import deepspeed
 from ..frameworks.megatron.models import (
     AFTER_REDUCTIONS,
     REDUCTION,
@@ -18,6 +19,7 @@ from .findings import FindingLog
 from .report import GuardReport
 
 if TYPE_CHECKING:
+    from .engine_monitor import EngineMonitor
     from .model_monitor import ModelMonitor
     from .step_check import StepCheck
 
@@ -26,6 +28,7 @@ class Guard:
     def __init__(self) -> None:
         self._options: object = None
         self._monitors: weakref.WeakKeyDictionary[Any, ModelMonitor] = weakref.WeakKeyDictionary()
+        self._engines: weakref.WeakKeyDictionary[Any, EngineMonitor] = weakref.WeakKeyDictionary()
         self._finding_logs: list[FindingLog] = []
         self._awaiting_reductions: tuple[ModelMonitor, StepCheck] | None = None
         self._awaiting_optimizer: tuple[ModelMonitor, StepCheck] | None = None
@@ -41,6 +44,13 @@ class Guard:
                 ),
             ),
         )
+        methods = {
+            "__init__": self._on_new_engine,
+            "forward": self._on_micro_batch,
+            "backward": self._on_micro_batch,
+            "_take_model_step": self._on_update,
+        }
+        self.deepspeed_patch = deepspeed.service_on_engine("guard", methods, self._start_anew)
 
     def report(self) -> GuardReport:
         return GuardReport(
@@ -62,6 +72,8 @@ class Guard:
     def _start_anew(self, context: Context) -> None:
         self._options, self._finding_logs = context.options, []
         self._monitors.clear()
+        while self._engines:
+            self._engines.popitem()[1].stop()
         self._awaiting_reductions = self._awaiting_optimizer = None
 
     def _monitor_of(self, context: Context, model: list[Any]) -> ModelMonitor:
@@ -89,4 +101,38 @@ class Guard:
         if awaiting:
             monitor, check = awaiting
             monitor.judge_norm(check, optimizer)
+        return result
+
+    def _monitor_of_engine(self, context: Context, engine: Any) -> EngineMonitor:
+        if self._options != context.options:
+            self._start_anew(context)
+        if engine not in self._engines:
+            from .engine_monitor import EngineMonitor
+
+            self._finding_logs.append(FindingLog())
+            self._engines[engine] = EngineMonitor(context, self._finding_logs[-1])
+        return self._engines[engine]
+
+    def _on_new_engine(
+        self, context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        wrapped(engine, *args, **kwargs)
+        self._monitor_of_engine(context, engine).expect_a_step()
+
+    def _on_micro_batch(
+        self, _: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if monitor := self._engines.get(engine):
+            monitor.on_micro_batch(engine)
+        return wrapped(engine, *args, **kwargs)
+
+    def _on_update(
+        self, context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        monitor = self._monitor_of_engine(context, engine)
+        check = monitor.before_update(engine)
+        result = wrapped(engine, *args, **kwargs)
+        if check:
+            monitor.after_update(check)
+        monitor.expect_a_step()
         return result

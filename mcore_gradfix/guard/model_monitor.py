@@ -4,7 +4,7 @@ Every branch here depends only on what all ranks share: the options, the config,
 findings. That is what keeps their collectives in line.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,12 +24,23 @@ _MOST_MISSED = 2  # roll calls in a row. Each holds the job up
 _ABOUT_MISSING_PARAMETERS = (Diagnosis.OTHER_PARAMETERS.name, Diagnosis.NOT_ON_ALL_RANKS.name)
 
 
+class Ranks(Protocol):
+    """Those of one model. `ProcessGroups` explains the fields."""
+
+    @property
+    def axes(self) -> tuple[Any, ...]: ...
+    @property
+    def is_first(self) -> bool: ...
+    @property
+    def spans_the_job(self) -> bool: ...
+
+
 class ModelMonitor:
     def __init__(self, context: Context, findings: FindingLog) -> None:
         self._context = context
         self._findings = findings
         self._history = History()
-        self._groups: ProcessGroups | None = None
+        self._groups: Ranks | None = None
         self._missed = 0
         self._step = 0
         self._disabled = False
@@ -37,22 +48,27 @@ class ModelMonitor:
         self._summary: list[str] = []
 
     def begin_step(self, model: list[Any], config: Any, tp_group: Any = None) -> StepCheck | None:
-        self._step += 1
-        if self._disabled:
-            return None
-        if self._step > _FIRST_STEPS:
-            self._summarise()
-        if not self._is_due():
+        if not self._count_step():
             return None
         if torch.cuda.is_current_stream_capturing():
             self._disable("its step is captured in a CUDA graph")
         elif reason := why_unsupported(model, config):
             self._disable(reason)
         else:
-            self._groups = self._groups or ProcessGroups.of(model, config, tp_group)
+            if not isinstance(self._groups, ProcessGroups):
+                self._groups = ProcessGroups.of(model, config, tp_group)
             if self._are_all_here(self._groups):
                 return StepCheck(model, config, self._groups, self._history, self._step)
         return None
+
+    def _count_step(self) -> bool:
+        """Whether the new step is to be checked."""
+        self._step += 1
+        if self._disabled:
+            return False
+        if self._step > _FIRST_STEPS:
+            self._summarise()
+        return self._is_due()
 
     def judge_gradients(self, check: StepCheck) -> None:
         self._findings.steps.append(self._step)
@@ -64,7 +80,7 @@ class ModelMonitor:
         if self._findings.is_undecided("norm") or self._is_periodic():
             self._share("norm", check.judge_norm(optimizer), check.groups)
 
-    def _are_all_here(self, groups: ProcessGroups) -> bool:
+    def _are_all_here(self, groups: Ranks) -> bool:
         refusal = agreement.roll_call(agreement.ranks_on(groups.axes), f"guard, step {self._step}")
         if refusal is None:
             self._missed = 0
@@ -115,7 +131,7 @@ class ModelMonitor:
         is_first = self._groups.is_first if self._groups else torch.distributed.get_rank() == 0
         self._context.warn(f"not judging {what}, since {reason}", log=is_first, may_raise=may_raise)
 
-    def _disable_for(self, difference: str, groups: ProcessGroups) -> None:
+    def _disable_for(self, difference: str, groups: Ranks) -> None:
         if not groups.spans_the_job:  # a rank that was asked may rightly run something else
             self._disable(f"it spans a part of the job, and {difference}")
             return

@@ -17,6 +17,8 @@ class Verdict(str, enum.Enum):
     REPLICAS_DIFFER = "replicas differ"
     NORM_OVERCOUNTS = "counted more than once in the gradient norm"
     NORM_UNDERCOUNTS = "left out of the gradient norm"
+    MICRO_BATCHES = "micro-batches do not count once each"
+    WRONG_NORM = "clipped by a wrong norm"
     ALIASED = "gradients share memory"
     RANKS_DIFFER = "ranks are set up differently"
 

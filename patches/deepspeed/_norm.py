@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching.trial import Blank, Inert, Trial
 
 from ._engine import ENGINE
@@ -13,7 +14,7 @@ UTILITIES, CLIP_BY_NORM = "deepspeed.runtime.utils", "clip_grad_norm_"
 
 
 def is_split_over_experts(parameters: Iterable[Any]) -> bool:
-    return any(_expert_group(each) and _ranks_of(_expert_group(each)).size() > 1 for each in parameters)
+    return any(_ranks_of(name).size() > 1 for name in {*map(expert_group, parameters)} - {""})
 
 
 def true_norm(parameters: Iterable[Any], mpu: Any) -> Any:
@@ -28,7 +29,7 @@ def true_norm(parameters: Iterable[Any], mpu: Any) -> Any:
     is_first = bwc_tensor_model_parallel_rank(mpu) == 0
     norms: dict[str, list[Any]] = {"": []}  # by expert group, which all its ranks have to visit
     for parameter in parameters:
-        counted = norms.setdefault(name := _expert_group(parameter), [])
+        counted = norms.setdefault(name := expert_group(parameter), [])
         if parameter.grad is None or getattr(parameter, "ds_pipe_replicated", False):
             continue
         if name or is_first or is_model_parallel_parameter(parameter):
@@ -71,11 +72,7 @@ def trial_of_clipping(**stand_ins: Any) -> Iterator[tuple[Trial, Any]]:
         yield trial, weight
 
 
-def _expert_group(parameter: Any) -> str:
-    return "" if getattr(parameter, "allreduce", True) else getattr(parameter, "group_name", "")
-
-
-def _ranks_of(expert_group: str) -> Any:
+def _ranks_of(name: str) -> Any:
     from deepspeed.utils import groups
 
-    return groups._get_expert_parallel_group(expert_group)
+    return groups._get_expert_parallel_group(name)

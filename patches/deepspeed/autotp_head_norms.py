@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import is_shard
 from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, target
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
@@ -61,17 +62,13 @@ def _shared_by_heads(model: Any) -> Iterator[Any]:
             projections = (f"{found[1]}_proj", "qkv_proj", "query_key_value")
             if any(_gives_own_heads(children[each]) for each in projections if each in children):
                 # A list has a norm for each head, of which every rank would use the first few.
-                weights = (each for each in norm.parameters(recurse=False) if not _is_shard(each))
+                weights = (each for each in norm.parameters(recurse=False) if not is_shard(each))
                 yield from weights
 
 
 def _gives_own_heads(projection: Any) -> bool:
     is_gathered = any(getattr(each, "gather_output", False) for each in projection.modules())
-    return not is_gathered and any(map(_is_shard, projection.parameters()))
-
-
-def _is_shard(parameter: Any) -> bool:
-    return bool(getattr(parameter, "tensor_model_parallel", False))
+    return not is_gathered and any(map(is_shard, projection.parameters()))
 
 
 def _summed(group: Any, grad: Any) -> Any:

@@ -72,7 +72,7 @@ PATCH = Patch(
     symptom=Symptom(("factor",), needs=("ZeRO-0", "predivided")),
     upstream=(),
     package="deepspeed",
-    affected=Releases("0.14.2", "0.20.3"),
+    affected=Releases("0.14.2", "0.20.4"),
     not_needed=_not_needed,
     hooks=(Hook(_MODULE, _METHOD, _sparse_allreduce),),
 )

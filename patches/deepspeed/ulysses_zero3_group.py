@@ -91,7 +91,7 @@ PATCH = Patch(
     symptom=Symptom(("direction", "replicas"), needs=("SP", "ZeRO-3")),
     upstream=(),
     package="deepspeed",
-    affected=Releases("0.14.2", "0.20.3"),
+    affected=Releases("0.14.2", "0.20.4"),
     hooks=(
         Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert, takes=("module", "mpu")),
     ),

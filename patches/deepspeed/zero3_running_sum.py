@@ -21,11 +21,10 @@ from mcore_gradfix.patching import (
 )
 from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
-from ._engine import OLDEST
+from ._engine import OLDEST, ZERO3, ZERO3_MODULE
 from ._zero import is_at_the_boundary
 
-_MODULE, _CLASS = "deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3"
-_ADD = f"{_CLASS}.partition_grads"
+_ADD = f"{ZERO3}.partition_grads"
 
 
 @dataclass
@@ -43,7 +42,7 @@ class _Sums:
 _sums: WeakKeyDictionary[Any, _Sums] = WeakKeyDictionary()
 
 
-@trial_of(_MODULE, _ADD)
+@trial_of(ZERO3_MODULE, _ADD)
 def _not_needed(add: Any) -> str | None:
     """Tried on a weight's first gradient, 1, in the second micro-batch. The last step left 2."""
     import torch
@@ -51,8 +50,8 @@ def _not_needed(add: Any) -> str | None:
     with Trial(_ADD, {"get_rank": lambda *_, **__: 0}, get_accelerator=Inert()) as trial:
         total = torch.full((1,), 2, dtype=torch.float32)
         optimizer = trial.instance(
-            target(_MODULE, _CLASS),
-            **{f"_{_CLASS}__param_id_to_grad_partition": [total]},
+            target(ZERO3_MODULE, ZERO3),
+            **{f"_{ZERO3}__param_id_to_grad_partition": [total]},
             **{f"_offload_{name}_param_ids": set() for name in ("boundary", "grad_set", "copied")},
             _get_param_partition_rank=lambda _: 0,
             gradient_accumulation_dtype=torch.float32,
@@ -67,7 +66,7 @@ def _not_needed(add: Any) -> str | None:
 
 def _is_ours(optimizer: Any) -> bool:
     """A subclass such as SuperOffload's accumulates in a way of its own."""
-    return type(optimizer).partition_grads is target(_MODULE, _ADD)
+    return type(optimizer).partition_grads is target(ZERO3_MODULE, _ADD)
 
 
 def _add(
@@ -145,9 +144,9 @@ PATCH = Patch(
     affected=Releases(OLDEST, "0.19.9"),
     not_needed=_not_needed,
     hooks=(
-        Hook(_MODULE, _ADD, _add, takes=("params_to_release", "grad_partitions")),
-        Hook(_MODULE, f"{_CLASS}.independent_gradient_partition_epilogue", _epilogue),
-        Hook(_MODULE, f"{_CLASS}._pre_step", _start_anew),
-        Hook(_MODULE, f"{_CLASS}.zero_grad", _start_anew),
+        Hook(ZERO3_MODULE, _ADD, _add, takes=("params_to_release", "grad_partitions")),
+        Hook(ZERO3_MODULE, f"{ZERO3}.independent_gradient_partition_epilogue", _epilogue),
+        Hook(ZERO3_MODULE, f"{ZERO3}._pre_step", _start_anew),
+        Hook(ZERO3_MODULE, f"{ZERO3}.zero_grad", _start_anew),
     ),
 )

@@ -67,7 +67,7 @@ def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     report = diff(plain, record(tmp_path, work, 2, steps=2))
     assert (report.ok, report.steps, report.warnings) == (True, 2, ())
     assert all(".k.bias" in name for name in unjudged(report))
-    assert report.b.modes == (f"ZeRO-{stage}",)
+    assert report.b.modes[0] == f"ZeRO-{stage}"
     assert report.grad_norm or stage == 0
 
 

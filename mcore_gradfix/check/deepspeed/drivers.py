@@ -12,12 +12,14 @@ from .training import LR, Training
 
 
 def _loop(training: Training) -> None:
-    """As DeepSpeed's manual has it: the engine counts the micro-batches."""
+    """As DeepSpeed's manual has it: the engine counts the micro-batches, unless told not to."""
     engine = training.engine(training.job.micro_batches)
+    counts = getattr(engine, "managed_gradient_accumulation", lambda: True)()
     for places in training.steps(engine):
         for place in places:
             engine.backward(training.loss(engine, place))
-            engine.step()
+            if counts or place is places[-1]:
+                engine.step()
 
 
 def _direct(training: Training) -> None:

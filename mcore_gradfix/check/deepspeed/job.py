@@ -10,6 +10,18 @@ STEPS = 3
 """The second shows what the first left behind. The last is clipped, and so shows the norm."""
 BOOST = 8
 """The last step's loss is this much larger, which takes it over the clipping threshold."""
+TINY_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.1,
+}
+"""For AutoTP, which splits only the layers that it knows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +39,13 @@ class Job:
     """A tiny transformers config, to train in place of the linear model."""
     fused: bool = False
     """The optimizer passes for FusedAdam, which gets another wrapper without ZeRO."""
+    clips: bool = True
 
     @property
     def dtype(self) -> str:
         """By torch's name."""
         for section, name in (("fp16", "float16"), ("bf16", "bfloat16")):
-            if self.config.get(section, {}).get("enabled"):
+            if (self.config.get(section) or {}).get("enabled"):
                 return name
         return "float32"
 

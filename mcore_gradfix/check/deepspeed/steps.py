@@ -1,14 +1,15 @@
 """A job's steps in plain torch, beside those that DeepSpeed's ranks applied."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ... import status
+from ... import PatchStatus, status
 from ...compare.shards import shard_of
 from ...compare.step import Step
 from ...harness.runs import Patches, Run, run_patched
@@ -20,6 +21,14 @@ from .training import LR, Tensors, Training
 
 _HEADROOM = 2  # of the clipping threshold over the norms of the steps that are not to be clipped
 
+Drive = Callable[[Training], None]
+
+
+class Trained(NamedTuple):
+    applied: list[Tensors]
+    loss: float
+    statuses: dict[str, PatchStatus]
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -27,6 +36,8 @@ class Reference:
     """For each step, what each micro-batch adds to its gradient, with all replicas together."""
     loss: float
     """Of the first step."""
+    weights: Tensors
+    """After the last."""
 
     def gradients(self, step: int) -> Tensors:
         return _added_up(self.parts[step])
@@ -34,6 +45,13 @@ class Reference:
     @property
     def threshold(self) -> float:
         return _HEADROOM * max(_norm(self.gradients(step).values()) for step in range(STEPS - 1))
+
+    def resolution(self) -> dict[str, float]:
+        """The relative error of reading each gradient from the change in its fp32 weights."""
+        eps = torch.finfo(torch.float32).eps
+        rounding = _by_step([{n: eps * w / LR for n, w in self.weights.items()}] * (STEPS - 1))
+        grads = self.as_step().grads
+        return {n: _norm([each]) / (_norm([grads[n]]) or 1) for n, each in rounding.items()}
 
     def as_step(self) -> Step:
         steps = [self.gradients(step) for step in range(STEPS)]
@@ -43,7 +61,7 @@ class Reference:
 def plain_torch(job: Job, **limits: Any) -> Reference:
     """One process, no DeepSpeed. The model runs in the job's dtype, from fp32 weights."""
 
-    def train() -> Reference:
+    def on_one_rank() -> Reference:
         subject, dp = subject_of(job), job.layout.dp
         model = subject.build(None).to(getattr(torch, job.dtype))
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -62,38 +80,41 @@ def plain_torch(job: Job, **limits: Any) -> Reference:
             for name, grad in _added_up(parts[-1]).items():
                 trained[name].data.copy_(masters[name].sub_(grad.float(), alpha=LR))
         first = (loss.item() for loss in losses[: dp * job.micro_batches])
-        return Reference(parts, statistics.fmean(first))
+        return Reference(parts, statistics.fmean(first), masters)
 
-    return run_patched(bounded(train), 1, None, **limits)[0]
+    return run_patched(bounded(on_one_rank), 1, None, **limits)[0]
 
 
 def on_deepspeed(
-    job: Job,
-    reference: Reference,
-    patches: Patches,
-    drive: Callable[[Training], None] | None = None,
-    **limits: Any,
+    job: Job, reference: Reference, patches: Patches, drive: Drive | None = None, **limits: Any
 ) -> Run:
+    work = functools.partial(train, job, reference, drive)
+    return as_run(job, reference, run_patched(bounded(work), job.layout.world_size, patches, **limits))
+
+
+def train(job: Job, reference: Reference, drive: Drive | None = None) -> Trained:
+    """This rank's part."""
+    training = Training(job, reference.threshold if job.clips else 0.0)
+    (drive or DRIVERS[job.driver])(training)
+    first_losses = training.losses[: len(training.losses) // STEPS]
+    return Trained(training.applied(), statistics.fmean(first_losses), status())
+
+
+def as_run(job: Job, reference: Reference, ranks: Sequence[Trained]) -> Run:
     """Gradients are named by their step, as in `step2.first.weight`.
 
-    The norm is the one by which the last step was really clipped, whatever DeepSpeed logs.
+    The norm is the one by which the last step was really clipped, whatever DeepSpeed logs. Without
+    clipping it is that step's own.
     """
-    threshold = reference.threshold
-
-    def train() -> Any:
-        training = Training(job, threshold)
-        (drive or DRIVERS[job.driver])(training)
-        losses = training.losses[: len(training.losses) // STEPS]
-        return training.applied(), statistics.fmean(losses), status()
-
-    ranks = run_patched(bounded(train), job.layout.world_size, patches, **limits)
-    loss, last = statistics.fmean(each for _, each, _ in ranks), reference.gradients(STEPS - 1)
+    loss, last = statistics.fmean(each.loss for each in ranks), reference.gradients(STEPS - 1)
     steps = []
     for rank, ((*unclipped, clipped), _, _) in enumerate(ranks):
-        whole = _norm(shard_of(last[name], name, part.shape, rank) for name, part in clipped.items())
-        kept = _norm(clipped.values()) / whole
-        steps.append(Step(rank, loss, threshold / kept if kept else math.inf, _by_step(unclipped)))
-    return Run(steps, [statuses for _, _, statuses in ranks], reference.as_step())
+        whole = (shard_of(last[name], name, part.shape, rank) for name, part in clipped.items())
+        kept = _norm(clipped.values()) / _norm(whole)
+        implied = reference.threshold / kept if kept else math.inf
+        norm = implied if job.clips else kept * _norm(last.values())
+        steps.append(Step(rank, loss, norm, _by_step(unclipped)))
+    return Run(steps, [each.statuses for each in ranks], reference.as_step())
 
 
 def shares(run: Run, reference: Reference, step: int) -> tuple[float, ...]:

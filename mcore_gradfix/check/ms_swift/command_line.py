@@ -1,4 +1,4 @@
-"""Read a `megatron` command as people write it."""
+"""Read a `megatron` or `swift` command as people write it."""
 
 import itertools
 import json
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..configs.source import read_bytes, read_json
+from ..configs.source import MAX_BYTES, read_bytes, read_json
 from ..configs.swift_args import is_saved_run, saved_run_file
 from ..errors import CheckError, first_line
 
 PIPELINES = ("sft", "pt", "rlhf")
 MAX_WORDS = 10_000
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
-_SCRIPT = re.compile(rf"(?:.*[/.])?_megatron[/.]({'|'.join(PIPELINES)})(?:\.py)?")
+_SCRIPT = re.compile(rf"(?:.*[/.])?(_megatron|swift[/.]cli)[/.]({'|'.join(PIPELINES)})(?:\.py)?")
 _TORCHRUN_SIZES = re.compile(r"--(nproc[-_]per[-_]node|nnodes)[= ](\S+)")
 _SHELL_OPERATOR = re.compile(r"[12&]?>.*|\|\|?|&&?|;")
 _SECRET = re.compile(r"(--hub[-_]token[= ]+|\b\w*(?:_TOKEN|_KEY|SECRET|PASSWORD)=)\S+")
@@ -32,6 +32,8 @@ class Command:
     saved: Mapping[str, Any] = field(default_factory=dict)
     """An `args.json`. The words hold over it."""
     saved_in: str | None = None
+    program: str = "megatron"
+    """Or "swift", which trains with transformers' `Trainer`."""
 
 
 def read_command(command: str | Sequence[str]) -> Command:
@@ -46,22 +48,22 @@ def read_command(command: str | Sequence[str]) -> Command:
     if words[0].endswith(".json") or os.path.isdir(words[0]):
         return _saved_run(saved_run_file(words[0]), words[1:], {})
 
-    pipeline, before, after = _around_the_trainer(words)
+    program, pipeline, before, after = _around_the_trainer(words)
     assignments = filter(None, map(_ASSIGNMENT.fullmatch, before))
     variables = {found[1]: found[2] for found in assignments}
     for name, size in _TORCHRUN_SIZES.findall(" ".join(before)):
         variables[name.replace("-", "_").upper()] = size
     if not (after and after[0].endswith((".yaml", ".yml", ".json"))):
-        return Command(pipeline, after, variables)
+        return Command(pipeline, after, variables, program=program)
 
     path, after = Path(after[0]).expanduser(), after[1:]
-    config = read_json(path) if path.suffix == ".json" else _read_yaml(path)
+    config = read_json(path) if path.suffix == ".json" else read_yaml(path)
     if is_saved_run(config):
         return _saved_run(path, after, variables)
     if not isinstance(defaults := config.pop("ENV", None) or {}, dict):
         raise CheckError(f"ENV in {str(path)!r} must map names to values")
     unset = {str(name): str(value) for name, value in defaults.items() if name not in os.environ}
-    return Command(pipeline, [*as_words(config), *after], unset | variables)
+    return Command(pipeline, [*as_words(config), *after], unset | variables, program=program)
 
 
 def as_words(config: Mapping[str, Any]) -> list[str]:
@@ -94,18 +96,22 @@ def _split(text: str) -> list[str]:
     return [*itertools.takewhile(lambda word: not _SHELL_OPERATOR.fullmatch(word), words)]
 
 
-def _around_the_trainer(words: list[str]) -> tuple[str, list[str], list[str]]:
+def _around_the_trainer(words: list[str]) -> tuple[str, str, list[str], list[str]]:
     """Whatever comes before it, such as `env`, `nohup` or `torchrun`, only starts it."""
     for place, word in enumerate(words):
         if script := _SCRIPT.fullmatch(word):
-            return script[1], words[:place], words[place + 1 :]
-        if os.path.basename(word) == "megatron" and not _ASSIGNMENT.fullmatch(word):
-            pipeline = "".join(words[place + 1 : place + 2])
+            program = "megatron" if script[1] == "_megatron" else "swift"
+            return program, script[2], words[:place], words[place + 1 :]
+        program, pipeline = os.path.basename(word), "".join(words[place + 1 : place + 2])
+        # "swift" is also a common name for an environment, as in `conda run -n swift megatron`.
+        is_swift = program == "swift" and pipeline in PIPELINES
+        if (program == "megatron" or is_swift) and not _ASSIGNMENT.fullmatch(word):
             if pipeline not in PIPELINES:
                 raise CheckError(f"check takes megatron sft, pt and rlhf, not {pipeline!r:.60}")
-            return pipeline, words[:place], words[place + 2 :]
+            return program, pipeline, words[:place], words[place + 2 :]
     raise CheckError(
-        "check takes the commands megatron sft, pt and rlhf, or a run's args.json, and "
+        "check takes the commands megatron sft, pt and rlhf, the same of swift with --deepspeed, "
+        "or a run's args.json, and "
         f"{shlex.join(without_secrets(words)[:4])!r:.80} is none of them. To compare two runs of "
         "any script without a GPU, use `mcore-gradfix record --cpu` and `diff`"
     )
@@ -113,16 +119,18 @@ def _around_the_trainer(words: list[str]) -> tuple[str, list[str], list[str]]:
 
 def _saved_run(path: Path, words: Sequence[str], variables: Mapping[str, str]) -> Command:
     saved = read_json(path)
-    if "tensor_model_parallel_size" not in saved:
-        raise CheckError(f"{str(path)!r} is not the args.json of a Megatron run")
-    return Command("rlhf" if saved.get("rlhf_type") else "sft", words, variables, saved, str(path))
+    program = "swift" if saved.get("deepspeed") else "megatron"
+    if program == "megatron" and "tensor_model_parallel_size" not in saved:
+        raise CheckError(f"{str(path)!r} is not the args.json of a Megatron run or a DeepSpeed one")
+    pipeline = "rlhf" if saved.get("rlhf_type") else "sft"
+    return Command(pipeline, words, variables, saved, str(path), program)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    import yaml  # ms-swift requires it
+def read_yaml(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
+    import yaml  # ms-swift and accelerate require it
 
     try:
-        content = read_bytes(path)
+        content = read_bytes(path, max_bytes)
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content)):
             _refuse_if_vast(yaml.safe_load(content), path)
         config = yaml.safe_load(content)

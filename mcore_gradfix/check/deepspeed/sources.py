@@ -1,0 +1,156 @@
+"""Find the DeepSpeed config in what people keep: its JSON, accelerate's YAML, or a swift command."""
+
+import importlib.util
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..configs.source import read_bytes
+from ..errors import CheckError, first_line
+from ..ms_swift.command_line import Command, read_yaml
+
+MAX_BYTES = 100_000
+_DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+_SWIFT_BATCH = 16  # samples, from which ms-swift works out the accumulation steps
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: Mapping[str, Any]
+    driver: str | None = None
+    """`None` if the file does not tell."""
+    autos: Mapping[str, Any] = field(default_factory=dict)
+    """What the launcher puts in place of `"auto"`, by dotted name."""
+    left_out: tuple[str, ...] = ()
+
+
+def from_file(name: str) -> Source:
+    path = Path(name).expanduser()
+    found = read_yaml(path, MAX_BYTES) if path.suffix in (".yaml", ".yml") else _read_json(path)
+    if "distributed_type" in found or "deepspeed_config" in found:
+        return _from_accelerate(found, path)
+    return Source(name, found)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    content = read_bytes(path, MAX_BYTES)
+    return _parse(content.decode(json.detect_encoding(content), "replace"), repr(str(path)))
+
+
+def _parse(text: str, shown: str) -> dict[str, Any]:
+    """As DeepSpeed does: comments and trailing commas pass, and a repeated key does not."""
+    import hjson  # DeepSpeed requires it
+
+    def without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise CheckError(f"{shown} has the key {key!r:.60} twice")
+            found[key] = value
+        return found
+
+    try:
+        config = hjson.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, IndexError, RecursionError, OverflowError) as error:
+        raise CheckError(f"{shown} is not valid JSON: {first_line(error)}") from error
+    if not isinstance(config, dict):
+        raise CheckError(f"{shown} must hold a JSON object, not {type(config).__name__}")
+    return config
+
+
+def _precision(name: object) -> dict[str, bool]:
+    chosen = _DTYPES.get(str(name).lower().removeprefix("torch."))
+    return {f"{section}.enabled": section == chosen for section in ("bf16", "fp16")}
+
+
+def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
+    shown, own = repr(str(path)), found.get("deepspeed_config")
+    kind = str(found.get("distributed_type", "DEEPSPEED"))
+    if kind.upper() != "DEEPSPEED" or not isinstance(own, dict):
+        raise CheckError(
+            f"{shown} is accelerate's config, but does not set distributed_type: DEEPSPEED and "
+            "a deepspeed_config"
+        )
+    precision = _precision(found["mixed_precision"]) if "mixed_precision" in found else {}
+    if file := own.get("deepspeed_config_file"):
+        # accelerate looks in the working folder. A copy of both files may have been put elsewhere.
+        places = [Path(str(file)).expanduser(), path.parent / str(file)]
+        config = _read_json(next(filter(os.path.exists, places), places[0]))
+        return Source(str(path), config, "accelerate", precision)
+    zero = {"stage": own.get("zero_stage", 2)}
+    for part in ("optimizer", "param"):
+        zero[f"offload_{part}"] = {"device": own.get(f"offload_{part}_device") or "none"}
+    config = {
+        "zero_optimization": zero,
+        **{section: {"enabled": "auto"} for section in ("bf16", "fp16")},
+        **{n: own.get(n, "auto") for n in ("gradient_accumulation_steps", "gradient_clipping")},
+    }
+    return Source(str(path), config, "accelerate", precision)
+
+
+def from_swift(command: Command) -> Source:
+    flags = {**command.saved, **_flags(command.words)}
+    if not (given := flags.get("deepspeed")):
+        raise CheckError(f"swift {command.pipeline} has no --deepspeed, so there is nothing to check")
+    name, config = _swift_config(given)
+    if size := flags.get("deepspeed_autotp_size"):
+        config = {**config, "tensor_parallel": {"autotp_size": _number(size, "deepspeed_autotp_size")}}
+    autos: dict[str, Any] = {"gradient_accumulation_steps": _swift_accumulation(flags, command)}
+    if flags.get("max_grad_norm") is not None:
+        autos["gradient_clipping"] = _number(flags["max_grad_norm"], "max_grad_norm")
+    asked = [each for each in ("bf16", "fp16") if str(flags.get(each)).lower() in ("true", "1")]
+    if dtype := next(iter(asked), flags.get("torch_dtype")):
+        # With fp32 weights, ms-swift trains in fp16.
+        autos |= _precision(dtype if "16" in str(dtype) else "fp16")
+    own = "ms-swift's own trainer, model and data: Trainer, which it extends, ran in their place"
+    return Source(f"swift {command.pipeline} --deepspeed {name}", config, "trainer", autos, (own,))
+
+
+def _flags(words: Sequence[str]) -> dict[str, Any]:
+    """The first value of each. A flag without one is a switch."""
+    flags: dict[str, Any] = {}
+    for word, after in zip(words, [*words[1:], "--"], strict=False):
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            flags[name.replace("-", "_")] = value if equals else after.startswith("--") or after
+    return flags
+
+
+def _swift_config(given: object) -> tuple[str, Mapping[str, Any]]:
+    if isinstance(given, dict):
+        return "{...}", given
+    if not isinstance(given, str):
+        raise CheckError("--deepspeed needs a value, such as zero2 or the path of a config")
+    if given.lstrip().startswith("{"):
+        return "{...}", _parse(given, "the value of --deepspeed")
+    if given.startswith("zero") and given.isidentifier() and not os.path.isfile(given):
+        if (swift := importlib.util.find_spec("swift")) is None or swift.origin is None:
+            raise CheckError(f"{given!r:.60} is a config of ms-swift, which is not installed")
+        if presets := sorted(Path(swift.origin).parent.glob(f"**/*config/{given}.json")):
+            return given, _read_json(presets[0])
+    return given, _read_json(Path(given).expanduser())
+
+
+def _swift_accumulation(flags: Mapping[str, Any], command: Command) -> float:
+    if (steps := flags.get("gradient_accumulation_steps")) is not None:
+        return _number(steps, "gradient_accumulation_steps")
+    variables = {**os.environ, **command.variables}
+    sizes = {name: variables.get(name) for name in ("NPROC_PER_NODE", "NNODES")}
+    sizes["per_device_train_batch_size"] = flags.get("per_device_train_batch_size")
+    samples = math.prod(max(1, _number(size or 1, name)) for name, size in sizes.items())
+    return math.ceil(_SWIFT_BATCH / samples)
+
+
+def _number(value: Any, name: str) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number) or value is True:
+        raise CheckError(f"{name} must be a number, not {value!r:.60}")
+    return int(number) if number.is_integer() else number

@@ -1,0 +1,81 @@
+"""One DeepSpeed engine under the guard. It spans the job, so its ranks are the world's."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..frameworks import deepspeed as framework
+from ..patching import Context
+from .diagnoses import Diagnosis, Observation
+from .engine_check import EngineCheck, trained
+from .findings import FindingLog
+from .micro_batches import MicroBatches
+from .model_monitor import ModelMonitor
+
+
+class _World:
+    spans_the_job = True
+
+    def __init__(self) -> None:
+        self.axes, self.is_first = (dist.group.WORLD,), dist.get_rank() == 0
+
+
+class EngineMonitor(ModelMonitor):
+    def __init__(self, context: Context, findings: FindingLog) -> None:
+        super().__init__(context, findings)
+        self._groups = self._world = _World()
+        self._micro_batches: MicroBatches | None = None
+        self._foreign: set[str] = set()
+        self._is_watched: bool | None = None
+        """Whether the coming step is to be checked. `None` until that is decided."""
+
+    def expect_a_step(self) -> None:
+        """No gradient has been computed for it yet."""
+        self._is_watched = self._count_step()
+
+    def on_micro_batch(self, engine: Any) -> None:
+        """Before a forward or backward pass. Ours are then the last hooks on the parameters."""
+        if self._micro_batches:
+            self._micro_batches.begin_next()
+        elif self._is_watched and torch.is_grad_enabled() and not framework.why_unreadable(engine):
+            self._micro_batches = MicroBatches([*trained(engine).values()], engine.device)
+
+    def stop(self) -> None:
+        if self._micro_batches:
+            self._micro_batches.stop()
+
+    def before_update(self, engine: Any) -> EngineCheck | None:
+        self.stop()
+        micro_batches, self._micro_batches = self._micro_batches, None
+        is_watched = self._count_step() if self._is_watched is None else self._is_watched
+        self._is_watched = None
+        if not is_watched:
+            return None
+        if reason := framework.why_unreadable(engine):
+            self._disable(reason)
+            return None
+        if not self._are_all_here(self._world):
+            return None
+        check = EngineCheck(engine, micro_batches, self._foreign)
+        self._findings.steps.append(self._step)
+        self._share_with_all("gradients", check.judge_gradients(len(self._findings.steps) == 1))
+        return check
+
+    def after_update(self, check: EngineCheck) -> None:
+        self._share_with_all("norm", check.judge_norm())
+
+    def _share_with_all(self, phase: str, observed: list[Observation]) -> None:
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, observed)
+        # A measured detail differs from step to step, and the finding is still the same one.
+        known = {(f.verdict, name) for f in self._findings.reported for name in f.parameters or [""]}
+        shared = {
+            (each.diagnosis, each.name, each.stage): each
+            for theirs in reversed(gathered)
+            for each in theirs
+            if (each.message.verdict, each.name) not in known
+        }
+        if any(each.diagnosis == Diagnosis.FAILED.name for each in shared.values()):
+            shared.pop((Diagnosis.NOT_FINITE.name, "", None), None)
+        self._conclude(phase, [*shared.values()], self._world.is_first)
