@@ -7,11 +7,13 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from mcore_gradfix import status
 from mcore_gradfix.check.deepspeed.job import TINY_QWEN3, Job
+from mcore_gradfix.cpu import RankError
 from mcore_gradfix.harness.layout import Layout
 
 if TYPE_CHECKING:
-    from mcore_gradfix.check.deepspeed.steps import Reference
+    from mcore_gradfix.check.deepspeed.reference import Reference
     from mcore_gradfix.harness.runs import Patches, Run
 
 _TRAITS = {"logits", "penalty", "bypass", "unused", "uneven"}
@@ -65,7 +67,8 @@ def run(layout: Layout | None, patches: "Patches", words: str, **more: Any) -> "
 def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | str"]:
     """Jobs with one layout share their ranks, which takes a fraction of the time.
 
-    In place of a run is the error with which DeepSpeed turned the job down.
+    In place of a run is the error with which DeepSpeed turned the job down. A run's statuses are
+    those after all the jobs of its layout.
     """
     from mcore_gradfix.check.deepspeed.steps import Trained, as_run, train
     from mcore_gradfix.harness.runs import run_patched
@@ -77,16 +80,24 @@ def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | st
             return f"{type(error).__name__}: {error}"
 
     by_layout: dict[Layout, list[str]] = {}
+    found: dict[str, Run | str] = {}
     for words in jobs:
         reference_of(words)
-        by_layout.setdefault(job_of(words).layout, []).append(words)
-    found: dict[str, Run | str] = {}
+        if (layout := job_of(words).layout).pp == 1:
+            by_layout.setdefault(layout, []).append(words)
+            continue
+        try:  # one stage may raise alone, and leave the other waiting
+            found[words] = run(layout, patches, words)
+        except RankError as error:
+            found[words] = str(error.raised or error.summary)
     for layout, alike in by_layout.items():
-        work = functools.partial(lambda each: [*map(attempt, each)], alike)
-        ranks = run_patched(work, layout.world_size, patches, timeout=600, idle=10)
+        work = functools.partial(lambda each: ([*map(attempt, each)], status()), alike)
+        done = run_patched(work, layout.world_size, patches, timeout=600, idle=10)
+        ranks, statuses = zip(*done, strict=True)
         for words, results in zip(alike, zip(*ranks, strict=True), strict=True):
             errors = [each for each in results if isinstance(each, str)]
-            found[words] = errors[0] if errors else as_run(job_of(words), reference_of(words), results)
+            job, reference = job_of(words), reference_of(words)
+            found[words] = errors[0] if errors else as_run(job, reference, results, statuses)
     return found
 
 
@@ -95,7 +106,7 @@ def reference_of(words: str, layout: Layout | None = None) -> "Reference":
     job = job_of(words, layout)
     of_the_model = (job.dtype, job.layout, job.traits - {"logits", "bypass"}, bool(job.architecture))
     if of_the_model not in _references:
-        from mcore_gradfix.check.deepspeed.steps import plain_torch
+        from mcore_gradfix.check.deepspeed.reference import plain_torch
 
         _references[of_the_model] = plain_torch(job)
     return _references[of_the_model]

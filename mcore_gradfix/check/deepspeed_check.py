@@ -20,7 +20,8 @@ from ..patching.introspection import installed_version
 from .deepspeed.job import STEPS, Job
 from .deepspeed.options import DRIVERS, DeepSpeedOptions
 from .deepspeed.plan import Plan
-from .deepspeed.steps import on_deepspeed, plain_torch, shares
+from .deepspeed.reference import plain_torch
+from .deepspeed.steps import on_deepspeed, shares
 from .experiment import Experiment, Progress
 from .report import Change, Report, Shares
 from .runs import RunCrashed, explaining

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import cpu
-from ..cpu.deepspeed import preload_deepspeed
+from ..cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
 from ..harness.output import silence
 from .cleanup import scratch_folder
 from .errors import CheckError, first_line
@@ -43,9 +43,7 @@ def _is_deepspeeds(stack: Sequence[str]) -> bool:
 def _preload_for_deepspeed(*modules: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.dont_write_bytecode = True  # a training image is left as it was found
-    # transformers imports these if it can: slowly, and through PEFT also libraries that need a GPU.
-    for optional in ("peft", "datasets"):
-        sys.modules.setdefault(optional, None)  # type: ignore[arg-type]
+    hide_what_needs_a_gpu()
     preload_deepspeed()
     for module in modules:
         importlib.import_module(module)

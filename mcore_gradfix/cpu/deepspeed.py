@@ -6,8 +6,10 @@ import importlib
 import io
 import logging
 import os
+import sys
 import warnings
 from types import ModuleType
+from typing import Any
 
 from wrapt import register_post_import_hook
 
@@ -21,6 +23,7 @@ def install() -> None:
     register_post_import_hook(_supply_socket, "torch.distributed.elastic.agent.server.api")
     register_post_import_hook(_leave_reductions_to_gloo, "deepspeed.comm.torch")
     register_post_import_hook(_answer_as_a_gpu, "deepspeed.accelerator.cpu_accelerator")
+    register_post_import_hook(_sort_by_dtype, "deepspeed.runtime.zero.stage_1_and_2")
 
 
 def preload_deepspeed() -> None:
@@ -35,6 +38,12 @@ def preload_deepspeed() -> None:
         importlib.import_module("torch._dynamo")  # or each rank does, for its optimizer
     warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # deprecations
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+
+
+def hide_what_needs_a_gpu() -> None:
+    """transformers imports these if it can: slowly, and through PEFT also Transformer Engine."""
+    for optional in ("peft", "datasets"):
+        sys.modules.setdefault(optional, None)  # type: ignore[arg-type]
 
 
 def _supply_buffer_size(numpy: ModuleType) -> None:
@@ -56,12 +65,23 @@ def _answer_as_a_gpu(module: ModuleType) -> None:
     import torch
 
     accelerator = module.CPU_Accelerator
+    accelerator.current_device = lambda _: "cpu"  # or its rank, which names no device
     accelerator.is_fp16_supported = lambda _: True
     accelerator.supported_dtypes = lambda _: [torch.float, torch.half, torch.bfloat16]
     # The norm of an MoE model passes it a number, which `torch.FloatTensor` would take for a size.
     accelerator.FloatTensor = property(lambda _: functools.partial(torch.tensor, dtype=torch.float))
     # With memory to spare, 0.18.7 to 0.18.9 flatten weights in a way that crashes on a CPU.
     accelerator.available_memory = lambda *_, **__: 0
+
+
+def _sort_by_dtype(zero: ModuleType) -> None:
+    """Older releases match names such as `torch.cuda.FloatTensor`, and so reduce nothing here."""
+
+    def split(tensors: list[Any]) -> list[list[Any]]:
+        dtypes = sorted({each.dtype for each in tensors}, key=str)
+        return [[each for each in tensors if each.dtype == dtype] for dtype in dtypes]
+
+    vars(zero).update(split_half_float_double=split)
 
 
 def _allow_bf16(training_args: ModuleType) -> None:

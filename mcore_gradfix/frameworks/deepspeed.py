@@ -14,6 +14,8 @@ from ..patching.framework import (
     Outcome,
     Updates,
 )
+from ..patching.introspection import installed_version
+from ..patching.releases import is_older
 from .pytorch import without_wrappers
 
 _MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
@@ -158,6 +160,9 @@ def why_unreadable(engine: Any) -> str | None:
         "its optimizer reduces gradients by itself": hasattr(engine.basic_optimizer, "freeze_key"),
         "ZenFlow, SuperOffload or MiCS has its gradients": own.get("zenflow")
         or type(engine.optimizer).__name__.startswith(("SuperOffload", "MiCS", "Reflow")),
+        "DeepSpeed before 0.14.5 misplaces the experts in its partitions": optimizer.get("bit16_groups")
+        and engine.has_moe_layers
+        and is_older(installed_version("deepspeed") or "", "0.14.5"),
         "DeepCompile has its gradients": own.get("_deepcompile_active"),
         "it reduces replicated heads or folded experts by itself": own.get("_replicated_kv_reducers")
         or optimizer.get("autoep_folding_tp_group"),

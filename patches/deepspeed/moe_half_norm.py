@@ -5,6 +5,7 @@ The unfused wrapper leaves the experts out. FusedAdam's takes the norm of their 
 
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -25,7 +26,7 @@ def _unscale_and_clip(
     context: Context, wrapped: Any, optimizer: Any, total_norm: Any, apply_scale: bool = True
 ) -> Any:
     parameters = [each for group in optimizer.fp16_groups for each in group]
-    experts = [each for each in parameters if not getattr(each, "allreduce", True)]
+    experts = [*filter(expert_group, parameters)]
     if not experts or optimizer.clip_grad <= 0:
         return wrapped(optimizer, total_norm, apply_scale)
     context.changed_in(optimizer, _WHAT, experts)

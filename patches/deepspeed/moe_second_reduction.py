@@ -8,6 +8,7 @@ their earlier micro-batches are divided by EP again each time.
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
 
 from ._engine import BACKWARD, ENGINE, ENGINE_MODULE, NEWEST, OLDEST, UPDATE
@@ -26,7 +27,7 @@ def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs:
     for name, grads in _reduced.pop(engine, {}).items():
         replicas = engine.expert_data_parallel_group[name].size()
         if (factor := engine.data_parallel_group.size() / replicas) != 1:
-            experts = (p for p in engine.module.parameters() if not getattr(p, "allreduce", True))
+            experts = filter(expert_group, engine.module.parameters())
             context.changed_in(engine, "of experts divided once in a step", experts)
             for grad in grads:
                 grad.mul_(factor)

@@ -6,6 +6,7 @@ number of its own replicas.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -48,7 +49,7 @@ def _not_needed(average: Any) -> str | None:
 def _average(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if optimizer.ipg_bucket_has_moe_params and optimizer.reduce_scatter:
         for _, parameter, _ in optimizer.params_in_ipg_bucket:
-            if not getattr(parameter, "allreduce", True):
+            if expert_group(parameter):
                 _divide_by_ep(context, optimizer, parameter)
     return wrapped(optimizer, *args, **kwargs)
 
@@ -57,7 +58,7 @@ def _divide_by_ep(context: Context, optimizer: Any, parameter: Any) -> None:
     replicas = optimizer.expert_dp_process_group[parameter.group_name].size()
     if (ep := optimizer.dp_process_group.size() / replicas) != 1:
         trained = (each for group in optimizer.bit16_groups for each in group)
-        experts = (each for each in trained if not getattr(each, "allreduce", True))
+        experts = filter(expert_group, trained)
         context.changed_in(optimizer, "of experts divided by the data-parallel size", experts)
         optimizer.get_gradient_for_reduction(parameter).data.div_(ep)
 

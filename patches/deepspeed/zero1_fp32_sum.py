@@ -26,7 +26,10 @@ def _add_to_bucket(
 def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = wrapped(optimizer, *args, **kwargs)
     if optimizer.use_grad_accum_attribute:
-        for parameter in (each for group in optimizer.bit16_groups for each in group):
+        trained = (each for group in optimizer.bit16_groups for each in group)
+        if left := [each for each in trained if each.grad_accum is not None]:
+            context.changed_in(optimizer, "cleared of a sum that has been reduced", left)
+        for parameter in left:
             parameter.grad_accum = None
     return result
 

@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from .job import STEPS, Place
+from .job import LR, STEPS, Place
 from .linear_model import Linear
-from .training import LR, Training
+from .training import Training
 
 
 def _loop(training: Training) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...harness.layout import Layout
 
+LR = 0.25
 STEPS = 3
 """The second shows what the first left behind. The last is clipped, and so shows the norm."""
 BOOST = 8

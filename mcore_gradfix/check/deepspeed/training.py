@@ -15,11 +15,10 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from deepspeed.ops.adam import FusedAdam
 from torch import Tensor
 
-from .job import STEPS, Job, Place
+from .job import LR, STEPS, Job, Place
+from .reference import Tensors
 from .subject import subject_of
 
-LR = 0.25
-Tensors = dict[str, Tensor]
 
 
 class _FusedSgd(FusedAdam):  # type: ignore[misc]
@@ -89,11 +88,12 @@ class Training:
         return loss
 
     def note_weights(self, engine: Any) -> None:
-        masters = _masters_without_zero(engine.optimizer)
+        masters = _masters_on_this_rank(engine.optimizer)
         found = {}
         for name, parameter in engine.module.named_parameters():
             if parameter.requires_grad:
-                whole = masters.get(parameter, deepspeed.utils.safe_get_full_fp32_param(parameter))
+                if (whole := masters.get(parameter)) is None:
+                    whole = deepspeed.utils.safe_get_full_fp32_param(parameter)
                 weights = (parameter if whole is None else whole).detach()
                 found[self.subject.name_in_whole(name, self.replica)] = weights.double().clone()
         self._weights.append(found)
@@ -105,10 +105,20 @@ class Training:
         ]
 
 
-def _masters_without_zero(optimizer: Any) -> dict[Tensor, Tensor]:
-    """DeepSpeed's getter does not know the fp32 weights of its two fp16 wrappers."""
-    masters = getattr(optimizer, "fp32_groups", None)
-    if flats := getattr(optimizer, "fp32_groups_flat", None):
-        masters = map(torch._utils._unflatten_dense_tensors, flats, optimizer.fp16_groups)
-    groups = zip(optimizer.fp16_groups, masters, strict=True) if masters else ()
-    return {low: master for group in groups for low, master in zip(*group, strict=True)}
+def _masters_on_this_rank(optimizer: Any) -> dict[Tensor, Tensor]:
+    """DeepSpeed's getter does not know its fp16 wrappers, and up to 0.14.4 misplaces experts."""
+    own, unflatten = vars(optimizer), torch._utils._unflatten_dense_tensors
+    groups = own.get("fp16_groups", own.get("bit16_groups"))
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if "fp32_groups" in own:
+        pairs = zip(groups, own["fp32_groups"], strict=True)
+    elif "fp32_groups_flat" in own:
+        pairs = zip(groups, map(unflatten, own["fp32_groups_flat"], groups), strict=True)
+    elif "single_partition_of_fp32_groups" in own:
+        parts = own["single_partition_of_fp32_groups"], own["real_dp_process_group"]
+        pairs = (
+            (group, unflatten(partition, group))
+            for group, partition, ranks in zip(groups, *parts, strict=True)
+            if ranks.size() == len(group) == 1
+        )
+    return {low: master for pair in pairs for low, master in zip(*pair, strict=True)}

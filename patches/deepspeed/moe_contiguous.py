@@ -1,0 +1,49 @@
+"""Under ZeRO-1 with expert parallelism, turn `contiguous_gradients` on.
+
+Only that path knows the experts' groups. The other averages different ranks' experts with each
+other. It costs the buffer of `reduce_bucket_size` elements that the default has too.
+"""
+
+from typing import Any
+
+from mcore_gradfix.frameworks.deepspeed import expert_group
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, live_instances, target
+
+from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+
+
+def _mixes_experts(optimizer: Any) -> bool:
+    if optimizer.contiguous_gradients or optimizer.partition_gradients:  # ZeRO-2 refuses that
+        return False
+    return any(group.size() > 1 for group in (optimizer.ep_process_group or {}).values())
+
+
+def _configure(context: Context, wrapped: Any, optimizer: Any) -> Any:
+    """It comes before the optimizer makes its hooks and buffers."""
+    if _mixes_experts(optimizer):
+        optimizer.contiguous_gradients = True
+        trained = (each for group in optimizer.optimizer.param_groups for each in group["params"])
+        what = "of experts reduced in contiguous buckets"
+        context.changed_in(optimizer, what, filter(expert_group, trained))
+    return wrapped(optimizer)
+
+
+def _catch_up(context: Context) -> None:
+    if any(map(_mixes_experts, live_instances(target(ZERO_MODULE, ZERO)))):
+        context.warn(
+            "apply() came too late, so different experts' gradients are averaged; call it before "
+            "deepspeed.initialize, or set contiguous_gradients"
+        )
+
+
+PATCH = Patch(
+    name="moe_contiguous",
+    fault="Different experts' gradients are averaged with each other",
+    trigger="ZeRO-1 with expert parallelism and contiguous_gradients off",
+    symptom=Symptom(("direction",), needs=("ZeRO-1",), tensors=("*experts*",)),
+    upstream=(),
+    package="deepspeed",
+    affected=Releases(OLDEST, NEWEST),
+    hooks=(Hook(ZERO_MODULE, f"{ZERO}._configure_moe_settings", _configure, takes=("self",)),),
+    catch_up=_catch_up,
+)
