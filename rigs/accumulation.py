@@ -4,6 +4,8 @@ Reading this imports no framework.
 """
 
 import functools
+import itertools
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -78,19 +80,22 @@ def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | st
             return train(job_of(words), reference_of(words))
         except Exception as error:
             return f"{type(error).__name__}: {error}"
+        finally:
+            _forget_accelerates_config()
 
-    by_layout: dict[Layout, list[str]] = {}
+    by_layout: dict[tuple[Layout, bool], list[str]] = {}
     found: dict[str, Run | str] = {}
     for words in jobs:
         reference_of(words)
         if (layout := job_of(words).layout).pp == 1:
-            by_layout.setdefault(layout, []).append(words)
+            # Some releases keep autocast on for the rest of the process.
+            by_layout.setdefault((layout, "autocast" in words), []).append(words)
             continue
         try:  # one stage may raise alone, and leave the other waiting
             found[words] = run(layout, patches, words)
         except RankError as error:
             found[words] = str(error.raised or error.summary)
-    for layout, alike in by_layout.items():
+    for (layout, _), alike in by_layout.items():
         work = functools.partial(lambda each: ([*map(attempt, each)], status()), alike)
         done = run_patched(work, layout.world_size, patches, timeout=600, idle=10)
         ranks, statuses = zip(*done, strict=True)
@@ -101,12 +106,55 @@ def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | st
     return found
 
 
+def _forget_accelerates_config() -> None:
+    """It and transformers keep one DeepSpeed config for the whole process."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+    if integration := sys.modules.get("transformers.integrations.deepspeed"):
+        integration.unset_hf_deepspeed_config()
+
+
 def reference_of(words: str, layout: Layout | None = None) -> "Reference":
     """Jobs that differ only in how DeepSpeed runs them have the same."""
     job = job_of(words, layout)
-    of_the_model = (job.dtype, job.layout, job.traits - {"logits", "bypass"}, bool(job.architecture))
+    of_the_model = (
+        job.dtype,
+        job.layout,
+        job.traits - {"logits", "bypass"},
+        bool(job.architecture),
+    )
     if of_the_model not in _references:
         from mcore_gradfix.check.deepspeed.reference import plain_torch
 
         _references[of_the_model] = plain_torch(job)
     return _references[of_the_model]
+
+
+def pairwise() -> list[str]:
+    """Few jobs, in which every two settings that can go together do."""
+    axes = (
+        ("zero0", "zero1", "zero2", "zero3"),
+        ("loop", "prescaled", "boundaries", "several", "twice", "no_sync", "direct"),
+        ("", "bf16", "fp16", "bf16 fp32sum", "fp16 fp32sum"),
+        ("", "logits", "penalty", "bypass"),
+        *(("", word) for word in ("offload", "overlap", "moe", "unused")),
+    )
+    jobs = [job for job in itertools.product(*axes) if _can_go_together({*" ".join(job).split()})]
+    pairs = {job: {*itertools.combinations(enumerate(job), 2)} for job in jobs}
+    missing, chosen = set[object]().union(*pairs.values()), []
+    while missing:
+        best = max(jobs, key=lambda job: len(pairs[job] & missing))
+        missing -= pairs[best]
+        chosen.append(" ".join(filter(None, best)))
+    return chosen
+
+
+def _can_go_together(words: set[str]) -> bool:
+    never = (
+        *({"zero0", word} for word in ("offload", "overlap", "direct", "fp32sum")),
+        *({"zero3", word} for word in ("moe", "bypass", "no_sync")),
+        {"zero2", "no_sync"},
+        {"direct", "bypass"},
+    )
+    return not any(each <= words for each in never)

@@ -16,7 +16,16 @@ RELEASES = tuple(
     for minor, last in _LAST_OF_EACH_SERIES.items()
     for micro in range(_FIRST.get(minor, 0), last + 1)
 )
-_ENDS_INSIDE_A_RANGE = ("0.15.1", "0.15.2", "0.18.4", "0.18.5", "0.19.2", "0.19.3", "0.19.7", "0.19.8")
+_ENDS_INSIDE_A_RANGE = (
+    "0.15.1",
+    "0.15.2",
+    "0.18.4",
+    "0.18.5",
+    "0.19.2",
+    "0.19.3",
+    "0.19.7",
+    "0.19.8",
+)
 """Where one of the faults that a patch mends comes or goes."""
 PATCHES = {patch.name: patch for patch in discover() if patch.package == "deepspeed"}
 
@@ -38,7 +47,7 @@ COMMON = (
     Setting("ZeRO-1, accelerate", "zero1 bf16 logits accelerate"),
     Setting("ZeRO-3, own loop", "zero3 bf16 logits"),
 )
-"""With accumulation and a model like transformers', under `Trainer` unless the title names another."""
+"""With accumulation and a model like transformers', under `Trainer` unless the title says not."""
 
 OTHERS = (
     Setting("ZeRO-2, several `backward` calls before one `step`", "zero2 several"),
@@ -51,7 +60,9 @@ OTHERS = (
     Setting("ZeRO-3, unused parameters", "zero3 unused"),
     Setting("ZeRO-1, fp16 with an fp32 sum", "zero1 fp16 fp32sum"),
     Setting("ZeRO-1, fp16 with an fp32 sum, two `backward` calls", "zero1 fp16 fp32sum twice"),
-    Setting("ZeRO-1, bf16 with an fp32 sum, ranks use different parameters", "zero1 bf16 fp32sum uneven"),
+    Setting(
+        "ZeRO-1, bf16 with an fp32 sum, ranks use different parameters", "zero1 bf16 fp32sum uneven"
+    ),
     Setting("ZeRO-3, fp16, the step in which the loss scale doubles", "zero3 fp16 growing"),
     Setting("ZeRO-3, `torch_autocast` in fp16", "zero3 autocast"),
     Setting("The pipeline engine, ZeRO-1", "zero1 pipeline"),

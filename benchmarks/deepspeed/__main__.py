@@ -1,7 +1,7 @@
 """Try each setting on releases of DeepSpeed, unpatched and patched, and save what was found.
 
-Exits with 1 if a patched step is wrong, if a right one changes, if a patch warns, or if a patch acts
-on other releases than those that it declares.
+Exits with 1 if a patched step is wrong, if a right one changes, if a patch warns, or if a patch
+acts on other releases than those that it declares.
 """
 
 import argparse
@@ -9,8 +9,6 @@ import multiprocessing
 import sys
 
 from rigs.deepspeed_releases import RELEASES, edges, folder_of
-
-from .measure import measure, preload
 
 
 def main() -> int:
@@ -29,6 +27,8 @@ def main() -> int:
         return 0
     if not all(folder_of(each).is_dir() for each in releases):
         sys.exit(f"first run: make {' '.join(folders)}")
+
+    from .measure import measure, preload  # it imports torch
 
     preload(releases[0])
     failed = []

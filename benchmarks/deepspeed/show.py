@@ -28,7 +28,7 @@ def coverage() -> str:
     found = every_result()
     newest = found[max(found, key=RELEASES.index)]
     versions = ", ".join(f"{n} {v}" for n, v in newest.versions.items() if n != "deepspeed")
-    text = f"{len(found)} of the {len(RELEASES)} releases from {RELEASES[0]} to {RELEASES[-1]} were run."
+    text = f"{len(found)} of the {len(RELEASES)} releases from {RELEASES[0]} on were run."
     if missing := [release for release in RELEASES if release not in found]:
         text += f" A range also stands for those inside it that were not: {', '.join(missing)}."
     link = "[JSON](../benchmarks/results/deepspeed)"

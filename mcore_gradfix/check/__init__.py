@@ -11,4 +11,12 @@ from .deepspeed_api import check_deepspeed
 from .errors import CheckError
 from .report import Report
 
-__all__ = ["CheckError", "Layout", "Report", "check_builder", "check_command", "check_deepspeed", "check_model"]
+__all__ = [
+    "CheckError",
+    "Layout",
+    "Report",
+    "check_builder",
+    "check_command",
+    "check_deepspeed",
+    "check_model",
+]

@@ -101,7 +101,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set any field of the Megatron or DeepSpeed config",
     )
     _add(job, "from_args", metavar="FILE", help="start from an args.json that ms-swift saved")
-    deepspeed = parser.add_argument_group("DeepSpeed", "MODEL is optional. --set and --ep apply too.")
+    deepspeed = parser.add_argument_group(
+        "DeepSpeed", "MODEL is optional. --set and --ep apply too."
+    )
     deepspeed.add_argument("--deepspeed", metavar="FILE", help="its config, or accelerate's")
     deepspeed.add_argument(
         "--driver", choices=DRIVERS, help="what drives the engine (default: as the config suggests)"
@@ -150,7 +152,9 @@ def interpret_deepspeed(
     given, variables = flags.get("deepspeed"), dict[str, str]()
     if "after_dashes" in flags:
         if given is not None:
-            raise CheckError("--deepspeed cannot go with a command: put it among the command's flags")
+            raise CheckError(
+                "--deepspeed cannot go with a command: put it among the command's flags"
+            )
         if (command := read_command(flags["after_dashes"])).program == "swift":
             given, variables = command, {**command.variables}
     if given is None:

@@ -63,7 +63,7 @@ class Report:
     real_layout: Layout | None = None
     """Of a training command. `layout` is the smaller one that ran."""
     changed: tuple[Change, ...] = ()
-    """The flags of a training command, or fields of a DeepSpeed config, that ran with other values."""
+    """The flags of a command, or fields of a DeepSpeed config, that ran with other values."""
     shares: tuple[Shares, ...] = ()
     """Of a DeepSpeed config."""
 

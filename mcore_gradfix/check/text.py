@@ -29,7 +29,9 @@ def _header(report: Report) -> Iterator[str]:
     yield f"{report.model}{kind} at {report.layout}, {', '.join(_how(settings))}"
     if "deepspeed" in settings:
         each = f"{settings['micro_batches']} micro-batch{'es' * (settings['micro_batches'] > 1)}"
-        yield from labelled("Job", f"{settings['trainer']}, with {each} a step, against plain torch")
+        yield from labelled(
+            "Job", f"{settings['trainer']}, with {each} a step, against plain torch"
+        )
     if report.real_layout:
         real = f"{report.real_layout} on {report.real_layout.world_size} ranks"
         yield from labelled("Job", f"{settings['trainer']}, at {real}")

@@ -97,7 +97,8 @@ def clips_unwrapped(engine: Any) -> bool:
 
 
 def keeps_gradients_whole(engine: Any) -> bool:
-    return not engine.zero_optimization() or hasattr(engine.optimizer, "fp32_groups_gradients")
+    """Some releases build no ZeRO optimizer for ZeRO-1 in bf16, so the stage does not tell."""
+    return "averaged_gradients" not in vars(engine.optimizer)
 
 
 def expert_group(parameter: Any) -> str:
@@ -114,7 +115,9 @@ def replicas(engine: Any, expert_group: str) -> Any:
 
 def is_shard(parameter: Any) -> bool:
     """Over TP."""
-    return any(getattr(parameter, tag, False) for tag in ("model_parallel", "tensor_model_parallel"))
+    return any(
+        getattr(parameter, tag, False) for tag in ("model_parallel", "tensor_model_parallel")
+    )
 
 
 def autotp_group(engine: Any) -> Any:
@@ -134,7 +137,7 @@ def share_of_the_norm(engine: Any, parameter: Any) -> float:
 
 
 def changed_after_backward(engine: Any) -> set[Any]:
-    """Parameters whose gradient rightly is more than its replicas' sum by the time of the update."""
+    """Parameters whose gradient is rightly more than its replicas' sum by the update."""
     tied = engine.module.get_tied_weights_and_groups() if engine.pipeline_parallelism else ()
     by_muon = (each for each in engine.module.parameters() if getattr(each, "use_muon", False))
     is_muon = "muon" in type(engine.basic_optimizer).__name__.lower()
@@ -153,19 +156,24 @@ def coarsest_spacing(engine: Any) -> float:
 
 def why_unreadable(engine: Any) -> str | None:
     """Why its gradients before an update are not the reduced ones of that step, in memory."""
-    optimizer, own = vars(engine.optimizer) if engine.optimizer else {}, vars(engine)
+    own, kind = vars(engine), type(engine.optimizer).__name__
+    optimizer = getattr(engine.optimizer, "__dict__", {})
+    is_one_bit = hasattr(own.get("basic_optimizer"), "comm_backend_name")
+    has_own_way = own.get("zenflow") or kind.startswith(("SuperOffload", "MiCS", "Reflow"))
+    mends_later = own.get("_replicated_kv_reducers") or optimizer.get("autoep_folding_tp_group")
+    is_misplaced = (
+        own.get("has_moe_layers")
+        and "bit16_groups" in optimizer
+        and is_older(installed_version("deepspeed") or "", "0.14.5")
+    )
     reasons = {
+        "it has no optimizer": own.get("basic_optimizer") is None,
         "its optimizer is swapped to NVMe": optimizer.get("swap_optimizer"),
-        "its gradients are quantised": optimizer.get("all2all_process_group"),
-        "its optimizer reduces gradients by itself": hasattr(engine.basic_optimizer, "freeze_key"),
-        "ZenFlow, SuperOffload or MiCS has its gradients": own.get("zenflow")
-        or type(engine.optimizer).__name__.startswith(("SuperOffload", "MiCS", "Reflow")),
-        "DeepSpeed before 0.14.5 misplaces the experts in its partitions": optimizer.get("bit16_groups")
-        and engine.has_moe_layers
-        and is_older(installed_version("deepspeed") or "", "0.14.5"),
+        "its gradients are quantised": optimizer.get("all2all_process_group") or is_one_bit,
+        "ZenFlow, SuperOffload, Reflow or MiCS has its gradients": has_own_way,
         "DeepCompile has its gradients": own.get("_deepcompile_active"),
-        "it reduces replicated heads or folded experts by itself": own.get("_replicated_kv_reducers")
-        or optimizer.get("autoep_folding_tp_group"),
+        "it reduces replicated heads or folded experts by itself": mends_later,
+        "DeepSpeed before 0.14.5 misplaces experts in its map of the partitions": is_misplaced,
     }
     return next((why for why, holds in reasons.items() if holds), None)
 

@@ -94,7 +94,9 @@ class EngineCheck:
                 norm = torch.linalg.vector_norm(values, dtype=torch.float32)
                 self._squares += share * norm.square().to(self._squares)
         if framework.clips_unwrapped(self._engine):
-            grads = (each.grad for each in rows if each.grad is not None and not each.grad.is_sparse)
+            grads = (
+                each.grad for each in rows if each.grad is not None and not each.grad.is_sparse
+            )
             self._before_clipping = [(grad, grad.norm()) for grad in grads]
 
     def _replicas(self) -> Iterator[tuple[str, Any, list[int]]]:
@@ -117,7 +119,9 @@ class EngineCheck:
             table[-1] = 1
         else:
             table[:BINS] = self._micro_batches.samples[:, rows]
-            table[-1, [n for n, row in enumerate(rows) if row in self._micro_batches.unreadable]] = 1
+            table[
+                -1, [n for n, row in enumerate(rows) if row in self._micro_batches.unreadable]
+            ] = 1
         dist.all_reduce(table, group=group)
         self._samples[1, rows] = table[BINS] = table[BINS] / table[BINS + 1].clamp(min=1)
         if not math.isfinite(self._norm):
@@ -128,7 +132,9 @@ class EngineCheck:
             self._observe(Diagnosis.WEIGHTS_DIFFER, [*names[apart[0]]], label)
             self._observe(Diagnosis.GRADIENTS_DIFFER, [*names[apart[1]]], label)
             if self._micro_batches is not None:
-                self._judge_the_sum(names, table.double().cpu().numpy(), group.size(), is_first_step)
+                self._judge_the_sum(
+                    names, table.double().cpu().numpy(), group.size(), is_first_step
+                )
 
     def _judge_the_sum(self, names: Any, table: Any, replicas: int, is_first_step: bool) -> None:
         assert self._micro_batches is not None
@@ -140,11 +146,14 @@ class EngineCheck:
         by_others = np.array([n in self._foreign or self._named[n] in changed for n in names])
         is_judged = ~by_others & ~unreadable.any(1)
         self._observe(Diagnosis.NOT_FROM_AUTOGRAD, [*names[~is_judged]])
-        parts, applied = parts[: max(1, min(count, BINS)), is_judged], applied[is_judged]
+        bins = 1 + np.flatnonzero(parts.any((1, 2))).max(initial=0)
+        parts, applied = parts[:bins, is_judged], applied[is_judged]
         spacing = framework.coarsest_spacing(self._engine)
         wrong = step_sum.wrong_rows(parts, applied, count + replicas, spacing)
         if wrong.any():
-            shares = ", ".join(f"{each:g}" for each in step_sum.shares(parts[:, wrong], applied[wrong]))
+            shares = ", ".join(
+                f"{each:g}" for each in step_sum.shares(parts[:, wrong], applied[wrong])
+            )
             self._observe(Diagnosis.NOT_THE_SUM, [*names[is_judged][wrong]], shares)
 
     def _judge_over_tp(self) -> None:

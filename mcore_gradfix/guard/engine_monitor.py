@@ -69,7 +69,9 @@ class EngineMonitor(ModelMonitor):
         gathered: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(gathered, observed)
         # A measured detail differs from step to step, and the finding is still the same one.
-        known = {(f.verdict, name) for f in self._findings.reported for name in f.parameters or [""]}
+        known = {
+            (f.verdict, name) for f in self._findings.reported for name in f.parameters or [""]
+        }
         shared = {
             (each.diagnosis, each.name, each.stage): each
             for theirs in reversed(gathered)

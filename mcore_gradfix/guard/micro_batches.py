@@ -1,6 +1,6 @@
 """What each backward pass of one DeepSpeed step gives a few elements of each parameter.
 
-These are read as autograd delivers them, so nothing that DeepSpeed then loses or repeats is in them.
+They are read as autograd delivers them, before DeepSpeed can lose or repeat any.
 """
 
 import functools
@@ -54,7 +54,9 @@ class MicroBatches:
     def _read(self, row: int, at: range, grad: Tensor | None) -> None:
         try:
             if grad is not None:
-                self._arrived[row] = sample(grad.detach().reshape(-1), at).to(self.samples, copy=True)
+                self._arrived[row] = sample(grad.detach().reshape(-1), at).to(
+                    self.samples, copy=True
+                )
         except Exception:  # a sparse gradient, or another kind of tensor: the job must go on
             self.unreadable.add(row)
 

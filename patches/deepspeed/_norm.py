@@ -21,6 +21,7 @@ def true_norm(parameters: Iterable[Any], mpu: Any) -> Any:
     """Each distinct element counts once. It stays on the device."""
     import torch
     import torch.distributed as dist
+
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.utils import bwc_tensor_model_parallel_rank, is_model_parallel_parameter
     from deepspeed.utils import groups
@@ -33,7 +34,9 @@ def true_norm(parameters: Iterable[Any], mpu: Any) -> Any:
         if parameter.grad is None or getattr(parameter, "ds_pipe_replicated", False):
             continue
         if name or is_first or is_model_parallel_parameter(parameter):
-            grad = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+            grad = (
+                parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+            )
             counted.append(torch.linalg.vector_norm(grad, dtype=torch.float32))
     squares = {name: torch.stack([zero, *each]).square().sum() for name, each in norms.items()}
     total = squares.pop("")
@@ -66,7 +69,9 @@ def trial_of_clipping(**stand_ins: Any) -> Iterator[tuple[Trial, Any]]:
 
     accelerator = Blank(current_device_name=lambda: "cpu", FloatTensor=torch.tensor)
     collectives = {"all_reduce": Inert(), "get_world_size": lambda *_, **__: 1}
-    with Trial(CLIP_BY_NORM, collectives, get_accelerator=lambda: accelerator, **stand_ins) as trial:
+    with Trial(
+        CLIP_BY_NORM, collectives, get_accelerator=lambda: accelerator, **stand_ins
+    ) as trial:
         weight = torch.zeros(1, dtype=torch.float32)
         weight.grad = weight + 3
         yield trial, weight

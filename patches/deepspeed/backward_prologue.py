@@ -25,14 +25,21 @@ def _not_needed(backward: Any) -> str | None:
     return "this release prepares the optimizer for any loss" if prepares else None
 
 
+def _pass_the_boundary_on(context: Context, engine: Any) -> None:
+    optimizer, is_boundary = engine.optimizer, engine.is_gradient_accumulation_boundary()
+    if hasattr(optimizer, "set_gradient_accumulation_boundary"):
+        optimizer.set_gradient_accumulation_boundary(is_boundary)
+    else:
+        optimizer.is_gradient_accumulation_boundary = is_boundary
+    if engine.zero_optimization_stage() == 1 and vars(optimizer).get("overlap_comm"):
+        what = "reduced at the accumulation boundary, whatever the loss came from"
+        context.changed_in(engine, what, engine.module.parameters())
+
+
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     optimizer = engine.optimizer
     if engine.zero_optimization():
-        is_boundary = engine.is_gradient_accumulation_boundary()
-        if hasattr(optimizer, "set_gradient_accumulation_boundary"):
-            optimizer.set_gradient_accumulation_boundary(is_boundary)
-        elif hasattr(optimizer, "is_gradient_accumulation_boundary"):
-            optimizer.is_gradient_accumulation_boundary = is_boundary
+        _pass_the_boundary_on(context, engine)
     if not isinstance(optimizer, target(BF16_MODULE, BF16)):
         return wrapped(engine, *args, **kwargs)
     context.changed_in(engine, "cleared once before each backward pass", engine.module.parameters())

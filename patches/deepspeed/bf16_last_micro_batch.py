@@ -16,7 +16,15 @@ from mcore_gradfix.patching import (
 )
 from mcore_gradfix.patching.trial import Inert, trial_of
 
-from ._engine import BACKWARD, BF16, BF16_MODULE, ENGINE, ENGINE_MODULE, UPSTREAM, calls_on_the_bf16_optimizer
+from ._engine import (
+    BACKWARD,
+    BF16,
+    BF16_MODULE,
+    ENGINE,
+    ENGINE_MODULE,
+    UPSTREAM,
+    calls_on_the_bf16_optimizer,
+)
 
 _EPILOGUE = f"{ENGINE}._backward_epilogue"
 
@@ -42,11 +50,11 @@ def _epilogue(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs:
 PATCH = Patch(
     name="bf16_last_micro_batch",
     fault="The last micro-batch is never reduced across ranks",
-    trigger="ZeRO-0 or ZeRO-1 in bf16 with grad_accum_dtype fp32",
-    symptom=Symptom(("replicas", "direction"), needs=("ZeRO-0|ZeRO-1",)),
+    trigger="ZeRO-1 in bf16 with grad_accum_dtype fp32",
+    symptom=Symptom(("replicas", "direction"), needs=("ZeRO-1",)),
     upstream=(f"{UPSTREAM}/pull/7985",),
     package="deepspeed",
-    affected=Releases("0.18.3", "0.18.9"),
+    affected=Releases("0.18.5", "0.18.9"),
     not_needed=_not_needed,
     hooks=(Hook(ENGINE_MODULE, _EPILOGUE, _epilogue),),
 )

@@ -11,6 +11,13 @@ from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
 from ._engine import BF16, BF16_MODULE, NEWEST, OLDEST
 
 
+class _WithAGap(Releases):
+    """Some releases never build the bf16 optimizer."""
+
+    def __contains__(self, version: str) -> bool:
+        return super().__contains__(version) and version not in Releases("0.17.6", "0.18.4")
+
+
 def _step(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if optimizer.clip_grad > 0 and optimizer.dp_process_group.size() > 1:
         groups = zip(optimizer.bf16_groups, optimizer.fp32_groups_has_gradients, strict=True)
@@ -26,10 +33,10 @@ PATCH = Patch(
     name="bf16_uneven_norm",
     fault="Each rank leaves out of its clipping norm the parameters that it did not use",
     trigger="bf16 with an fp32 sum at ZeRO-0 or ZeRO-1, clipping, and parameters that only some "
-    "ranks use in a step",
+    "ranks use in a step. Not 0.17.6 to 0.18.4",
     symptom=Symptom(("norm",), needs=("ZeRO-0|ZeRO-1",)),
     upstream=(),
     package="deepspeed",
-    affected=Releases(OLDEST, NEWEST),
+    affected=_WithAGap(OLDEST, NEWEST),
     hooks=(Hook(BF16_MODULE, f"{BF16}.step", _step, takes=("closure",)),),
 )

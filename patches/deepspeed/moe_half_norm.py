@@ -46,7 +46,9 @@ def _norm_with_experts(context: Context, wrapped: Any, *args: Any, **kwargs: Any
     given = arguments(wrapped, *args, **kwargs)["expert_tensors"]
     if not any(each.requires_grad for tensors in given.values() for each in tensors):
         return wrapped(*args, **kwargs)
-    context.note("FusedAdam's clipping norm has the experts' gradients, not their weights", log=True)
+    context.note(
+        "FusedAdam's clipping norm has the experts' gradients, not their weights", log=True
+    )
     grads = {name: [each.grad for each in weights] for name, weights in given.items()}
     return call_with(wrapped, {"expert_tensors": grads}, *args, **kwargs)
 
@@ -66,6 +68,8 @@ PATCH = Patch(
             _unscale_and_clip,
             takes=("total_norm", "apply_scale"),
         ),
-        Hook(FUSED_MODULE, "get_norm_with_moe_layers", _norm_with_experts, takes=("expert_tensors",)),
+        Hook(
+            FUSED_MODULE, "get_norm_with_moe_layers", _norm_with_experts, takes=("expert_tensors",)
+        ),
     ),
 )

@@ -34,7 +34,9 @@ def _not_needed(average: Any) -> str | None:
         optimizer = trial.instance(
             target(ZERO_MODULE, ZERO),
             **dict.fromkeys(("_gradient_stream_safety_enabled", "_record_gradient_stream"), Off()),
-            **dict.fromkeys(("reduce_scatter", "gradient_average", "ipg_bucket_has_moe_params"), True),
+            **dict.fromkeys(
+                ("reduce_scatter", "gradient_average", "ipg_bucket_has_moe_params"), True
+            ),
             sequence_parallel_size=1,
             params_in_ipg_bucket=[],
             ipg_buckets={bucket.dtype: Blank(params=[], has_moe_params=True)},

@@ -65,8 +65,9 @@ def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs:
 PATCH = Patch(
     name="zero0_loss_scale",
     fault="Gradients are divided by a loss scale that the loss never got",
-    trigger="ZeRO-0 in fp16. Up to 0.18.5 also in bf16, unless the optimizer is FusedAdam",
-    symptom=Symptom(("factor",), needs=("ZeRO-0",)),
+    trigger="ZeRO-0 in fp16. Unless the optimizer is FusedAdam, also ZeRO-0 in bf16 up to 0.18.5, "
+    "and ZeRO-1 in bf16 with an fp32 sum up to 0.18.4",
+    symptom=Symptom(("factor",), needs=("ZeRO-0|ZeRO-1",)),
     upstream=(f"{UPSTREAM}/issues/7837",),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),

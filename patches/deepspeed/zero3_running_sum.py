@@ -2,7 +2,8 @@
 
 Upstream starts all sums in the first micro-batch. A parameter that sits that one out keeps the last
 step's gradient, and under offload one that sits out the last is never handed over. From 0.18.5, a
-micro-batch ends only at the engine's next forward pass, so a second `backward` overwrites the first.
+micro-batch ends only at the engine's next forward pass, so a second `backward` overwrites the
+first.
 """
 
 from dataclasses import dataclass, field
@@ -104,6 +105,7 @@ def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwar
 def _settle(context: Context, optimizer: Any) -> None:
     """A gradient of zero replaces a stale sum, and has an unpublished one handed over."""
     import torch
+
     from deepspeed.accelerator import get_accelerator
 
     sums, accelerator = _sums[optimizer], get_accelerator()

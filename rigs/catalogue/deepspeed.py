@@ -56,45 +56,49 @@ _ULYSSES = (
 
 _MICRO_BATCHES = (
     _steps(
-        "zero2_running_sum", "ZeRO-2", "zero2 bf16", _ALL, Harm.WRONG_GRADIENTS,
+        "zero2_running_sum", "ZeRO-2", "zero2 bf16", _ALL, Harm.MICRO_BATCHES,
         on="0.17.6", **_FIXED,
     ),
     _steps(
         "zero2_running_sum", "ZeRO-2, several backward calls", "zero2 several", _ALL,
-        Harm.WRONG_GRADIENTS, on="0.18.3", variant="several",
+        Harm.MICRO_BATCHES, on="0.18.5", variant="several",
     ),
     _steps(
         "offload_running_sum", "ZeRO-2, offload", "zero2 offload bf16", _ALL,
-        Harm.WRONG_GRADIENTS, on="0.17.6", **_FIXED,
+        Harm.MICRO_BATCHES, on="0.17.6", **_FIXED,
     ),
     _steps(
         "offload_running_sum", "ZeRO-2, offload, unused parameters", "zero2 offload unused",
-        Gradients("*.early.*", "step2.once.*"), Harm.WRONG_GRADIENTS, variant="unused",
+        Gradients("*.early.*", "step2.once.*"), Harm.MICRO_BATCHES, variant="unused",
     ),
     _steps(
         "zero3_running_sum", "ZeRO-3, unused parameters", "zero3 unused",
-        Gradients("step2.late.*", "step2.once.*"), Harm.WRONG_GRADIENTS, **_FIXED,
+        Gradients("step2.late.*", "step2.once.*"), Harm.MICRO_BATCHES, **_FIXED,
     ),
     _steps(
         "zero1_overlap_unused", "ZeRO-1, overlap, unused parameters", "zero1 overlap unused",
-        Gradients("*.early.*"), Harm.WRONG_GRADIENTS,
+        Gradients("*.early.*"), Harm.MICRO_BATCHES,
     ),
     _steps(
         "zero1_fp32_sum", "ZeRO-1, fp16 with an fp32 sum, two backward calls",
-        "zero1 fp16 fp32sum twice", _ALL, Harm.WRONG_GRADIENTS,
+        "zero1 fp16 fp32sum twice", _ALL, Harm.MICRO_BATCHES,
     ),
     _steps(
         "bf16_last_micro_batch", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum",
-        _ALL, Harm.WRONG_GRADIENTS, on="0.18.3", reads=(_BACKWARD,), **_FIXED,
+        _ALL, Harm.MICRO_BATCHES, on="0.18.5", reads=(_BACKWARD,), **_FIXED,
     ),
     _steps(
         "backward_prologue", "ZeRO-1, bf16 with an fp32 sum, the model called directly",
-        "zero1 bf16 fp32sum bypass", _ALL, Harm.WRONG_GRADIENTS, on="0.18.3",
+        "zero1 bf16 fp32sum bypass", _ALL, Harm.MICRO_BATCHES, on="0.18.5",
         fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
     ),
     _steps(
+        "backward_prologue", "ZeRO-1, overlap, the model called directly",
+        "zero1 overlap bypass prescaled", _ALL, Harm.MICRO_BATCHES, on="0.18.5", variant="overlap",
+    ),
+    _steps(
         "zero0_bf16_zero_grad", "ZeRO-0, bf16", "bf16", Gradients("step2.*"),
-        Harm.WRONG_GRADIENTS, on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
+        Harm.MICRO_BATCHES, on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
     ),
     _steps(
         "zero0_fused_step", "ZeRO-0, fp16, FusedAdam's wrapper", "fp16 fused", _ALL,
@@ -109,7 +113,7 @@ _SCALES = (
     ),
     _steps(
         "gas_output_hook", "ZeRO-2, loss and logits", "zero2 logits", Gradients("*", factor=1 / 4),
-        Harm.FACTOR_ON_ALL, on="0.18.3", **_FIXED,
+        Harm.FACTOR_ON_ALL, on="0.18.5", **_FIXED,
     ),
     _steps(
         "gas_output_hook", "ZeRO-2, a loss that is divided already", "zero2 prescaled",
@@ -117,26 +121,26 @@ _SCALES = (
     ),
     _steps(
         "gas_output_hook", "The pipeline engine, ZeRO-1", "zero1 pipeline",
-        Gradients("*.0.weight", factor=1 / 4), Harm.FACTOR_ON_SOME, on="0.18.3", variant="pipeline",
+        Gradients("*.0.weight", factor=1 / 4), Harm.FACTOR_ON_SOME, on="0.18.5", variant="pipeline",
     ),
     _steps(
         "gas_direct_backward", "ZeRO-2, loss and logits", "zero2 logits direct",
-        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL, on="0.18.3",
+        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL, on="0.18.5",
         backport=deepspeed_backports.direct_backward_divides_the_loss,
         state_with_the_fix="not_needed",
         refused_with="has no attribute 'scale'",
     ),
     _steps(
         "zero0_loss_scale", "ZeRO-0, fp16", "fp16", Gradients("*", factor=2**-8),
-        Harm.FACTOR_ON_ALL, on="0.18.3", fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
+        Harm.FACTOR_ON_ALL, on="0.18.5", fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
     ),
     _steps(
         "zero0_loss_scale", "ZeRO-0, bf16", "bf16", Gradients("*", factor=2**-16),
-        Harm.FACTOR_ON_ALL, on="0.18.3", variant="bf16",
+        Harm.FACTOR_ON_ALL, on="0.18.5", variant="bf16",
     ),
     _steps(
         "loss_scale_growth", "ZeRO-2, fp16, a window of one step", "zero2 fp16 growing",
-        Gradients("*", factor=1 / 2), Harm.SMALL_PART_LOST,
+        Gradients("*", factor=1 / 2), {Harm.FACTOR_ON_ALL: "in one step of each window"},
     ),
 )  # fmt: skip
 

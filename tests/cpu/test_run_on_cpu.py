@@ -34,7 +34,7 @@ def one(tmp_path_factory):
         pytest.param("unsynced", False, marks=[pytest.mark.stack(BASE), pytest.mark.full]),
         pytest.param("fsdp", True, marks=[pytest.mark.stack(BASE), pytest.mark.full]),
         pytest.param(
-            "deepspeed", True, marks=[pytest.mark.stack("deepspeed-0.20.3"), pytest.mark.full]
+            "deepspeed", True, marks=[pytest.mark.stack("deepspeed-0.20.4"), pytest.mark.full]
         ),
     ],
 )

@@ -89,7 +89,7 @@ def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
     assert len(report.tensors) >= 24
 
 
-@pytest.mark.stack("deepspeed-0.20.3")
+@pytest.mark.stack("deepspeed-0.20.4")
 def test_a_release_that_takes_off_a_loss_scale_which_it_never_put_on(tmp_path):
     ratios = [row.worst.ratio for row in against_torch_in_fp16(0, tmp_path).gradients]
     assert ratios == pytest.approx([1 / 128] * 13, rel=0.01)

@@ -14,7 +14,7 @@ from mcore_gradfix.diff import diff
 
 from .support import record, wrong
 
-pytestmark = pytest.mark.stack("deepspeed-0.20.3")
+pytestmark = pytest.mark.stack("deepspeed-0.20.4")
 
 BATCH, STEPS = 8, 2
 AUTO = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")

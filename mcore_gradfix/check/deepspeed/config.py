@@ -42,8 +42,8 @@ _LARGEST = {
     "zero_optimization.reduce_bucket_size": 100,
     "zero_optimization.stage3_param_persistence_threshold": 0,
     # So that no step is skipped for an overflow.
-    "fp16.initial_scale_power": 8,
-    "fp16.loss_scale": 256,
+    "fp16.initial_scale_power": 6,
+    "fp16.loss_scale": 64,
 }
 
 
@@ -61,6 +61,7 @@ class TinyConfig:
         self.has_autos = any(value == "auto" for _, value in _leaves(self._fields))
         for name, value in overrides.items():
             self._set(name, value)
+        self._launchers_steps = source.autos.get("gradient_accumulation_steps")
         self._fill_autos(source.autos)
         self._validate()
         self.micro_batches = self._micro_batches()
@@ -139,9 +140,11 @@ class TinyConfig:
     def _micro_batches(self) -> int:
         name = "gradient_accumulation_steps"
         whole, micro = map(self.get, ("train_batch_size", "train_micro_batch_size_per_gpu"))
-        if (steps := self.get(name)) is None:
+        if (steps := self.get(name)) is None and (steps := self._launchers_steps) is None:
             # With both sizes it depends on the number of ranks, which the config does not give.
-            steps = MAX_MICRO_BATCHES if (whole and micro and whole > micro) or self.has_autos else 1
+            steps = (
+                MAX_MICRO_BATCHES if (whole and micro and whole > micro) or self.has_autos else 1
+            )
         if steps < 1 or steps != int(steps):
             raise self._bad(name, "a whole number from 1 up", steps)
         if (tiny := min(int(steps), MAX_MICRO_BATCHES)) != (self.get(name) or 1):
@@ -168,7 +171,9 @@ class TinyConfig:
                 self.left_out.append(name)
         if (self.get("tensor_parallel.autotp_size") or 0) > 2:
             self._change("tensor_parallel.autotp_size", 2)
-        self.left_out += sorted(map(str, self._fields.keys() - {*_PASSED_ON, *_READ_HERE, *_NO_BEARING}))
+        self.left_out += sorted(
+            map(str, self._fields.keys() - {*_PASSED_ON, *_READ_HERE, *_NO_BEARING})
+        )
         self.left_out.append("the optimizer's own rule, in whose place SGD ran")
         if self.get("fp16.enabled") and not self.get("fp16.loss_scale"):
             self.left_out.append("the steps in which the loss scale changes")

@@ -9,7 +9,7 @@ from ...harness.layout import Layout
 LR = 0.25
 STEPS = 3
 """The second shows what the first left behind. The last is clipped, and so shows the norm."""
-BOOST = 8
+BOOST = 16
 """The last step's loss is this much larger, which takes it over the clipping threshold."""
 TINY_QWEN3 = {
     "model_type": "qwen3",

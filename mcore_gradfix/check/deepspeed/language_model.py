@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 
 from ...harness.layout import Layout
 from ..configs import fields as f
@@ -36,7 +41,9 @@ def tiny_architecture(file: f.Fields, layout: Layout) -> tuple[f.Fields, tuple[C
     except CheckError:
         raise
     except Exception as error:  # a config class can raise anything
-        raise CheckError(f"cannot shrink {kind!r}: {first_line(error)}; check without MODEL") from error
+        raise CheckError(
+            f"cannot shrink {kind!r}: {first_line(error)}; check without MODEL"
+        ) from error
     shrunk = tuple(Change(k, text[k], v) for k, v in new.items() if k in text and text[k] != v)
     no_randomness = {key: 0.0 for key in text if key.endswith(("dropout", "pdrop", "jitter_noise"))}
     return text | new | no_randomness | {"pad_token_id": None}, shrunk

@@ -14,7 +14,7 @@ from ..limits import bounded
 from .job import LR, STEPS, Job, Place
 from .subject import subject_of
 
-_HEADROOM = 2  # of the clipping threshold over the norms of the steps that are not to be clipped
+_HEADROOM = 5  # of the threshold over the other steps' norms, so that a factor of 4 is not clipped
 
 Tensors = dict[str, torch.Tensor]
 
@@ -79,7 +79,9 @@ def prefix_of(step: int) -> str:
 
 
 def by_step(steps: Sequence[Tensors]) -> Tensors:
-    return {prefix_of(n) + name: each for n, step in enumerate(steps) for name, each in step.items()}
+    return {
+        prefix_of(n) + name: each for n, step in enumerate(steps) for name, each in step.items()
+    }
 
 
 def _added_up(parts: Sequence[Tensors]) -> Tensors:

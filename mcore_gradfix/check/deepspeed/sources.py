@@ -1,4 +1,4 @@
-"""Find the DeepSpeed config in what people keep: its JSON, accelerate's YAML, or a swift command."""
+"""Find the DeepSpeed config in its own file, accelerate's, or a swift command."""
 
 import importlib.util
 import json
@@ -96,10 +96,15 @@ def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
 def from_swift(command: Command) -> Source:
     flags = {**command.saved, **_flags(command.words)}
     if not (given := flags.get("deepspeed")):
-        raise CheckError(f"swift {command.pipeline} has no --deepspeed, so there is nothing to check")
+        raise CheckError(
+            f"swift {command.pipeline} has no --deepspeed, so there is nothing to check"
+        )
     name, config = _swift_config(given)
     if size := flags.get("deepspeed_autotp_size"):
-        config = {**config, "tensor_parallel": {"autotp_size": _number(size, "deepspeed_autotp_size")}}
+        config = {
+            **config,
+            "tensor_parallel": {"autotp_size": _number(size, "deepspeed_autotp_size")},
+        }
     autos: dict[str, Any] = {"gradient_accumulation_steps": _swift_accumulation(flags, command)}
     if flags.get("max_grad_norm") is not None:
         autos["gradient_clipping"] = _number(flags["max_grad_norm"], "max_grad_norm")

@@ -41,7 +41,9 @@ def train(job: Job, reference: Reference, drive: Drive | None = None) -> Trained
     return Trained(training.applied(), statistics.fmean(first_losses))
 
 
-def as_run(job: Job, reference: Reference, ranks: Sequence[Trained], statuses: Sequence[Any]) -> Run:
+def as_run(
+    job: Job, reference: Reference, ranks: Sequence[Trained], statuses: Sequence[Any]
+) -> Run:
     """Gradients are named by their step, as in `step2.first.weight`.
 
     The norm is the one by which the last step was really clipped, whatever DeepSpeed logs. Without
@@ -70,5 +72,3 @@ def shares(run: Run, reference: Reference, step: int) -> tuple[float, ...]:
     table = torch.cat(rows, 1)
     known, applied = table[:-1], table[-1]
     return tuple((torch.linalg.pinv(known @ known.T) @ (known @ applied)).tolist())
-
-

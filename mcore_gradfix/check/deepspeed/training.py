@@ -20,7 +20,6 @@ from .reference import Tensors
 from .subject import subject_of
 
 
-
 class _FusedSgd(FusedAdam):  # type: ignore[misc]
     """DeepSpeed chooses a wrapper by the optimizer's class. Only the kernel is replaced."""
 

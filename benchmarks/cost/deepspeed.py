@@ -1,0 +1,44 @@
+"""A step of four micro-batches, patched over unpatched, on the DeepSpeed that is on the path."""
+
+import functools
+import importlib.metadata
+
+from benchmarks.results import save
+from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
+from rigs.accumulation import job_of
+
+from .comparison import compare
+from .options import repeats
+from .turns import Step
+
+JOBS = ("zero1 bf16", "zero2 bf16", "zero2 offload bf16", "zero3 bf16", "fp16")
+
+
+def build(words: str) -> Step:
+    from mcore_gradfix.check.deepspeed.training import Training
+
+    training = Training(job_of(f"{words} qwen3"), threshold=1.0)
+    engine = training.engine(training.job.micro_batches)
+
+    def step() -> None:
+        for place in training.places(0):
+            engine.backward(training.subject.loss(engine, training.model, place))
+            engine.step()
+
+    return step
+
+
+def main() -> None:
+    rounds = repeats(__doc__, usual=100, quick=5)
+    hide_what_needs_a_gpu()
+    preload_deepspeed()
+    importlib.import_module("transformers.models.qwen3.modeling_qwen3")
+    rows = [{"job": words} | compare(functools.partial(build, words), rounds) for words in JOBS]
+    save(f"cost/deepspeed-{importlib.metadata.version('deepspeed')}", rows, ("torch", "deepspeed"))
+    for row in rows:
+        peaks = row["peak_bytes"]
+        print(row["job"], row["clock"], f"memory {peaks['patched'] / peaks['unpatched']:.3f}")
+
+
+if __name__ == "__main__":
+    main()
