@@ -47,10 +47,12 @@ class SequenceMpu:
 
 
 class _CausalAttention(nn.Module):
+    """On one sample, whose dimension may come before the sequence's or after it."""
+
     def forward(self, *qkv: Tensor) -> Tensor:
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in qkv)
+        query, key, value = (tensor.flatten(0, 1).transpose(0, 1)[None] for tensor in qkv)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return attended.permute(2, 0, 1, 3).contiguous()
+        return attended[0].transpose(0, 1).reshape(qkv[0].shape).contiguous()
 
 
 class TinyModel(nn.Module):
@@ -63,10 +65,11 @@ class TinyModel(nn.Module):
         self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
         self.head = nn.Linear(_WIDTH, _VOCABULARY)
         self.attention: Any = _CausalAttention()
+        # Several releases that take either order crash if the sequence comes first.
+        parameters = inspect.signature(DistributedAttention.forward).parameters
+        self._batch_first = group is not None and "batch_dim_idx" in parameters
         if group is not None:
-            self.attention = DistributedAttention(self.attention, group)
-        takes_batch_dim = "batch_dim_idx" in inspect.signature(self.attention.forward).parameters
-        self._batch_dim = (1,) if takes_batch_dim else ()
+            self.attention = DistributedAttention(self.attention, group, 2, int(self._batch_first))
         self.moe: Any = None
         if experts:
             # Room for every token, so that routing does not depend on a token's neighbours.
@@ -77,7 +80,11 @@ class TinyModel(nn.Module):
         """This rank's part of the mean loss: the parts of one sequence add up."""
         hidden = self.embedding(tokens)
         qkv = self.qkv(hidden).unflatten(-1, (3, _HEADS, -1)).unbind(2)
-        hidden = hidden + self.attention(*qkv, *self._batch_dim).flatten(2)
+        if self._batch_first:
+            attended = self.attention(*(each.transpose(0, 1) for each in qkv), 0).transpose(0, 1)
+        else:
+            attended = self.attention(*qkv)
+        hidden = hidden + attended.flatten(2)
         if self.moe is not None:
             hidden = hidden + self.moe(hidden)[0]
         logits = self.head(hidden).flatten(0, 1).float()

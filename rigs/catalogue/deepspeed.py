@@ -93,8 +93,9 @@ _MICRO_BATCHES = (
         fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
     ),
     _steps(
-        "backward_prologue", "ZeRO-1, overlap, the model called directly",
-        "zero1 overlap bypass prescaled", _ALL, Harm.MICRO_BATCHES, on="0.18.5", variant="overlap",
+        "backward_prologue", "ZeRO-1, overlap, EP=2, the model called directly",
+        "zero1 overlap moe bypass prescaled", Gradients("*.experts.*", "*.last.*"),
+        Harm.MICRO_BATCHES, on="0.18.5", variant="overlap",
     ),
     _steps(
         "zero0_bf16_zero_grad", "ZeRO-0, bf16", "bf16", Gradients("step2.*"),

@@ -62,7 +62,7 @@ def test_with_replicas_of_experts_and_stages(job, layout):
     assert is_right(accumulation.run(layout, ON, job))
 
 
-@pytest.mark.stack("deepspeed-0.17.6", "deepspeed-0.18.5")
+@pytest.mark.stack("deepspeed-0.17.6")
 def test_a_real_model_under_trainer_and_accelerate_is_wrong_until_patched():
     hide_what_needs_a_gpu()
     from transformers import Qwen3ForCausalLM, Trainer  # noqa: F401  (once, not in each rank)

@@ -1,0 +1,14 @@
+import pytest
+
+# Few jobs have their faults. `make test` shows each off and on, and `make matrix` does the rest.
+_RARE = (
+    *("autocast_clip_norm", "backward_prologue", "bf16_uneven_norm", "loss_scale_growth"),
+    *("moe_contiguous", "moe_second_reduction", "moe_zero_scale", "pipeline_fp32_norm"),
+    *("zero0_fused_step", "zero1_fp32_sum", "zero1_overlap_unused", "gas_direct_backward"),
+)
+
+
+def pytest_itemcollected(item):
+    rows = getattr(item, "callspec", None) and item.callspec.params
+    if rows and any(getattr(rows.get(name), "patch", None) in _RARE for name in ("first", "fixed")):
+        item.add_marker(pytest.mark.full)
