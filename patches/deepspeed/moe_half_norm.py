@@ -14,6 +14,7 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     call_with,
+    overridden,
 )
 
 from ._engine import FUSED_MODULE, NEWEST, OLDEST, UNFUSED, UNFUSED_MODULE, UPSTREAM
@@ -34,7 +35,8 @@ def _unscale_and_clip(
     if not apply_scale:  # for a kernel that takes the factor as a number
         return wrapped(optimizer, float(norm), apply_scale)
     # Upstream would compare the norm on the host, so it is asked for the loss scale alone.
-    scale = wrapped(optimizer, 0.0, False)
+    with overridden(optimizer, "clip_grad", 0.0):
+        scale = wrapped(optimizer, total_norm, False)
     factor = clipping_factor(norm / scale, optimizer.clip_grad) / scale
     for master in (each for group in optimizer.fp32_groups for each in group):
         if master.grad is not None:

@@ -68,12 +68,12 @@ _MICRO_BATCHES = (
         Harm.MICRO_BATCHES, on="0.17.6", **_FIXED,
     ),
     _steps(
-        "offload_running_sum", "ZeRO-2, offload, unused parameters", "zero2 offload unused",
-        Gradients("*.early.*", "step2.once.*"), Harm.MICRO_BATCHES, variant="unused",
+        "offload_running_sum", "ZeRO-2, offload, unused parameters", "zero2 offload sometimes",
+        Gradients("*.early.*"), Harm.MICRO_BATCHES, variant="unused",
     ),
     _steps(
-        "zero3_running_sum", "ZeRO-3, unused parameters", "zero3 unused",
-        Gradients("step2.late.*", "step2.once.*"), Harm.MICRO_BATCHES, **_FIXED,
+        "zero3_running_sum", "ZeRO-3, unused parameters", "zero3 sometimes",
+        Gradients("step2.late.*"), Harm.MICRO_BATCHES, **_FIXED,
     ),
     _steps(
         "zero1_overlap_unused", "ZeRO-1, overlap, unused parameters", "zero1 overlap unused",

@@ -5,7 +5,8 @@ A job's `traits` say what else it does:
 - "logits": it returns them beside the loss, as transformers' models do.
 - "penalty": a term of the loss does not come from the engine's output.
 - "bypass": the job calls the model, not the engine, so no term does.
-- "unused": some weights take part in a few micro-batches only, as a vision tower or an expert may.
+- "sometimes": some weights take part in one micro-batch of each step, as a vision tower may.
+- "unused": the same, and another weight takes part in the first step only.
 - "uneven": one takes part on the first replica only.
 
 With EP, each rank's tokens go to its own expert. With PP, each stage has one weight.
@@ -47,7 +48,8 @@ class _Model(nn.Module):
     def __init__(self, job: Job, is_whole: bool) -> None:
         super().__init__()
         self._job = job
-        sometimes = ["early", "late", "once"] * ("unused" in job.traits)
+        sometimes = ["early", "late"] * bool(job.traits & {"sometimes", "unused"})
+        sometimes += ["once"] * ("unused" in job.traits)
         self._names = ["first", *sometimes, *job.traits & {"uneven"}, "last"]
         for name in self._names:
             self.add_module(name, _Term())

@@ -1,5 +1,7 @@
 import pytest
 
+from rigs.cases import Norm
+
 # Few jobs have their faults. `make test` shows each off and on, and `make matrix` does the rest.
 _RARE = (
     *("autocast_clip_norm", "backward_prologue", "bf16_uneven_norm", "loss_scale_growth"),
@@ -9,6 +11,9 @@ _RARE = (
 
 
 def pytest_itemcollected(item):
-    rows = getattr(item, "callspec", None) and item.callspec.params
-    if rows and any(getattr(rows.get(name), "patch", None) in _RARE for name in ("first", "fixed")):
+    rows = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.name.startswith("test_diff_") and isinstance(getattr(rows["case"], "wrong", 0), Norm):
+        # These rigs are replayed from their gradients, so a recording has no norm to judge.
+        item.add_marker(pytest.mark.stack(), append=False)
+    if any(getattr(rows.get(name), "patch", None) in _RARE for name in ("first", "fixed")):
         item.add_marker(pytest.mark.full)
