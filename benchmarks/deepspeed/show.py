@@ -30,7 +30,7 @@ def coverage() -> str:
     versions = ", ".join(f"{n} {v}" for n, v in newest.versions.items() if n != "deepspeed")
     text = f"{len(found)} of the {len(RELEASES)} releases from {RELEASES[0]} on were run."
     if missing := [release for release in RELEASES if release not in found]:
-        text += f" A range also stands for those inside it that were not: {', '.join(missing)}."
+        text += f" These were not, though a range may span them: {', '.join(missing)}."
     link = "[JSON](../benchmarks/results/deepspeed)"
     return f"{text}\n\n<sub>`make bench-deepspeed` on {newest.hardware}. {versions}. {link}</sub>"
 

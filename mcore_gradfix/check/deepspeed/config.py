@@ -18,6 +18,7 @@ _AUTOS = {
     "fp16.enabled": False,
     "gradient_accumulation_steps": MAX_MICRO_BATCHES,
     "gradient_clipping": 1.0,
+    "zero_optimization.stage": 2,
 }
 _PASSED_ON = (
     *("zero_optimization", "fp16", "bf16", "torch_autocast", "data_types", "tensor_parallel"),
@@ -122,6 +123,10 @@ class TinyConfig:
                 self._change(name, autos[name])
             else:
                 self._remove(name)
+        precisions = ("bf16.enabled", "fp16.enabled")
+        for name in (each for each in precisions if given.get(each) and self.get(each) is None):
+            if not any(map(self.get, precisions)):  # accelerate adds the section
+                self._change(name, True)
 
     def _validate(self) -> None:
         for name in ("fp16.enabled", "bf16.enabled", "torch_autocast.enabled"):
@@ -171,6 +176,7 @@ class TinyConfig:
                 self.left_out.append(name)
         if (self.get("tensor_parallel.autotp_size") or 0) > 2:
             self._change("tensor_parallel.autotp_size", 2)
+            self._remove("tensor_parallel.tp.tp_size")
         self.left_out += sorted(
             map(str, self._fields.keys() - {*_PASSED_ON, *_READ_HERE, *_NO_BEARING})
         )

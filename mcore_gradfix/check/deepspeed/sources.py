@@ -88,8 +88,9 @@ def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
     config = {
         "zero_optimization": zero,
         **{section: {"enabled": "auto"} for section in ("bf16", "fp16")},
-        **{n: own.get(n, "auto") for n in ("gradient_accumulation_steps", "gradient_clipping")},
     }
+    for name in ("gradient_accumulation_steps", "gradient_clipping"):
+        config[name] = "auto" if own.get(name) in (None, "none") else own[name]
     return Source(str(path), config, "accelerate", precision)
 
 
