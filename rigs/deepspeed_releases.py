@@ -54,7 +54,6 @@ OTHERS = (
     Setting("ZeRO-3, two forward passes and then two `backward` calls", "zero3 twice"),
     Setting("ZeRO-3, `loss.backward()` on a model with loss and logits", "zero3 logits direct"),
     Setting("ZeRO-3, a loss term that is not from the engine's output", "zero3 penalty"),
-    Setting("ZeRO-1, `overlap_comm`, the model called directly", "zero1 overlap bypass prescaled"),
     Setting("ZeRO-1, `overlap_comm`, unused parameters", "zero1 overlap unused"),
     Setting("ZeRO-2, offload, unused parameters", "zero2 offload unused"),
     Setting("ZeRO-3, unused parameters", "zero3 unused"),

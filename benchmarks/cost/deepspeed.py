@@ -33,7 +33,7 @@ def main() -> None:
     hide_what_needs_a_gpu()
     preload_deepspeed()
     importlib.import_module("transformers.models.qwen3.modeling_qwen3")
-    rows = [{"job": words} | compare(functools.partial(build, words), rounds) for words in JOBS]
+    rows = [compare(functools.partial(build, words), rounds) | {"job": words} for words in JOBS]
     save(f"cost/deepspeed-{importlib.metadata.version('deepspeed')}", rows, ("torch", "deepspeed"))
     for row in rows:
         peaks = row["peak_bytes"]

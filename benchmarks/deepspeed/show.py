@@ -44,7 +44,8 @@ def _runs(describe: Callable[[Mapping[str, Any]], T]) -> Iterator[tuple[str, T]]
 
 def _wrong_on(setting: Setting) -> str:
     runs = _runs(lambda found: _cell(found, setting))
-    return "; ".join(f"{span}: {cell}" for span, cell in runs if cell not in (_RIGHT, _CANNOT_RUN))
+    wrong = (f"{span}: {cell}" for span, cell in runs if cell not in (_RIGHT, _CANNOT_RUN))
+    return "; ".join(wrong) or "none"
 
 
 def _marked(cell: str) -> str:

@@ -33,6 +33,7 @@ def _not_needed(epilogue: Any) -> str | None:
     quiet = ("report_ipg_memory_usage", "reduce_ipg_grads", "_release_ipg_buffers", "zero_grad")
     with Trial(_EPILOGUE, see_memory_usage=Inert(), get_accelerator=Inert()) as trial:
         sums: dict[int, Any] = {}
+        new: Any = None
         optimizer = trial.instance(
             target(ZERO_MODULE, ZERO),
             **dict.fromkeys((*quiet, "_use_compact_grad_partition_buffer"), Off()),

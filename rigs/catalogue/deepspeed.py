@@ -25,8 +25,8 @@ ulysses = partial(Rig, DEEPSPEED, "ulysses.run")
 def _steps(patch: str, title: str, words: str, *row: Any, on: str = "", **more: Any) -> Case:
     """`words` name a job of `rigs.accumulation`, and `on` the release that has the fault."""
     rig = Rig(DEEPSPEED, "accumulation.run", words=words)
-    faulty_on = f"deepspeed-{on}" if on else None
-    return Case(patch, title, rig, job_of(words).layout, *row, faulty_on=faulty_on, **more)
+    more["faulty_on"] = f"deepspeed-{on}" if on else None
+    return Case(patch, title, rig, job_of(words).layout, *row, **more)
 
 
 _ULYSSES = (
@@ -185,4 +185,4 @@ _NORMS_AND_AXES = (
     ),
 )  # fmt: skip
 
-CASES = (*_ULYSSES, *_MICRO_BATCHES, *_SCALES, *_NORMS_AND_AXES)
+CASES: tuple[Case, ...] = (*_ULYSSES, *_MICRO_BATCHES, *_SCALES, *_NORMS_AND_AXES)

@@ -88,7 +88,7 @@ def _pipeline(training: Training) -> None:
 
 
 def _accelerate(training: Training) -> None:
-    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate import Accelerator, DeepSpeedPlugin  # type: ignore[import-untyped]
 
     config = training.config(training.job.micro_batches)
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"

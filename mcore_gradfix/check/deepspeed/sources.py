@@ -44,7 +44,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _parse(text: str, shown: str) -> dict[str, Any]:
     """As DeepSpeed does: comments and trailing commas pass, and a repeated key does not."""
-    import hjson  # DeepSpeed requires it
+    import hjson  # type: ignore[import-untyped]  # DeepSpeed requires it
 
     def without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -51,6 +51,7 @@ class Training:
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": accumulation,
             "gradient_clipping": self.threshold,
+            "steps_per_print": STEPS + 1,  # without one, the pipeline engine of 0.16.0 crashes
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
