@@ -125,7 +125,7 @@ def test_an_environment_named_swift_is_not_the_command():
         ('{"gradient_clipping": "high"}', "must be a number"),
         ('{"distributed_type": "FSDP"}', "does not set distributed_type: DEEPSPEED"),
         pytest.param("[" * 50_000, "not valid JSON", id="deep"),
-        pytest.param(" " * 200_000, "limit", id="large"),
+        pytest.param(" " * 2_000_000, "over 1 MB", id="large"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, content, cause):

@@ -52,7 +52,7 @@ class Job:
 
     @property
     def stage(self) -> int:
-        return int(self.config.get("zero_optimization", {}).get("stage", 0))
+        return int(self.config.get("zero_optimization", {}).get("stage") or 0)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..configs.source import read_bytes
 from ..errors import CheckError, first_line
 from ..ms_swift.command_line import Command, read_yaml
 
-MAX_BYTES = 100_000
+MAX_BYTES = 1_000_000
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 _SWIFT_BATCH = 16  # samples, from which ms-swift works out the accumulation steps
 
