@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+from typing import Any
 
 from benchmarks.results import save
 from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
@@ -33,7 +34,9 @@ def main() -> None:
     hide_what_needs_a_gpu()
     preload_deepspeed()
     importlib.import_module("transformers.models.qwen3.modeling_qwen3")
-    rows = [compare(functools.partial(build, words), rounds) | {"job": words} for words in JOBS]
+    rows: list[dict[str, Any]] = [
+        {"job": words} | compare(functools.partial(build, words), rounds) for words in JOBS
+    ]
     save(f"cost/deepspeed-{importlib.metadata.version('deepspeed')}", rows, ("torch", "deepspeed"))
     for row in rows:
         peaks = row["peak_bytes"]

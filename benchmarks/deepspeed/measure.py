@@ -12,7 +12,8 @@ from rigs.deepspeed_releases import COMMON, OTHERS, PATCHES, folder_of
 
 from .saved import PACKAGES, problems, result_name
 
-_JOBS = [setting.words for setting in (*COMMON, *OTHERS)]
+# The last is in no table. Up to 0.17.5, ZeRO-3 does not have the fault of autocast that it shows.
+_JOBS = [*(setting.words for setting in (*COMMON, *OTHERS)), "zero2 autocast"]
 _SHARED = ("torch._dynamo", "functorch.compile", "transformers.trainer")
 
 
