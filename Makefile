@@ -23,23 +23,27 @@ WHOLE := bridge@$(BASE) layouts@$(BASE) core@$(BASE) main@$(BASE) swift@swift-4.
 # Of these, `make test` runs only the tests that are marked `spot`, or marked for their stack.
 SPOT := core@mcore-0.21.0 core@bridge-1.6.5-mcore-0.19.2 bridge@bridge-1.6.5-mcore-0.19.2 \
 	$(addprefix layouts@,$(filter-out $(BASE),$(call stacks,bridge-))) \
-	deepspeed@deepspeed-0.20.3 peft@peft-0.22.0 check@check-bridge-1.3.0 swift-losses@swift-4.5.2
+	deepspeed-faults@deepspeed-0.17.6 deepspeed-faults@deepspeed-0.18.5 deepspeed@deepspeed-0.20.4 \
+	peft@peft-0.22.0 check@check-bridge-1.3.0 swift-losses@swift-4.5.2
+# On these, tests that take an unpatched ordinary job to be right cannot pass.
+FAULTY_DEEPSPEED := $(call stacks,deepspeed-0.17) $(call stacks,deepspeed-0.18)
 # And of these, none.
 OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 	$(addprefix bridge@,$(call stacks,bridge-1.6.5-)) \
 	$(addprefix core@,$(call stacks,mcore-) $(call stacks,bridge-1.6.5-)) \
-	$(addprefix deepspeed@,$(call stacks,deepspeed-)) \
+	$(addprefix deepspeed@,$(filter-out $(FAULTY_DEEPSPEED),$(call stacks,deepspeed-))) \
+	$(addprefix deepspeed-faults@,$(FAULTY_DEEPSPEED)) \
 	$(addprefix cpu@,$(call stacks,te-)) \
 	$(addprefix check@,$(call stacks,check-)) \
 	$(addprefix peft@,$(call stacks,peft-)))
 # pytest's options for each PART of a suite.
 quick :=
 rest := --rest
-BENCHMARKS := correctness training cost peers record sweep
+BENCHMARKS := correctness training cost peers record sweep deepspeed
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
-.PHONY: setup demo test matrix matrix-rest xtuner lint bench sweep docs clean
+.PHONY: setup demo test matrix matrix-rest xtuner lint bench sweep docs clean deepspeed-releases
 .SECONDARY:
 .SECONDEXPANSION:
 
@@ -59,6 +63,7 @@ matrix: test
 matrix-rest: setup
 	@$(TWO_AT_A_TIME) --silent $(call folders,$(OTHERS))
 	@$(TWO_AT_A_TIME) PART=rest $(SPOT) $(WHOLE) $(OTHERS)
+	@$(MAKE) --no-print-directory bench-deepspeed ARGUMENTS=--no-save
 
 WHOLE_MODELS := tests/cpu/test_against_transformers.py tests/cpu/test_models.py
 
@@ -101,6 +106,10 @@ deepspeed@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py tests/record/test_deepspeed.py tests/record/test_trainer.py \
 		tests/cpu/test_run_on_cpu.py
 
+deepspeed-faults@%: $(VENV)/stacks/%
+	$(pytest) $(addprefix tests/patches/deepspeed/test_,catalogue.py every_setting.py running_jobs.py) \
+		tests/guard/test_deepspeed.py tests/check/test_deepspeed.py
+
 # XTuner v1 is not on PyPI.
 xtuner: xtuner@xtuner
 xtuner@%: AHEAD = $(or $(XTUNER),$(error name a checkout of XTuner: make xtuner XTUNER=FOLDER)):
@@ -118,10 +127,13 @@ bench:
 	@$(MAKE) --no-print-directory --jobs=1 $(addprefix bench-,$(BENCHMARKS)) docs
 
 bench-%: $(READY)
-	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$*
+	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$* $(ARGUMENTS)
 
 bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift deepspeed,$(call stacks,$(s)-)))
 bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
+bench-deepspeed: | deepspeed-releases
+deepspeed-releases: $(READY)
+	@$(TWO_AT_A_TIME) --silent $$($(BIN)/python -m benchmarks.deepspeed --folders)
 bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
 bench-peers: $(VENV)/stacks/traincheck-0.2.0
 bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0
@@ -163,6 +175,11 @@ $(VENV)/stacks/%: stacks/%.txt | $$(call venv_of,$$*)/.ready
 	rm -rf $@ $@.partial
 	DS_ACCELERATOR=cpu $(call venv_of,$*)/bin/python $(PIP) --no-deps $(HOW) \
 		--target $@.partial $(call pins_beyond_base,$*)
+	mv $@.partial $@
+
+$(VENV)/releases/deepspeed-%: | $(READY)
+	rm -rf $@.partial
+	DS_ACCELERATOR=cpu $(BIN)/python $(PIP) --no-deps --no-build-isolation --target $@.partial deepspeed==$*
 	mv $@.partial $@
 
 $(VENV)/stacks/$(BASE): | $(READY)

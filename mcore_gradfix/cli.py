@@ -57,6 +57,8 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         help=summary,
         description=summary,
         usage="%(prog)s [--unpatched] [--json] -- megatron {sft,pt,rlhf} ...\n"
+        "       %(prog)s [--unpatched] [--json] -- swift {sft,pt,rlhf} --deepspeed ...\n"
+        "       %(prog)s [MODEL] --deepspeed FILE [--driver NAME] [--set FIELD=VALUE] ...\n"
         "       %(prog)s MODEL [--tp N] [--sp] [--ep N] [--pp N] [--cp N] [--lora [TARGETS]] ...",
         epilog="Exits with 0 if the gradients match, 1 if not, and 2 if they could not be judged.",
         allow_abbrev=False,

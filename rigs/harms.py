@@ -17,6 +17,12 @@ class Harm(enum.Enum):
         "Updates went to the wrong elements, or came from another model",
         "Train again from the initial weights",
     )
+    MICRO_BATCHES = (
+        "Micro-batches lost or repeated",
+        "A step had a part of its batch, or an earlier step's gradient too. With only the last "
+        "micro-batch, the model saw that share of the data, and the logged loss does not show it",
+        "Train again from the initial weights if you can. Otherwise evaluate the saved weights",
+    )
     FACTOR_ON_SOME = (
         "A factor on some parameters",
         "Adam cancels most of a constant factor, but the norm was off, and so was clipping. SGD "

@@ -62,7 +62,11 @@ def check_command(command: str | Sequence[str], **options: Any) -> Report:
     Raises:
         CheckError: The command could not be judged.
     """
-    return run_command_check(read_command(command), CommandOptions(**options))
+    if (found := read_command(command)).program == "swift":
+        from .deepspeed_api import DeepSpeedOptions, run_deepspeed_check  # it imports this module
+
+        return run_deepspeed_check(found, None, DeepSpeedOptions(**options))
+    return run_command_check(found, CommandOptions(**options))
 
 
 def run_command_check(

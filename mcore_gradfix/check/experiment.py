@@ -15,7 +15,6 @@ from ..compare.rounding import BLIND
 from ..compare.rows import Measures, fold, folded
 from ..compare.step import Step
 from ..harness.attribution import leaving_out_each, with_overlaps
-from ..harness.jobs import calibrated_judge
 from ..harness.layout import Layout
 from ..harness.runs import Patches, run_patched, run_step
 from ..patching.introspection import installed_version
@@ -64,6 +63,8 @@ class Experiment:
         _import_for_later_ranks(modules)
 
     def _on_one_rank(self) -> tuple[Judge, Sequence[str], list[str]]:
+        from ..harness.jobs import calibrated_judge  # it imports Megatron, which DeepSpeed lacks
+
         judge = calibrated_judge(self._job.step, self._layout, self._job.micro_batches)
         return judge, self._job.warnings, [*sys.modules]
 

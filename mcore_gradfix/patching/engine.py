@@ -157,7 +157,7 @@ class Engine:
         choices += [
             f"{each.patch.name} unsupported"
             for each in self._services
-            if each.on and not each.installed
+            if each.on and not each.installed and each.state()[0] is State.UNSUPPORTED
         ]
         if options.guard:  # patches act by what is installed
             served = {each.patch.framework for each in self._services}
