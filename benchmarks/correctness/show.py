@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks import markdown, results
 from rigs.catalogue import CASES, cases_of
 from rigs.catalogue.common import TP_SIZES
-from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, MEGATRON_BRIDGE, VERL, Suite
+from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, MEGATRON_BRIDGE, SWIFT, VERL, Suite
 
 from . import saved
 from .saved import MEASURED, ULYSSES_STEPS, Pair, Run
@@ -20,6 +20,7 @@ _STEPS_SHOWN = (1, 2, 50, 100)
 def _tally() -> tuple[list[Pair], int, int, float]:
     """The results, how many are wrong with the patch off and on, and the largest error with it."""
     ran = [pair for pair in saved.every_pair() if not pair.tp and not pair.cannot_run]
+    ran = [pair for pair in ran if not pair.case.warning]  # such a patch mends nothing
     largest = max(pair.on.error(name) for pair in ran for name in pair.on.quantities)
     return ran, sum(pair.has_fault for pair in ran), len([*wrong_when_on(ran)]), largest
 
@@ -54,6 +55,10 @@ def core() -> str:
 
 def engine() -> str:
     return _cases(ENGINE)
+
+
+def ms_swift() -> str:
+    return _cases(SWIFT)
 
 
 def megatron_bridge() -> str:

@@ -1,12 +1,15 @@
 """Import any DeepSpeed release on its own CPU accelerator. It needs no emulated device."""
 
 import contextlib
+import functools
 import importlib
 import io
 import logging
 import os
+import sys
 import warnings
 from types import ModuleType
+from typing import Any
 
 from wrapt import register_post_import_hook
 
@@ -19,16 +22,28 @@ def install() -> None:
     register_post_import_hook(_supply_buffer_size, "numpy")
     register_post_import_hook(_supply_socket, "torch.distributed.elastic.agent.server.api")
     register_post_import_hook(_leave_reductions_to_gloo, "deepspeed.comm.torch")
+    register_post_import_hook(_answer_as_a_gpu, "deepspeed.accelerator.cpu_accelerator")
+    register_post_import_hook(_sort_by_dtype, "deepspeed.runtime.zero.stage_1_and_2")
 
 
 def preload_deepspeed() -> None:
+    from . import accelerate
+
     install()
+    accelerate.install()
+    register_post_import_hook(_allow_bf16, "transformers.training_args")
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         importlib.import_module("deepspeed")
         importlib.import_module("torch._dynamo")  # or each rank does, for its optimizer
     warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # deprecations
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+
+
+def hide_what_needs_a_gpu() -> None:
+    """transformers imports these if it can: slowly, and through PEFT also Transformer Engine."""
+    for optional in ("peft", "datasets"):
+        sys.modules.setdefault(optional, None)  # type: ignore[arg-type]
 
 
 def _supply_buffer_size(numpy: ModuleType) -> None:
@@ -44,3 +59,30 @@ def _supply_socket(api: ModuleType) -> None:
 def _leave_reductions_to_gloo(comm: ModuleType) -> None:
     """Its shared-memory all-reduce would compile for minutes."""
     vars(comm).update(build_shm_op=lambda: None)
+
+
+def _answer_as_a_gpu(module: ModuleType) -> None:
+    import torch
+
+    accelerator = module.CPU_Accelerator
+    accelerator.current_device = lambda _: "cpu"  # or its rank, which names no device
+    accelerator.is_fp16_supported = lambda _: True
+    accelerator.supported_dtypes = lambda _: [torch.float, torch.half, torch.bfloat16]
+    # The norm of an MoE model passes it a number, which `torch.FloatTensor` would take for a size.
+    accelerator.FloatTensor = property(lambda _: functools.partial(torch.tensor, dtype=torch.float))
+    # With memory to spare, 0.18.7 to 0.18.9 flatten weights in a way that crashes on a CPU.
+    accelerator.available_memory = lambda *_, **__: 0
+
+
+def _sort_by_dtype(zero: ModuleType) -> None:
+    """Older releases match names such as `torch.cuda.FloatTensor`, and so reduce nothing here."""
+
+    def split(tensors: list[Any]) -> list[list[Any]]:
+        dtypes = sorted({each.dtype for each in tensors}, key=str)
+        return [[each for each in tensors if each.dtype == dtype] for dtype in dtypes]
+
+    vars(zero).update(split_half_float_double=split)
+
+
+def _allow_bf16(training_args: ModuleType) -> None:
+    vars(training_args).update(is_torch_bf16_gpu_available=lambda: True)

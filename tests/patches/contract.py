@@ -89,6 +89,7 @@ class Contract(Rows):
     def test_applied_twice_after_the_import(self, first):
         assert is_handled(first, outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
 
+    @pytest.mark.full  # `tests/patching` reverts too, and the engine does it alike for all
     def test_reverted(self, first):
         def patching():
             before = targets(first)

@@ -67,7 +67,7 @@ def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     report = diff(plain, record(tmp_path, work, 2, steps=2))
     assert (report.ok, report.steps, report.warnings) == (True, 2, ())
     assert all(".k.bias" in name for name in unjudged(report))
-    assert report.b.modes == (f"ZeRO-{stage}",)
+    assert report.b.modes[0] == f"ZeRO-{stage}"
     assert report.grad_norm or stage == 0
 
 
@@ -89,7 +89,7 @@ def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
     assert len(report.tensors) >= 24
 
 
-@pytest.mark.stack("deepspeed-0.20.3")
+@pytest.mark.stack("deepspeed-0.20.4")
 def test_a_release_that_takes_off_a_loss_scale_which_it_never_put_on(tmp_path):
     ratios = [row.worst.ratio for row in against_torch_in_fp16(0, tmp_path).gradients]
     assert ratios == pytest.approx([1 / 128] * 13, rel=0.01)

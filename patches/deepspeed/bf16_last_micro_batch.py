@@ -1,0 +1,60 @@
+"""Add the last micro-batch to the bf16 optimizer's fp32 sum before that sum is reduced, not after.
+
+Otherwise each rank updates its partition with its own last micro-batch in place of the mean.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    overridden,
+    target,
+)
+from mcore_gradfix.patching.trial import Inert, trial_of
+
+from ._engine import (
+    BACKWARD,
+    BF16,
+    BF16_MODULE,
+    ENGINE,
+    ENGINE_MODULE,
+    UPSTREAM,
+    calls_on_the_bf16_optimizer,
+)
+
+_EPILOGUE = f"{ENGINE}._backward_epilogue"
+
+
+@trial_of(ENGINE_MODULE, BACKWARD)
+def _not_needed(backward: Any) -> str | None:
+    calls = calls_on_the_bf16_optimizer(backward)
+    is_in_time = calls.index("add") < calls.index("reduce")
+    return "this release adds the last micro-batch before it reduces" if is_in_time else None
+
+
+def _epilogue(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer = engine.optimizer
+    is_late = isinstance(optimizer, target(BF16_MODULE, BF16)) and engine.enable_backward_allreduce
+    if not is_late or optimizer.immediate_grad_update:
+        return wrapped(engine, *args, **kwargs)
+    context.changed_in(engine, "reduced with the last micro-batch", engine.module.parameters())
+    optimizer.backward_epilogue()
+    with overridden(optimizer, "backward_epilogue", Inert()):
+        return wrapped(engine, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="bf16_last_micro_batch",
+    fault="The last micro-batch is never reduced across ranks",
+    trigger="ZeRO-1 in bf16 with grad_accum_dtype fp32",
+    symptom=Symptom(("replicas", "direction"), needs=("ZeRO-1",)),
+    upstream=(f"{UPSTREAM}/pull/7985",),
+    package="deepspeed",
+    affected=Releases("0.18.5", "0.18.9"),
+    not_needed=_not_needed,
+    hooks=(Hook(ENGINE_MODULE, _EPILOGUE, _epilogue),),
+)
