@@ -3,21 +3,19 @@
 import argparse
 import json
 import multiprocessing
-import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from mcore_gradfix import cpu, harness
-from mcore_gradfix.check import CheckError, check_command
+from mcore_gradfix.check import check_command
 from rigs import stacks
 from rigs.model_folders import write_model_folder
 
 from .. import results
+from ..checks import verdict_of
 from .plan import FAMILIES, STACKS, Job, jobs
-
-_FOLDER_OF_A_FILE = re.compile(r"(?<![\w/:])(/[\w.+-]+)+/")
 
 
 def command(job: Job, folder: Path) -> str:
@@ -33,17 +31,7 @@ def command(job: Job, folder: Path) -> str:
 
 
 def judge(job: Job, folder: Path) -> dict[str, Any]:
-    try:
-        report = check_command(command(job, folder))
-    except CheckError as error:
-        return {"error": _FOLDER_OF_A_FILE.sub("", str(error))[:300]}
-    patches = {fix.patch for row in report.rows for fix in row.fixes}
-    patches.update(report.crash.fixed_by if report.crash else ())
-    return {
-        "affected": bool(report.crash or report.wrong_rows("unpatched")),
-        "fixed_by": sorted(patches),
-        "still_wrong": [row.name for row in report.wrong_rows("patched")],
-    }
+    return verdict_of(lambda: check_command(command(job, folder)))
 
 
 def judge_afresh(job: Job, folder: Path) -> dict[str, Any]:

@@ -66,7 +66,8 @@ def main() -> None:
     layers = map(stacks.pinned_in, stack.split("+"))
     stacks.require({package: version for pins in layers for package, version in pins.items()})
     saved = results_of(suite).get(stack) if arguments.new else None
-    cases, growth = (saved.figures[part] if saved else {} for part in ("cases", "growth"))
+    cases: dict[str, Any] = saved.figures["cases"] if saved else {}
+    growth: dict[str, Any] = saved.figures["growth"] if saved else {}
     for case in [case for case in cases_of(suite) if case.name not in cases]:
         cases[case.name] = off_and_on(case)
         if case.grows and stack == stacks.BASE:

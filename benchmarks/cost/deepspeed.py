@@ -35,7 +35,9 @@ def main() -> None:
     preload_deepspeed()
     importlib.import_module("transformers.models.qwen3.modeling_qwen3")
     rows: list[dict[str, Any]] = [
-        {"job": words} | compare(functools.partial(build, words), rounds) for words in JOBS
+        {"job": f"DeepSpeed, {words}", "layers": 1}
+        | compare(functools.partial(build, words), rounds)
+        for words in JOBS
     ]
     save(f"cost/deepspeed-{importlib.metadata.version('deepspeed')}", rows, ("torch", "deepspeed"))
     for row in rows:

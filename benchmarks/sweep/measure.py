@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mcore_gradfix import cpu, harness
-from mcore_gradfix.check import CheckError, Layout, check_model
+from mcore_gradfix.check import Layout, check_model
 from rigs import stacks
 from rigs.architectures import MODEL_TYPES, full_size_config
 
 from .. import results
+from ..checks import verdict_of
 from .plan import AGAINST, COLUMNS, STACKS, TUNINGS, Verdict, judged
 
 _NEEDED = {
@@ -21,21 +22,10 @@ _NEEDED = {
     **{name: {"cp_comm_type": "a2a"} for name in ("gpt_oss", "gemma4", "gemma4_unified")},
     **{name: {"cp_comm_type": "all_gather"} for name in ("deepseek_v32", "glm_moe_dsa")},
 }
-_FOLDER_OF_A_FILE = re.compile(r"(?<![\w/:])(/[\w.+-]+)+/")
 
 
 def judge(path: Path, layout: Layout, **options: Any) -> Verdict:
-    try:
-        report = check_model(path, layout, edge_stages=None, **options)
-    except CheckError as error:
-        return {"error": _FOLDER_OF_A_FILE.sub("", str(error))[:240]}
-    patches = {fix.patch for row in report.rows for fix in row.fixes}
-    patches.update(report.crash.fixed_by if report.crash else ())
-    return {
-        "affected": bool(report.crash or report.wrong_rows("unpatched")),
-        "fixed_by": sorted(patches),
-        "still_wrong": [row.name for row in report.wrong_rows("patched")],
-    }
+    return verdict_of(lambda: check_model(path, layout, edge_stages=None, **options))
 
 
 def cases(model_type: str, path: Path) -> Iterator[tuple[str, Layout, dict[str, Any]]]:

@@ -1,0 +1,23 @@
+"""What a sweep keeps of a check."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from mcore_gradfix.check import CheckError, Report
+
+_FOLDER_OF_A_FILE = re.compile(r"(?<![\w/:])(/[\w.+-]+)+/")
+
+
+def verdict_of(check: Callable[[], Report]) -> dict[str, Any]:
+    try:
+        report = check()
+    except CheckError as error:
+        return {"error": _FOLDER_OF_A_FILE.sub("", str(error))[:240]}
+    patches = {fix.patch for row in report.rows for fix in row.fixes}
+    patches.update(report.crash.fixed_by if report.crash else ())
+    return {
+        "affected": bool(report.crash or report.wrong_rows("unpatched")),
+        "fixed_by": sorted(patches),
+        "still_wrong": [row.name for row in report.wrong_rows("patched")],
+    }
