@@ -4,7 +4,7 @@ import enum
 
 
 class Harm(enum.Enum):
-    """Each has its kind, what it did to the run, and what to do about that."""
+    """Each has its kind, what it did to the run, and what to do about that. The worst come first."""
 
     DRIFT = (
         "Replicas drifted",

@@ -30,14 +30,22 @@ def _sections() -> Iterator[str]:
 
 
 def _row(patch: Patch) -> tuple[str, ...]:
-    link = described_at(patch.name) or f"#{patch.name}"
     return (
-        f"[`{patch.name}`]({link}){', opt-in' if patch.opt_in else ''}",
-        _with_code(patch.fault),
-        _with_code(patch.trigger),
-        " to ".join(dict.fromkeys((patch.affected.first, patch.affected.last))),
+        link_to(patch),
+        with_code(patch.fault),
+        with_code(patch.trigger),
+        releases_of(patch),
         ", ".join(f"[#{url.rpartition('/')[2]}]({url})" for url in patch.upstream),
     )
+
+
+def link_to(patch: Patch, page: str = "") -> str:
+    link = described_at(patch.name) or f"{page}#{patch.name}"
+    return f"[`{patch.name}`]({link}){', opt-in' if patch.opt_in else ''}"
+
+
+def releases_of(patch: Patch) -> str:
+    return " to ".join(dict.fromkeys((patch.affected.first, patch.affected.last)))
 
 
 def _entry(patch: Patch) -> str:
@@ -50,7 +58,7 @@ def _entry(patch: Patch) -> str:
     case = first_case(patch.name)
     harms = ", or ".join(f"{harm.kind.lower()} {when}".strip() for harm, when in case.harms.items())
     return (
-        f"### `{patch.name}`\n\n{_with_code(patch.fault)}. {docstring.strip()}\n\n"
+        f"### `{patch.name}`\n\n{with_code(patch.fault)}. {docstring.strip()}\n\n"
         f"Its case is: {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
         f"For a run that was [already trained](already-trained.md), see under: {harms}."
     )
@@ -68,7 +76,7 @@ def _symptom(wrong: Gradients | Norm | Crash) -> str:
     return f"the gradients of {which} are {how}"
 
 
-def _with_code(text: str) -> str:
+def with_code(text: str) -> str:
     return re.sub(r"\w+\(\w+=\.\.\.\)|\w+_\w+", r"`\g<0>`", text)
 
 

@@ -275,8 +275,11 @@ def headline() -> list[tuple[str, str]]:
             f"{times}, within noise in {met[True]} of {len(steps)} cases",
         ),
         ("Peak memory, patched over unpatched", _from_to(map(_memory_ratio, steps))),
-        ("`apply()`, over importing the frameworks", _from_to(shares, ".1%")),
-        ("A two-rank `check`, over that import", _from_to(checks, ".1f")),
+        ("The time of `apply()`, as a share of importing the frameworks", _from_to(shares, ".1%")),
+        (
+            "The time of a two-rank `check`, as a multiple of importing them",
+            _from_to(checks, ".1f"),
+        ),
         (
             "A guarded step, over Megatron's own hash check, at 100M parameters a rank",
             _from_to(map(_guarded_step, _figures("guard")["rows"])),

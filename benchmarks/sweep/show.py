@@ -34,7 +34,8 @@ def headline() -> list[tuple[str, str]]:
     affected, in_the_norm, still_wrong = _counts()
     return [
         (
-            f"Wrong on some layout, of {len(model_types())} model types",
+            f"Wrong on some layout, of {len(model_types())} model types, with configs that we "
+            "wrote and the auxiliary losses forced on",
             f"{affected} unpatched, {in_the_norm} of them in the norm alone; {still_wrong} patched",
         )
     ]

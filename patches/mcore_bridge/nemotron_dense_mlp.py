@@ -29,7 +29,7 @@ def _convert(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: 
 PATCH = Patch(
     name="nemotron_dense_mlp",
     fault="The weights of dense MLP layers are neither loaded nor exported, on any layout",
-    trigger="Nemotron-H models that have such layers",
+    trigger="Nemotron-H with dense MLP layers",
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
