@@ -1,4 +1,7 @@
-"""In a new interpreter: apply, import the frameworks, and run the first row of these patches."""
+"""In a new interpreter: apply, import the frameworks, and see that these patches took hold.
+
+With `--rows`, that is shown by running each one's first row.
+"""
 
 import json
 import sys
@@ -11,14 +14,17 @@ if __name__ == "__main__":
     from rigs.catalogue import first_case
 
     assert "torch" not in sys.modules
-    cases = [first_case(patch) for patch in sys.argv[1:]]
+    cases = [first_case(patch) for patch in sys.argv[1:] if patch != "--rows"]
     cases[0].suite.load()
 
     from rigs.runner import outcome
 
-    from .rows import is_handled
+    from .rows import import_targets, is_handled
 
-    found = {
-        c.patch: [before[c.patch].state, is_handled(c, outcome(c, lambda: None))] for c in cases
-    }
-    print(json.dumps(found))
+    def took_hold(case):
+        if "--rows" in sys.argv or case.prepare:
+            return is_handled(case, outcome(case, lambda: None))
+        import_targets(case)
+        return mcore_gradfix.status()[case.patch].state == "active"
+
+    print(json.dumps({c.patch: [before[c.patch].state, took_hold(c)] for c in cases}))

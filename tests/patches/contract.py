@@ -73,17 +73,19 @@ def wrap_targets(case, wrap):
 
 
 @functools.cache
-def applied_first(suites, stack):
+def applied_first(suites, stack, *options):
     """For each patch: its state before the import, and whether it works. They share a process."""
     rows = (case for case in cases_of(*suites) if case is first_case(case.patch))
     patches = [case.patch for case in rows if case.faulty_stack == stack]
-    done = run(sys.executable, "-m", "tests.patches.applied_first", *patches, timeout=600)
+    done = run(sys.executable, "-m", "tests.patches.applied_first", *options, *patches, timeout=600)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 class Contract(Rows):
-    def test_applied_before_the_import(self, first):
-        assert applied_first(self.suites, first.faulty_stack)[first.patch] == ["waiting", True]
+    @pytest.mark.parametrize("options", [(), pytest.param(("--rows",), marks=pytest.mark.full)])
+    def test_applied_before_the_import(self, first, options):
+        found = applied_first(self.suites, first.faulty_stack, *options)
+        assert found[first.patch] == ["waiting", True]
 
     @pytest.mark.full  # the test with other people's wrappers applies twice too
     def test_applied_twice_after_the_import(self, first):

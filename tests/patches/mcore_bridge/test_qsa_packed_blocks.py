@@ -58,7 +58,7 @@ def test_a_kernel_that_is_exact_stays_exact(monkeypatch):
 
 
 def test_a_kernel_with_other_arguments_is_refused(monkeypatch):
-    monkeypatch.setattr(qsa_kernels, "qsa_sparse_attention_thd", lambda q, cu_seqlens: q)
+    monkeypatch.setattr(qsa_kernels, "qsa_sparse_attention_thd", lambda q, layout: q)
 
     def work():
         with pytest.raises(mcore_gradfix.GradfixError, match="does not take q, k, v"):
