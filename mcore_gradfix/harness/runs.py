@@ -11,13 +11,20 @@ from ..compare.difference import Difference
 from ..compare.step import Step
 from ..cpu import run_ranks
 from ..patches import discover
+from ..patching.introspection import module_exists
 
 T = TypeVar("T")
 
 Patches = Mapping[str, Any] | Callable[[], object] | None
 """The arguments of `apply()`, or a function to call in its place. `None` is an unpatched run."""
 
-_import_patches = functools.cache(discover)
+
+@functools.cache
+def _import_patches() -> None:
+    """And look for their modules on the disk."""
+    for patch in discover():
+        for module in patch.required_modules:
+            module_exists(module)
 
 
 def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limits: Any) -> list[T]:

@@ -33,7 +33,7 @@ def module_exists(name: str) -> bool:
         return True
     top, *parts = name.split(".")
     try:
-        spec = importlib.util.find_spec(top)
+        spec = importlib.util.find_spec(top) if top in sys.modules else _on_path(top, *sys.path)
     except ValueError:  # a fabricated module with no spec
         return True
     for part in parts:
@@ -45,6 +45,13 @@ def module_exists(name: str) -> bool:
     return spec is not None
 
 
+@functools.cache
+def _on_path(top: str, *_: str) -> Any:
+    """Remembered for each path, since every patch that waits asks again for each model."""
+    return importlib.util.find_spec(top)
+
+
+@functools.cache
 def _find_in(folder: str, name: str) -> Any:
     spec = PathFinder.find_spec(name, [folder])
     if spec is not None and spec.origin is None:
