@@ -33,7 +33,13 @@ def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: A
 
 
 def _may_be_padded(model: Any, bounds: Any, lengths: Any) -> bool:
-    """As far as the host knows. Only CP pads a sample; other padding is sequences of its own."""
+    if bounds.is_cpu and lengths.is_cpu:
+        return bool(lengths.sum() < bounds[-1])
+    return _shapes_allow_padding(model, bounds, lengths)
+
+
+def _shapes_allow_padding(model: Any, bounds: Any, lengths: Any) -> bool:
+    """With no host sync. Only CP pads a sample; other padding is sequences of its own."""
     return bool(model.config.context_parallel_size > 1 or len(bounds) - 1 > len(lengths))
 
 

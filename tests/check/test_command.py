@@ -146,7 +146,7 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert set(found) == {
         *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
         *("judged", "loss", "grad_norm", "gradients", "against_transformers", "crash"),
-        *("shrunk", "left_out", "warnings", "command", "real_layout", "changed"),
+        *("shrunk", "left_out", "warnings", "command", "real_layout", "changed", "shares"),
     }
     assert set(found["loss"]) == {"name", "tensors", "unpatched", "patched", "fixes"}
     assert set(found["loss"]["patched"]) == {
