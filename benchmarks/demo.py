@@ -11,7 +11,7 @@ from mcore_gradfix import cpu, harness
 from mcore_gradfix.compare.comparison import Comparison
 from mcore_gradfix.compare.difference import TOLERANCE, Difference
 from mcore_gradfix.harness.layout import Layout
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 LAYOUT = Layout(tp=2, sp=True, ep=2)
 NOISE_IN_NAMES = re.compile(r"^.*decoder\.|\.default|\.weight$")

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
-from rigs.stacks import BASE, folder_of, python_of
+from stacks import BASE, folder_of, python_of
 
 from .results import ROOT
 

@@ -6,9 +6,9 @@ import pkgutil
 
 import pytest
 
+import stacks
 from mcore_gradfix import cpu, guard, harness, record, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
-from rigs import stacks
 
 # These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
 # megatron-core, and DeepSpeed has its own CPU accelerator.

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT
 
-FOLDERS = ("mcore_gradfix", "patches", "rigs", "benchmarks", "tools", "tests")
+FOLDERS = ("mcore_gradfix", "patches", "stacks", "benchmarks", "tools", "tests")
 
 
 def folder_of(name):

@@ -6,8 +6,8 @@ from benchmarks.correctness.saved import every_pair
 from benchmarks.markdown import table
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching import Patch
-from rigs.catalogue import CASES
-from rigs.harms import Harm
+from mcore_gradfix.rigs.catalogue import CASES
+from mcore_gradfix.rigs.harms import Harm
 
 from .patch_index import link_to, releases_of, with_code
 

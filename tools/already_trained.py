@@ -1,8 +1,8 @@
 """The table of `docs/already-trained.md`, from the catalogue."""
 
 from benchmarks import markdown
-from rigs.catalogue import CASES
-from rigs.harms import Harm
+from mcore_gradfix.rigs.catalogue import CASES
+from mcore_gradfix.rigs.harms import Harm
 
 
 def table() -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from benchmarks.markdown import table
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching import Patch
-from rigs.cases import Crash, Gradients, Norm, Values
-from rigs.catalogue import first_case
+from mcore_gradfix.rigs.cases import Crash, Gradients, Norm, Values
+from mcore_gradfix.rigs.catalogue import first_case
 
 from .docs import ROOT, anchor
 

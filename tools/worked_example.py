@@ -13,7 +13,9 @@ def patch() -> str:
 
 
 def row() -> str:
-    return _listing(f"{_excerpt('rigs/catalogue/mcore_bridge.py', f'Case({_PATCH!r}')},")
+    return _listing(
+        f"{_excerpt('mcore_gradfix/rigs/catalogue/mcore_bridge.py', f'Case({_PATCH!r}')},"
+    )
 
 
 def option() -> str:

@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import stacks
 from mcore_gradfix import cpu, harness
 from mcore_gradfix.check import check_command
-from rigs import stacks
-from rigs.model_folders import write_model_folder
+from mcore_gradfix.rigs.model_folders import write_model_folder
 
 from .. import results
 from ..checks import verdict_of

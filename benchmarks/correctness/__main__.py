@@ -19,7 +19,7 @@ def _commands() -> dict[str, list[str]]:
         **{
             f"{suite.name}@{stack}": ["measure", suite.name, stack]
             for suite in MEASURED
-            for stack in suite.stacks
+            for stack in stacks.of(suite)
         },
         f"ulysses_steps@{ULYSSES_STACK}": ["ulysses_steps"],
     }

@@ -5,16 +5,16 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
+import stacks
 from benchmarks import results
 from mcore_gradfix.compare.difference import TOLERANCE, Difference, badness
 from mcore_gradfix.harness.output import silence
 from mcore_gradfix.harness.runs import Patches
-from rigs import stacks
-from rigs.cases import Case, Crash, WholeModel
-from rigs.catalogue import cases_of
-from rigs.catalogue.common import TP_SIZES
-from rigs.runner import ALL_ON, all_but, outcome
-from rigs.suites import SUITES, Suite
+from mcore_gradfix.rigs.cases import Case, Crash, WholeModel
+from mcore_gradfix.rigs.catalogue import cases_of
+from mcore_gradfix.rigs.catalogue.common import TP_SIZES
+from mcore_gradfix.rigs.runner import ALL_ON, all_but, outcome
+from mcore_gradfix.rigs.suites import SUITES, Suite
 
 from .saved import MEASURED, result_name, results_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from rigs.catalogue.common import TP_SIZES
+from mcore_gradfix.rigs.catalogue.common import TP_SIZES
 
 from ..plots import save_plot
 from . import saved

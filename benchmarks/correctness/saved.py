@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import stacks
 from benchmarks import results
-from rigs.cases import Case
-from rigs.catalogue import cases_of
-from rigs.suites import SUITES, Suite
+from mcore_gradfix.rigs.cases import Case
+from mcore_gradfix.rigs.catalogue import cases_of
+from mcore_gradfix.rigs.suites import SUITES, Suite
 
 MEASURED = [suite for suite in SUITES.values() if not suite.not_measured]
 ULYSSES_STEPS, ULYSSES_STACK = "correctness/ulysses_steps", "deepspeed-0.14.2"
@@ -70,7 +71,7 @@ def result_name(suite: Suite, stack: str) -> str:
 def results_of(suite: Suite) -> dict[str, results.Result]:
     """By stack. A new stack has none until the benchmark has run."""
     found = {}
-    for stack in suite.stacks:
+    for stack in stacks.of(suite):
         with contextlib.suppress(FileNotFoundError):
             found[stack] = results.load(result_name(suite, stack))
     return found

@@ -5,9 +5,19 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks import markdown, results
-from rigs.catalogue import CASES, cases_of
-from rigs.catalogue.common import TP_SIZES
-from rigs.suites import BRIDGE, CORE, DEEPSPEED, ENGINE, GEMMA4, MEGATRON_BRIDGE, SWIFT, VERL, Suite
+from mcore_gradfix.rigs.catalogue import CASES, cases_of
+from mcore_gradfix.rigs.catalogue.common import TP_SIZES
+from mcore_gradfix.rigs.suites import (
+    BRIDGE,
+    CORE,
+    DEEPSPEED,
+    ENGINE,
+    GEMMA4,
+    MEGATRON_BRIDGE,
+    SWIFT,
+    VERL,
+    Suite,
+)
 
 from . import saved
 from .saved import MEASURED, ULYSSES_STEPS, Pair, Run

@@ -1,11 +1,11 @@
 """The gradient norm over 100 steps of Ulysses: ZeRO-1, ZeRO-0, and ZeRO-0 with the patch."""
 
+import stacks
 from benchmarks import results
 from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from mcore_gradfix.harness.runs import run_patched
-from rigs import stacks
-from rigs.steps import step_of
+from mcore_gradfix.rigs.steps import step_of
 
 from .saved import ULYSSES_STACK, ULYSSES_STEPS
 
@@ -13,7 +13,7 @@ SP, STEPS, LR = 4, 100, 0.05
 
 
 def norms(zero: int, patched: bool) -> list[float]:
-    from rigs.ulysses import UlyssesJob, step_and_measure
+    from mcore_gradfix.rigs.ulysses import UlyssesJob, step_and_measure
 
     def work() -> list[float]:
         job = UlyssesJob(SP, zero=zero)

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks.results import save, spread
-from rigs.architectures import Config, full_size_config
+from mcore_gradfix.rigs.architectures import Config, full_size_config
 
 from .options import repeats
 

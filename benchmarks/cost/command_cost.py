@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.results import FRAMEWORKS, save
-from rigs.architectures import full_size_config
+from mcore_gradfix.rigs.architectures import full_size_config
 
 from .check_cost import TEN_TIMES, against_the_import, seconds
 from .options import repeats

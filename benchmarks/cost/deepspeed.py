@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.results import save
 from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
-from rigs.accumulation import job_of
+from mcore_gradfix.rigs.accumulation import job_of
 
 from .comparison import compare
 from .options import repeats

@@ -11,8 +11,8 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job, Trainer
-from rigs import swift_batches
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs import swift_batches
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 from .turns import Step
 

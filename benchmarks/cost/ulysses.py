@@ -15,7 +15,7 @@ LAYERS = (2, 20)
 def build(layers: int) -> Step:
     from torch import nn
 
-    from rigs.ulysses import SequenceMpu, UlyssesJob
+    from mcore_gradfix.rigs.ulysses import SequenceMpu, UlyssesJob
 
     job, mpu = UlyssesJob(sp=RANKS), SequenceMpu(RANKS)
     model = job.model(mpu)

@@ -8,7 +8,7 @@ import argparse
 import multiprocessing
 import sys
 
-from rigs.deepspeed_releases import RELEASES, edges, folder_of
+from stacks.deepspeed_releases import RELEASES, edges, folder_of
 
 
 def main() -> int:

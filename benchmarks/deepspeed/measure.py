@@ -7,8 +7,8 @@ from typing import Any
 from benchmarks import results
 from mcore_gradfix.cpu import accelerate, deepspeed
 from mcore_gradfix.harness.output import silence
-from rigs import accumulation
-from rigs.deepspeed_releases import COMMON, OTHERS, PATCHES, folder_of
+from mcore_gradfix.rigs import accumulation
+from stacks.deepspeed_releases import COMMON, OTHERS, PATCHES, folder_of
 
 from .saved import PACKAGES, problems, result_name
 

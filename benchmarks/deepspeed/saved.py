@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from benchmarks import results
-from rigs.deepspeed_releases import PATCHES, RELEASES
+from stacks.deepspeed_releases import PATCHES, RELEASES
 
 PACKAGES = ("torch", "deepspeed", "accelerate", "transformers")
 _TOLERANCE = 1e-4

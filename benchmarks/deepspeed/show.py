@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from rigs.deepspeed_releases import COMMON, OTHERS, RELEASES, Setting
+from stacks.deepspeed_releases import COMMON, OTHERS, RELEASES, Setting
 
 from ..markdown import table
 from .saved import every_result, has_right_gradients, is_right

@@ -14,7 +14,7 @@ from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.jobs import run_on_one_rank
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Job, Trainer
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 from .cases import Case, Setup
 

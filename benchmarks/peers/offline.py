@@ -3,7 +3,7 @@
 import tempfile
 
 from mcore_gradfix.check import Report, check_model
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 from .cases import Case
 from .jobs import TIMEOUT

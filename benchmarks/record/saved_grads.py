@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from mcore_gradfix.diff.tolerance import Tolerance
-from rigs.stacks import folder_of
+from stacks import folder_of
 
 STACK = "mcore-0.21.0"
 _CHUNK = "model_chunk0"

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import stacks
 from mcore_gradfix import cpu, harness
 from mcore_gradfix.check import Layout, check_model
-from rigs import stacks
-from rigs.architectures import MODEL_TYPES, full_size_config
+from mcore_gradfix.rigs.architectures import MODEL_TYPES, full_size_config
 
 from .. import results
 from ..checks import verdict_of

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mcore_gradfix.check import Layout
-from rigs.stacks import BASE
+from stacks import BASE
 
 from .. import results
 

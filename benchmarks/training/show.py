@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 from .. import markdown, results
 from . import saved

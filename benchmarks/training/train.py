@@ -14,7 +14,7 @@ from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.harness.weights import load_shards
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 from .cases import Case
 from .saved import SNAPSHOT_EVERY

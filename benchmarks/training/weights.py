@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mcore_gradfix.compare.shards import shard_of
-from rigs.steps import step_of
+from mcore_gradfix.rigs.steps import step_of
 
 Weights = Mapping[str, Tensor]
 

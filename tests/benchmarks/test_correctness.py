@@ -8,10 +8,10 @@ from benchmarks.correctness import measure, saved, show, verdict
 from benchmarks.correctness.saved import Pair, Run
 from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu import RankError
-from rigs import catalogue
-from rigs.cases import Crash
-from rigs.stacks import BASE, require
-from rigs.suites import ENGINE
+from mcore_gradfix.rigs import catalogue
+from mcore_gradfix.rigs.cases import Crash
+from mcore_gradfix.rigs.suites import ENGINE
+from stacks import BASE, require
 from tests.support import run_python
 
 CASE = catalogue.first_case("sink_cp_grad")

@@ -3,7 +3,7 @@
 import copy
 
 from benchmarks.deepspeed.saved import every_result, problems
-from rigs.deepspeed_releases import RELEASES
+from stacks.deepspeed_releases import RELEASES
 
 ZERO_2 = "zero2 bf16 logits trainer"
 

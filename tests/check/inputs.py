@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mcore_gradfix import cli
-from rigs.architectures import full_size_config
+from mcore_gradfix.rigs.architectures import full_size_config
 
 
 def config_file(folder, model_type="qwen3", **changes):

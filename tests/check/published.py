@@ -2,7 +2,7 @@
 
 import json
 
-from rigs.architectures import full_size_config
+from mcore_gradfix.rigs.architectures import full_size_config
 
 CONFIGS = {
     "Mixtral": {

@@ -12,7 +12,7 @@ from mcore_gradfix.check.configs.layers import shrink_layers
 from mcore_gradfix.check.configs.validation import validate_split
 from mcore_gradfix.check.configs.widths import shrink_widths
 from mcore_gradfix.check.options import Options
-from rigs.architectures import MODEL_TYPES, full_size_config
+from mcore_gradfix.rigs.architectures import MODEL_TYPES, full_size_config
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 SIZES = st.sampled_from([1, 2, 3, 4, 8])

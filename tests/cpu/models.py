@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 
 # If the longest were as long as a rank's share, mcore-bridge would misread "gpt"'s rotary table.
 LENGTHS, VOCABULARY = (8, 24, 12), 128

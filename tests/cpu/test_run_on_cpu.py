@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mcore_gradfix.diff import diff
-from rigs.stacks import BASE
+from stacks import BASE
 from tests.support import run
 
 COMMAND = (sys.executable, "-m", "mcore_gradfix")

@@ -7,7 +7,7 @@ import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.frameworks.deepspeed import FRAMEWORK
 from mcore_gradfix.patching import agreement
-from rigs.ulysses import UlyssesJob, step_and_measure
+from mcore_gradfix.rigs.ulysses import UlyssesJob, step_and_measure
 
 from .parts import assert_parts_make_the_whole, named_parts
 

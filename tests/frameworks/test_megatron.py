@@ -8,7 +8,7 @@ from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.gpt import gpt_job
+from mcore_gradfix.rigs.gpt import gpt_job
 
 from .parts import assert_parts_make_the_whole, named_parts
 

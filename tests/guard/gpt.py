@@ -10,7 +10,7 @@ from megatron.core.utils import get_attr_wrapped_model
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job, Trainer
-from rigs.gpt import LENGTH, VOCABULARY, gpt_config, te_layer
+from mcore_gradfix.rigs.gpt import LENGTH, VOCABULARY, gpt_config, te_layer
 
 BF16_WITH_DROPOUT = {"bf16": True, "hidden_dropout": 0.1, "attention_dropout": 0.1}
 

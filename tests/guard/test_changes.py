@@ -11,8 +11,8 @@ from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.patching import agreement
-from rigs.gpt import gated_delta_net_job
-from rigs.stacks import BASE
+from mcore_gradfix.rigs.gpt import gated_delta_net_job
+from stacks import BASE
 
 from .toy import SOUND, Toy, Weight, partial, rank
 

@@ -5,8 +5,8 @@ import pytest
 import mcore_gradfix
 from mcore_gradfix import GuardError, Verdict
 from mcore_gradfix.harness.runs import run_patched
-from rigs import accumulation
-from rigs.deepspeed_releases import PATCHES
+from mcore_gradfix.rigs import accumulation
+from stacks.deepspeed_releases import PATCHES
 
 pytestmark = pytest.mark.stack("deepspeed-0.17.6")
 

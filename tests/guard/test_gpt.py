@@ -10,7 +10,7 @@ from mcore_gradfix import GuardReport
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
 from mcore_gradfix.harness.jobs import present_weights
 from mcore_gradfix.harness.layout import Layout
-from rigs.gpt import MOE
+from mcore_gradfix.rigs.gpt import MOE
 from tests.support import older_than
 
 from .gpt import BF16_WITH_DROPOUT, builder

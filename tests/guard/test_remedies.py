@@ -7,8 +7,8 @@ import mcore_gradfix
 from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.gpt import mla_job
-from rigs.stacks import BASE
+from mcore_gradfix.rigs.gpt import mla_job
+from stacks import BASE
 
 from .toy import (
     AVERAGE,

@@ -10,7 +10,7 @@ from torch import nn
 import mcore_gradfix
 from mcore_gradfix import GuardReport
 from mcore_gradfix.harness.layout import Layout
-from rigs.gpt import MOE
+from mcore_gradfix.rigs.gpt import MOE
 
 from .gpt import builder
 from .toy import (

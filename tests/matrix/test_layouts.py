@@ -16,7 +16,7 @@ from mcore_gradfix.harness.jobs import present_weights, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.models import MODELS
+from mcore_gradfix.rigs.models import MODELS
 
 # Between them: dense layers and experts, gated delta net, both tunings, DP and EP.
 SPOT = {

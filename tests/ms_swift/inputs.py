@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from mcore_gradfix import cpu
 from mcore_gradfix.check import CheckError, Layout, check_command
-from rigs.model_folders import NAMES, write_model_folder
+from mcore_gradfix.rigs.model_folders import NAMES, write_model_folder
 from tests.check.inputs import config_file, fixes, parametrize, row
 from tests.forked import mcore_gradfix_command
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import mcore_gradfix
-from rigs.stacks import python_of
-from tests.support import ROOT, run
+from stacks import python_of
+from tests.support import run
 
 from .environment import BORROWED, new_environment
 
@@ -105,7 +105,6 @@ def test_run_refuses_an_install_that_cannot_reach_the_command(install, tmp_path)
 @pytest.mark.full  # the README's test runs a check from an install too
 def test_the_wheel_patches_a_real_two_rank_run(install, tmp_path):
     python, packages = install("wheel")
-    shutil.copytree(ROOT / "rigs", tmp_path / "rigs")
     script = shutil.copy(Path(__file__).with_name("two_ranks.py"), tmp_path)
     done = run(python, script, cwd=tmp_path)
     assert json.loads(done.stdout) == {

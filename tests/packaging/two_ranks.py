@@ -4,7 +4,7 @@ import json
 
 import mcore_gradfix
 from mcore_gradfix import cpu, harness
-from rigs.models import ALL_MODELS
+from mcore_gradfix.rigs.models import ALL_MODELS
 
 mcore_gradfix.apply(strict=True)
 cpu.preload(*harness.STACK)

@@ -11,13 +11,13 @@ from mcore_gradfix.patches import discover
 
 if __name__ == "__main__":
     before = mcore_gradfix.apply(enable=[patch.name for patch in discover() if patch.opt_in])
-    from rigs.catalogue import first_case
+    from mcore_gradfix.rigs.catalogue import first_case
 
     assert "torch" not in sys.modules
     cases = [first_case(patch) for patch in sys.argv[1:] if patch != "--rows"]
     cases[0].suite.load()
 
-    from rigs.runner import outcome
+    from mcore_gradfix.rigs.runner import outcome
 
     from .rows import import_targets, is_handled
 

@@ -14,9 +14,9 @@ import pytest
 from mcore_gradfix import apply, revert
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.patching import target
-from rigs.catalogue import cases_of, first_case
-from rigs.rewriting import replace
-from rigs.runner import ALL_ON, all_but
+from mcore_gradfix.rigs.catalogue import cases_of, first_case
+from mcore_gradfix.rigs.rewriting import replace
+from mcore_gradfix.rigs.runner import ALL_ON, all_but
 from tests.support import run
 
 from .host_syncs import counting_syncs

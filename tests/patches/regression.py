@@ -7,8 +7,8 @@ import pytest
 
 from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.diff import diff
-from rigs.cases import Crash, Norm
-from rigs.runner import recorded_reference
+from mcore_gradfix.rigs.cases import Crash, Norm
+from mcore_gradfix.rigs.runner import recorded_reference
 from tests.record.support import replayed, unjudged, wrong
 
 from .rows import PATCHES, Rows, is_handled, is_right, off, on, recording, with_the_fix

@@ -5,15 +5,16 @@ import importlib
 
 import pytest
 
+import stacks
 from mcore_gradfix import apply, status
 from mcore_gradfix.frameworks import discover as frameworks
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching.engine import Engine
 from mcore_gradfix.patching.options import parse_options
-from rigs.cases import Crash
-from rigs.catalogue import cases_of, first_case
-from rigs.runner import ALL_ON, all_but, new_folder, outcome
-from rigs.stacks import BASE
+from mcore_gradfix.rigs.cases import Crash
+from mcore_gradfix.rigs.catalogue import cases_of, first_case
+from mcore_gradfix.rigs.runner import ALL_ON, all_but, new_folder, outcome
+from stacks import BASE
 
 PATCHES = {patch.name: patch for patch in discover()}
 
@@ -54,7 +55,7 @@ def _on_every_stack(cases):
     for patch in dict.fromkeys(case.patch for case in cases):
         rows = [case for case in cases if case.patch == patch]
         named = {stack for case in rows for stack in (case.faulty_stack, case.fixed_on)}
-        for stack in rows[0].suite.stacks if rows[0].suite.packages else ():
+        for stack in stacks.of(rows[0].suite) if rows[0].suite.packages else ():
             marks = () if stack in named else (pytest.mark.full,)
             yield _on(stack, rows, f"{patch}-{stack}", *marks)
 

@@ -1,8 +1,9 @@
 import importlib
 from pathlib import Path
 
+import stacks
 from mcore_gradfix.patches import discover
-from rigs.catalogue import CASES
+from mcore_gradfix.rigs.catalogue import CASES
 
 
 def test_every_patch_has_a_row_and_every_row_a_patch():
@@ -16,7 +17,7 @@ def test_every_row_is_tested_on_stacks_that_exist():
     tested = [suite for module in modules for suite in module.TestCatalogue.suites]
     for case in CASES:
         assert case.suite in tested, case.name
-        assert {case.faulty_stack, case.fixed_on} <= {*case.suite.stacks, None}, case.name
+        assert {case.faulty_stack, case.fixed_on} <= {*stacks.of(case.suite), None}, case.name
 
 
 def test_no_two_rows_of_a_suite_share_a_name():

@@ -6,7 +6,7 @@ import pytest
 
 from mcore_gradfix import apply
 from mcore_gradfix.check import Layout
-from rigs.fused_norms import with_its_norm
+from mcore_gradfix.rigs.fused_norms import with_its_norm
 
 from .runs import full
 

@@ -1,7 +1,7 @@
 import pytest
 
 from mcore_gradfix.check import Layout
-from rigs.gpt import all_to_all_job
+from mcore_gradfix.rigs.gpt import all_to_all_job
 
 from .runs import endings, patched, unpatched
 

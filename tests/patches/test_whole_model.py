@@ -4,7 +4,7 @@ import pytest
 
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 
 from .runs import patched, unpatched
 

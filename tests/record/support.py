@@ -5,7 +5,7 @@ from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.patching.framework import LocalParameter
 from mcore_gradfix.record import file
 from mcore_gradfix.record.fingerprint import fingerprint
-from rigs.runner import new_folder
+from mcore_gradfix.rigs.runner import new_folder
 
 
 def record(folder, work, ranks=1, steps=None, patches=None):

@@ -13,8 +13,8 @@ from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.jobs import run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.models import MODELS
-from rigs.quadratic import Setup
+from mcore_gradfix.rigs.models import MODELS
+from mcore_gradfix.rigs.quadratic import Setup
 
 from .support import record, unjudged, wrong
 

@@ -13,7 +13,7 @@ from mcore_gradfix import Verdict
 from mcore_gradfix.compare.comparison import compare
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.models import MODELS
+from mcore_gradfix.rigs.models import MODELS
 from tests.matrix.test_layouts import assert_judged_sound, cases, job_and_reference
 
 # The others mend losses, and so what every rank computes alike, which the guard cannot see.

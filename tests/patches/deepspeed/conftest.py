@@ -1,6 +1,6 @@
 import pytest
 
-from rigs.cases import Norm
+from mcore_gradfix.rigs.cases import Norm
 
 # Few jobs have their faults. `make test` shows each off and on, and `make matrix` does the rest.
 _RARE = (

@@ -1,7 +1,7 @@
 import pytest
 
 import mcore_gradfix
-from rigs.ulysses import LR
+from mcore_gradfix.rigs.ulysses import LR
 
 STRICT = {"strict": True}
 

@@ -7,8 +7,8 @@ import pytest
 from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import Releases
-from rigs import accumulation
-from rigs.deepspeed_releases import PATCHES
+from mcore_gradfix.rigs import accumulation
+from stacks.deepspeed_releases import PATCHES
 from tests.patches.rows import is_right
 
 ON = {"only": [name for name, patch in PATCHES.items() if not patch.opt_in], "strict": True}

@@ -13,7 +13,7 @@ from mcore_gradfix.check.deepspeed.reference import plain_torch
 from mcore_gradfix.check.deepspeed.steps import on_deepspeed
 from mcore_gradfix.check.deepspeed.training import Training
 from mcore_gradfix.harness.runs import run_patched
-from rigs import accumulation
+from mcore_gradfix.rigs import accumulation
 from tests.patches.rows import is_right
 
 from .test_every_setting import ON

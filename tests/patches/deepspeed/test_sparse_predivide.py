@@ -1,4 +1,4 @@
-from rigs.ulysses import UlyssesJob as Job
+from mcore_gradfix.rigs.ulysses import UlyssesJob as Job
 from tests.patches.ratios import scaled_by
 
 from .support import STRICT, parametrize

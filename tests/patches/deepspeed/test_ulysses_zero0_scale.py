@@ -6,7 +6,7 @@ from deepspeed.pipe import PipelineModule
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
-from rigs.ulysses import UlyssesJob as Job
+from mcore_gradfix.rigs.ulysses import UlyssesJob as Job
 from tests.patches.ratios import all_scaled_by, scaled_by
 from tests.support import older_than
 

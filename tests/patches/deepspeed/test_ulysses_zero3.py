@@ -5,8 +5,8 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
-from rigs.ulysses import LR, SequenceMpu, step_and_measure
-from rigs.ulysses import UlyssesJob as Job
+from mcore_gradfix.rigs.ulysses import LR, SequenceMpu, step_and_measure
+from mcore_gradfix.rigs.ulysses import UlyssesJob as Job
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.ratios import all_scaled_by
 from tests.support import older_than

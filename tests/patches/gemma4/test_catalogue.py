@@ -1,4 +1,4 @@
-from rigs.suites import GEMMA4
+from mcore_gradfix.rigs.suites import GEMMA4
 from tests.patches.contract import Contract
 from tests.patches.regression import Regression
 

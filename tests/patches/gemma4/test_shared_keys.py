@@ -3,7 +3,7 @@
 import pytest
 
 from mcore_gradfix.harness.layout import Layout
-from rigs.bridge import with_setting
+from mcore_gradfix.rigs.bridge import with_setting
 from tests.patches.runs import full
 
 

@@ -12,7 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 
 from mcore_gradfix.harness.language_model import model_config
 from mcore_gradfix.harness.trainer import Job
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 
 LENGTH = 16
 

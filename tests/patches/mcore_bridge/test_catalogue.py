@@ -1,4 +1,4 @@
-from rigs.suites import BRIDGE
+from mcore_gradfix.rigs.suites import BRIDGE
 from tests.patches.contract import Contract
 from tests.patches.regression import Regression
 

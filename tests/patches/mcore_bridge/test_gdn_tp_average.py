@@ -2,7 +2,7 @@
 
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.patches.runs import endings, patched, unpatched
 
 JOB = language_model_job(tiny_config("qwen3_5"))

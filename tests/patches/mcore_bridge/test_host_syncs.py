@@ -8,9 +8,9 @@ from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
-from rigs import qsa
-from rigs.bridge import shrunk_job
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs import qsa
+from mcore_gradfix.rigs.bridge import shrunk_job
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.patches.host_syncs import counting_syncs
 from tests.patches.runs import one_rank
 

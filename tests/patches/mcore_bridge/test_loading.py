@@ -7,8 +7,8 @@ import torch
 from mcore_gradfix import status
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
-from rigs import loading
-from rigs.bridge import shrunk_config
+from mcore_gradfix.rigs import loading
+from mcore_gradfix.rigs.bridge import shrunk_config
 
 STRICT = {"strict": True}
 

@@ -12,8 +12,8 @@ from torch.nn.functional import rms_norm
 import mcore_gradfix
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
-from rigs.npu_branch import take_npu_branch
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.npu_branch import take_npu_branch
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import full, patched, run_with
 

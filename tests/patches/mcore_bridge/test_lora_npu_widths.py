@@ -12,7 +12,7 @@ import torch
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
-from rigs.npu_branch import take_npu_branch
+from mcore_gradfix.rigs.npu_branch import take_npu_branch
 from tests.patches.failures import raises_on_a_rank
 
 TOKENS, RANK, SCALE = 8, 8, 2.0

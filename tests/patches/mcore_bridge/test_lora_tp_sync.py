@@ -11,8 +11,8 @@ from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.language_model import add_lora, language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.bridge import build_model, linear_layers
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.bridge import build_model, linear_layers
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import endings, full, one_rank, patched, run_with, spot, unpatched
 from tests.support import older_than

@@ -5,8 +5,8 @@ from mcore_gradfix.patches.mcore_bridge import moe_packed_padding as patch
 
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.layout import Layout
-from rigs.models import MODELS
-from rigs.swift_batches import padded_job
+from mcore_gradfix.rigs.models import MODELS
+from mcore_gradfix.rigs.swift_batches import padded_job
 from tests.patches.runs import patched
 
 CP2 = Layout(cp=2)

@@ -15,7 +15,7 @@ from mcore_gradfix.check import Layout
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.language_model import language_model_job
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.support import older_than
 
 from ..runs import endings, full, patched, spot, unpatched

@@ -1,7 +1,7 @@
 import pytest
 
 from mcore_gradfix.harness.layout import Layout
-from rigs.bridge import bridge_mtp_job
+from mcore_gradfix.rigs.bridge import bridge_mtp_job
 from tests.patches.runs import full, patched, spot, unpatched
 
 

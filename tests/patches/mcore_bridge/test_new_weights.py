@@ -6,9 +6,9 @@ import torch
 from mcore_gradfix.harness.language_model import add_lora
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
-from rigs.bridge import build_model
-from rigs.new_weights import new_adapter, new_head
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.bridge import build_model
+from mcore_gradfix.rigs.new_weights import new_adapter, new_head
+from mcore_gradfix.rigs.tiny import tiny_config
 
 
 def on_one_rank(work):

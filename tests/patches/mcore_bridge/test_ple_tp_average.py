@@ -8,7 +8,7 @@ from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Job
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.patches.runs import endings, full, one_rank, patched, run_with, unpatched
 
 from .ple_layer import LAYER, PleAlone

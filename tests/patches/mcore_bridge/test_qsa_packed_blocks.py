@@ -9,7 +9,7 @@ from mcore_bridge.model.modules.kernels import qsa_block_sparse_attn, qsa_kernel
 import mcore_gradfix
 from mcore_gradfix.compare.difference import Difference
 from mcore_gradfix.cpu import run_ranks
-from rigs.qsa import (
+from mcore_gradfix.rigs.qsa import (
     BLOCK,
     OFF_THE_GRID,
     ON_THE_GRID,

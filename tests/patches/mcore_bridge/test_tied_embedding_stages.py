@@ -6,7 +6,7 @@ import pytest
 
 from mcore_gradfix.check import Layout, check_model, runs
 from mcore_gradfix.harness.language_model import language_model_job
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.check.inputs import config_file
 from tests.patches.runs import full, patched, unpatched
 

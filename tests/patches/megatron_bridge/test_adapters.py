@@ -16,7 +16,7 @@ from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.jobs import present_weights, run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.suites import MEGATRON_BRIDGE
+from mcore_gradfix.rigs.suites import MEGATRON_BRIDGE
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.rows import is_right
 from tests.patches.runs import full, patched, unpatched
@@ -24,7 +24,7 @@ from tests.patches.runs import full, patched, unpatched
 MEGATRON_BRIDGE.load()
 
 from mcore_gradfix.harness.megatron_bridge import adapting, bridge_job  # noqa: E402
-from rigs.megatron_bridge import adapted_job, hf_config, multi_lora_job, vision_job  # noqa: E402
+from mcore_gradfix.rigs.megatron_bridge import adapted_job, hf_config, multi_lora_job, vision_job  # noqa: E402
 
 SP, EP = Layout(2, sp=True), Layout(2, sp=True, ep=2)
 EVERY_LAYER = {"target_modules": ["*_proj", "*.linear_fc*"]}

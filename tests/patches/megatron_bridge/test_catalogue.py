@@ -1,4 +1,4 @@
-from rigs.suites import MEGATRON_BRIDGE
+from mcore_gradfix.rigs.suites import MEGATRON_BRIDGE
 from tests.patches.contract import Contract
 from tests.patches.regression import Regression
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mcore_gradfix.check import CheckError, Layout, backends, check_model
-from rigs.tiny import tiny_config
+from mcore_gradfix.rigs.tiny import tiny_config
 from tests.forked import mcore_gradfix_command
 from tests.patches.runs import full
 

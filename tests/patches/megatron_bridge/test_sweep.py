@@ -10,7 +10,7 @@ from mcore_gradfix import guard_report
 from mcore_gradfix.check import Layout
 from mcore_gradfix.harness.runs import run_patched, run_step
 from mcore_gradfix.patching.releases import is_older
-from rigs.suites import MEGATRON_BRIDGE
+from mcore_gradfix.rigs.suites import MEGATRON_BRIDGE
 from tests.patches.rows import is_right
 
 from .pairwise import covering
@@ -86,7 +86,7 @@ def targets_of(job):
 
 def build(job, layout):
     from mcore_gradfix.harness.batches import Batches
-    from rigs.megatron_bridge import adapted_job
+    from mcore_gradfix.rigs.megatron_bridge import adapted_job
 
     peft = {"target_modules": targets_of(job), **_OF_EXPERTS.get(job.kind, {})}
     model = {"num_hidden_layers": 4} if layout.vpp > 1 else {}

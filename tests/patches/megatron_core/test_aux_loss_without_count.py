@@ -7,10 +7,10 @@ from megatron.core.models.gpt import GPTModel
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Job
-from rigs import dsa, gpt, routers
-from rigs.mtp import gpt_mtp_job
-from rigs.routers import Loss
-from rigs.uncounted import TrainerWithoutCount
+from mcore_gradfix.rigs import dsa, gpt, routers
+from mcore_gradfix.rigs.mtp import gpt_mtp_job
+from mcore_gradfix.rigs.routers import Loss
+from mcore_gradfix.rigs.uncounted import TrainerWithoutCount
 from tests.guard.gpt import token_losses
 from tests.patches.runs import full, one_rank, spot
 

@@ -1,4 +1,4 @@
-from rigs.suites import CORE, ENGINE
+from mcore_gradfix.rigs.suites import CORE, ENGINE
 from tests.patches.contract import Contract
 from tests.patches.regression import Regression
 

@@ -10,8 +10,8 @@ from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call, run
-from rigs.stacks import BASE
+from mcore_gradfix.rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call, run
+from stacks import BASE
 from tests.patches.ratios import all_scaled_by
 from tests.support import older_than
 

@@ -4,7 +4,7 @@ import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.gpt import MOE, gpt_job
+from mcore_gradfix.rigs.gpt import MOE, gpt_job
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import one_rank, patched, run_with, unpatched
 from tests.support import older_than

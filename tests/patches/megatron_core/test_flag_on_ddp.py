@@ -15,7 +15,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.runs import run_patched
-from rigs.quadratic import FLAG, Setup
+from mcore_gradfix.rigs.quadratic import FLAG, Setup
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import spot
 from tests.support import older_than

@@ -5,9 +5,9 @@ from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buff
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
-from rigs.quadratic import FLAG, Setup
-from rigs.rewriting import rewritten
-from rigs.stacks import BASE
+from mcore_gradfix.rigs.quadratic import FLAG, Setup
+from mcore_gradfix.rigs.rewriting import rewritten
+from stacks import BASE
 from tests.patches.failures import raises_on_a_rank
 from tests.support import older_than
 

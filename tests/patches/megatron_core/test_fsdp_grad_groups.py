@@ -1,7 +1,7 @@
 import pytest
 
 import mcore_gradfix
-from rigs.quadratic import Setup
+from mcore_gradfix.rigs.quadratic import Setup
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import spot
 from tests.support import older_than

@@ -1,5 +1,5 @@
 from mcore_gradfix.harness.layout import Layout
-from rigs.gpt import gated_delta_net_job
+from mcore_gradfix.rigs.gpt import gated_delta_net_job
 from tests.patches.runs import patched, unpatched
 
 JOB, NORM = gated_delta_net_job(), "decoder.layers.0.self_attention.out_norm.weight"

@@ -5,7 +5,7 @@ from megatron.core.extensions.transformer_engine import TELinear
 
 import mcore_gradfix
 from mcore_gradfix.harness.layout import Layout
-from rigs.gpt import MOE, gpt_job, native_mlp, training
+from mcore_gradfix.rigs.gpt import MOE, gpt_job, native_mlp, training
 from tests.patches.runs import patched, run_with, spot, unpatched
 from tests.support import older_than
 

@@ -9,8 +9,8 @@ from megatron.core.distributed import DistributedDataParallel
 import mcore_gradfix
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.patching import agreement
-from rigs.gpt import gpt_job
-from rigs.quadratic import FLAG, Setup
+from mcore_gradfix.rigs.gpt import gpt_job
+from mcore_gradfix.rigs.quadratic import FLAG, Setup
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import run_with
 

@@ -6,8 +6,8 @@ import itertools
 import pytest
 
 from mcore_gradfix.harness.layout import Layout
-from rigs import routers
-from rigs.routers import Loss
+from mcore_gradfix.rigs import routers
+from mcore_gradfix.rigs.routers import Loss
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.ratios import scaled_by
 from tests.patches.runs import full, spot

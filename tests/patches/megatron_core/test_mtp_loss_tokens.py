@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
-from rigs.mtp import gpt_mtp_job
+from mcore_gradfix.rigs.mtp import gpt_mtp_job
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import full, patched, run_with, spot, unpatched
 from tests.support import older_than

@@ -10,7 +10,7 @@ from mcore_gradfix.harness.jobs import run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
-from rigs.gpt import gpt_job, native_mlp, with_peft_lora
+from mcore_gradfix.rigs.gpt import gpt_job, native_mlp, with_peft_lora
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import endings, spot
 from tests.support import older_than

@@ -6,7 +6,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
-from rigs.quadratic import Setup
+from mcore_gradfix.rigs.quadratic import Setup
 from tests.patches.failures import raises_on_a_rank
 
 NEEDED = ["dp", "dp_cp", "expt_dp", "tp", "pp", "ep"]

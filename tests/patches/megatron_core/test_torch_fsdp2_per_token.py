@@ -1,6 +1,6 @@
 import pytest
 
-from rigs.quadratic import Setup, tokens
+from mcore_gradfix.rigs.quadratic import Setup, tokens
 
 WORLD = 3
 

@@ -1,4 +1,4 @@
-from rigs.suites import VERL
+from mcore_gradfix.rigs.suites import VERL
 from tests.patches.contract import Contract
 from tests.patches.regression import Regression
 

@@ -2,14 +2,14 @@ from mcore_gradfix.check import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.harness.weights import random_weights
-from rigs.suites import VERL
+from mcore_gradfix.rigs.suites import VERL
 
 
 def test_the_expert_bias_counts_the_tokens_that_one_rank_does():
     VERL.load()
     import torch.distributed as dist
 
-    from rigs.verl import packed_job
+    from mcore_gradfix.rigs.verl import packed_job
 
     job = packed_job(
         "qwen3_moe", moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid"

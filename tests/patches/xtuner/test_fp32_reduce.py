@@ -1,7 +1,7 @@
 import pytest
 
 from mcore_gradfix.harness.layout import Layout
-from rigs.xtuner import run_dense
+from mcore_gradfix.rigs.xtuner import run_dense
 
 STRICT = {"strict": True}
 KEPT_IN_FP32 = {"norm.weight", "layers.0.self_attn.q_norm.weight"}

@@ -1,7 +1,7 @@
 import pytest
 
 from mcore_gradfix.harness.layout import Layout
-from rigs.xtuner import balancing_loss, run_aux_loss, z_loss
+from mcore_gradfix.rigs.xtuner import balancing_loss, run_aux_loss, z_loss
 from tests.patches.failures import raises_on_a_rank
 
 STRICT = {"strict": True}

@@ -1,0 +1,102 @@
+"""What Megatron's optimizers make of right gradients: their norm under FSDP, and an update."""
+
+from typing import Any
+
+import torch
+from megatron.core import optimizer as optimizers
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from torch import Tensor
+
+from ..compare.step import Step
+from ..harness.jobs import unpatched_reference
+from ..harness.layout import Layout
+from ..harness.runs import Patches, Run, run_step
+from ..harness.trainer import Job, Trainer
+from ..harness.weights import load_shards
+from .gpt import LENGTH, VOCABULARY, gpt_config, gpt_job, te_layer
+from .steps import compared
+
+_UNTAGGED = gpt_job(perform_initialization=False)
+
+
+class FsdpTrainer(Trainer):
+    def __init__(self, job: Job, layout: Layout, weights: Any) -> None:
+        layout.initialize()
+        self.job, self.model = job, job.build(layout)
+        load_shards(self.model, weights)
+        sharded = {"use_distributed_optimizer": True, "use_megatron_fsdp": True}
+        ddp_config = DistributedDataParallelConfig(
+            **sharded,
+            data_parallel_sharding_strategy="optim_grads_params",
+            gradient_reduce_div_fusion=False,  # gloo has no PREMUL_SUM
+        )
+        self.ddps = [FullyShardedDataParallel(self.model.config, ddp_config, self.model)]
+        self.model.config.finalize_model_grads_func = finalize_model_grads
+        self.optimizer = optimizers.get_megatron_optimizer(
+            optimizers.OptimizerConfig(lr=1e-3, use_distributed_optimizer=True),
+            self.ddps,
+            use_gloo_process_groups=False,
+        )
+
+
+def norm_under_fsdp(layout: Layout, patches: Patches, job: Job = _UNTAGGED) -> Run:
+    reference = unpatched_reference(job)
+
+    def step() -> Step:
+        trainer = FsdpTrainer(job, layout, reference.weights)
+        loss = trainer.forward_backward()
+        named = trainer.model.named_parameters()
+        grads = {name: p.grad.to_local().clone() for name, p in named}
+        _, norm, _ = trainer.optimizer.step()
+        return Step(torch.distributed.get_rank(), loss, float(norm), grads)
+
+    return run_step(step, layout.world_size, reference, patches)
+
+
+def _staged_mtp(layout: Layout) -> Any:
+    config = gpt_config(layout, num_layers=2, mtp_num_layers=1, pipeline_dtype=torch.float32)
+    layer = te_layer(config)
+    return GPTModel(
+        config,
+        layer,
+        VOCABULARY,
+        LENGTH,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        position_embedding_type="rope",
+        mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, True),
+    )
+
+
+def staged_mtp_trainer(layout: Layout, decoupled_lr: float | None = None) -> Trainer:
+    def token_losses(model: Any, number: int) -> Any:
+        text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=torch.manual_seed(number))
+        tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+        positions, counted = torch.arange(LENGTH).expand(2, -1), torch.ones(2, LENGTH)
+        return model(tokens, positions, None, labels=labels, loss_mask=counted)
+
+    trainer = Trainer(Job(_staged_mtp, token_losses, batch_shape=(2, LENGTH)), layout, None)
+    config = optimizers.OptimizerConfig(lr=1e-3, decoupled_lr=decoupled_lr, weight_decay=0.0)
+    overrides = optimizers.get_standard_config_overrides(config)
+    trainer.optimizer = optimizers.get_megatron_optimizer(
+        config, trainer.ddps, overrides, use_gloo_process_groups=False
+    )
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = group["max_lr"]  # as the scheduler would
+    return trainer
+
+
+def embedding_update(layout: Layout, patches: Patches) -> Run:
+    """Adam's first step moves a weight by its learning rate."""
+
+    def largest_move() -> dict[str, Tensor]:
+        trainer = staged_mtp_trainer(layout, decoupled_lr=0.1)
+        weight = trainer.model.embedding.word_embeddings.weight
+        before = weight.detach().clone()
+        trainer.step()
+        return {"embedding": (weight.detach() - before).abs().max()[None]}
+
+    return compared(largest_move, lambda: {"embedding": torch.tensor([0.1])}, layout, patches)

@@ -1,0 +1,86 @@
+"""ms-swift's losses on a rank's part of the logits, against the same on whole ones."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import schedules
+from torch import Tensor
+
+from ..harness.layout import Layout
+from ..harness.runs import Patches, Run
+from ..patching.trial import Blank
+from .steps import compared, drawn, own_shard
+
+TOKENS = 6
+_LABELS = torch.arange(TOKENS)[None]
+_SHARDED = "swift.megatron.trainers.vocab_parallel_utils"
+
+
+def _against_whole(loss: Any, vocabulary: int, layout: Layout, patches: Patches) -> Run:
+    def gradient(cut: Any) -> dict[str, Tensor]:
+        logits = cut(drawn(1, TOKENS, vocabulary)).requires_grad_()
+        return {"logits": torch.autograd.grad(loss(logits.clone(), cut), logits)[0]}
+
+    return compared(lambda: gradient(own_shard), lambda: gradient(torch.clone), layout, patches)
+
+
+def _loss_of(kind: str, layout: Layout, labels: Tensor, teacher: Tensor | None = None) -> Any:
+    """The trainer's own loss function, with no model behind it."""
+    module = importlib.import_module(f"swift.megatron.trainers.{kind}")
+    trainer = object.__new__(
+        module.MegatronTrainer if teacher is None else module.MegatronGKDTrainer
+    )
+    trainer.args = Blank(context_parallel_size=layout.cp, calculate_per_token_loss=False)
+    vars(trainer).update(beta=0.5, temperature=1.0, sft_alpha=0, _step=0, steps_per_generation=2)
+    if teacher is None:
+        return functools.partial(trainer.loss_func, labels=labels)
+    taught = module.TeacherOutput(full_logits=teacher)
+    taught.labels = labels
+    return functools.partial(trainer.loss_func, labels=labels, teacher_output=taught)
+
+
+def gkd(layout: Layout, patches: Patches, student: int, teacher: int) -> Run:
+    def loss(logits: Tensor, cut: Any) -> Any:
+        return _loss_of("gkd_trainer", layout, _LABELS, cut(drawn(1, TOKENS, teacher)))(logits)[0]
+
+    return _against_whole(loss, student, layout, patches)
+
+
+def across_cp(layout: Layout, patches: Patches, kind: str, prompt: int) -> Run:
+    """The loss as Megatron's schedule scales it, and its gradient as DDP then averages it."""
+    is_gkd, labels = kind == "gkd_trainer", _LABELS.masked_fill(prompt > _LABELS, -100)
+
+    def gradient(on: Layout) -> dict[str, Tensor]:
+        def own(whole: Tensor) -> Tensor:
+            return whole.chunk(on.cp, 1)[dist.get_rank()]
+
+        weight = drawn(1, TOKENS, 8).requires_grad_()
+        output = own(weight) * 1 if is_gkd else own(weight).square().sum(-1)
+        loss = _loss_of(kind, on, own(labels), own(drawn(2, TOKENS, 8)[:1]) if is_gkd else None)
+        # GKD counts its tokens from 4.6 on, and then insists on a per-token loss.
+        per_token = is_gkd and len(loss(output.detach().clone())) == 3
+        config = Blank(calculate_per_token_loss=per_token)
+        scaled, tokens = schedules.forward_step_calc_loss(
+            None, output, loss, config, None, False, 1, [], on.cp, True
+        )
+        (grad,) = torch.autograd.grad(scaled, weight)
+        for total in (grad, tokens):
+            dist.all_reduce(total)
+        return {"logits": grad / (tokens if per_token else on.cp)}
+
+    return compared(lambda: gradient(layout), lambda: gradient(Layout()), layout, patches)
+
+
+def grpo(layout: Layout, patches: Patches) -> Run:
+    """The labels' log-probabilities, weighted as by advantages."""
+
+    def loss(logits: Tensor, _: Any) -> Any:
+        sharded = importlib.import_module(_SHARDED)
+        return (
+            sharded.compute_logps_and_entropy_from_logits(logits, _LABELS)[0] * drawn(TOKENS)
+        ).sum()
+
+    return _against_whole(loss, 8, layout, patches)

@@ -1,1 +1,0 @@
-"""Tiny models, and the harnesses that run them, for the tests and the benchmarks alike."""
