@@ -7,6 +7,8 @@ not those where its fault shows.
 import argparse
 import sys
 
+import stacks
+
 from ..processes import require_built, run_module
 from .plot import draw_growth
 from .saved import MEASURED, ULYSSES_STACK
