@@ -40,7 +40,7 @@ setup(
         "verl.plugins": ["mcore_gradfix = mcore_gradfix.launch.verl"],
     },
     # No upper bounds and old floors, so that no pin in a training image moves.
-    install_requires=["packaging>=20", "wrapt>=1.14"],
+    install_requires=["cloudpickle>=2", "packaging>=20", "wrapt>=1.14"],
     extras_require={
         "megatron": MEGATRON,
         "bridge": BRIDGE,

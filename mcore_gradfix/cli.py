@@ -13,6 +13,7 @@ from .check import command, flags
 from .diff import command as diff_command
 from .launch import record, run
 from .launch.variables import read_arguments
+from .selftest import command as selftest_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,7 +44,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(
-        required=True, metavar="{status,check,run,record,diff,plugin-path}"
+        required=True, metavar="{status,check,selftest,run,record,diff,plugin-path}"
     )
 
     summary = "show what apply() finds in this environment, without importing a framework"
@@ -51,7 +52,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="print JSON, keyed by patch name")
     status.set_defaults(action=_status)
 
-    summary = "compare the gradients of a training command or a model with one rank's, on the CPU"
+    summary = "compare the gradients of a training command or a model with one rank's"
     check = commands.add_parser(
         "check",
         help=summary,
@@ -65,6 +66,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     )
     flags.add_arguments(check)
     check.set_defaults(action=lambda arguments: command.run(arguments, argv))
+
+    summary = "run each patch's cases off and on, on this machine's accelerators or its CPU"
+    selftest = commands.add_parser("selftest", help=summary, description=summary)
+    selftest_command.add_arguments(selftest)
 
     summary = "run a command with the patches on in every Python process that it starts"
     run.add_arguments(commands.add_parser("run", help=summary, description=summary))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..harness import MEGATRON, STACK
+from ..harness.accelerator import DEVICES
 from ..harness.layout import Layout
 from ..patches import discover
 from ..patching.introspection import installed_version
@@ -52,7 +53,7 @@ def run_model_check(
     validate_file(file)
     arguments = (model, file, layout, dataclasses.replace(options, backend=backend))
     stack = backends.STACKS[backend]
-    return host.call("bridge_check", stack, arguments, options.verbose, progress)
+    return host.call("bridge_check", stack, arguments, options, progress)
 
 
 def check_command(command: str | Sequence[str], **options: Any) -> Report:
@@ -81,7 +82,7 @@ def run_command_check(
     trainers = (f"swift.megatron.trainers.{name}_trainer" for name in _RL_TRAINERS)
     stack = (*STACK, *(trainers if command.pipeline == "rlhf" else ()))
     with set_for_the_import(command.variables):
-        return host.call("command_check", stack, (command, options), options.verbose, progress)
+        return host.call("command_check", stack, (command, options), options, progress)
 
 
 def has_ms_swift() -> bool:
@@ -114,7 +115,7 @@ def check_builder(
     if type(vocab_size) is not int or vocab_size < 4:
         raise CheckError(f"vocab_size must be a whole number from 4 up, not {vocab_size!r}")
     arguments = (build, forward, vocab_size, packed, layout, parsed)
-    return host.call("builder_check", MEGATRON, arguments, parsed.verbose)
+    return host.call("builder_check", MEGATRON, arguments, parsed)
 
 
 def _validate(layout: Layout, options: RunOptions, has_other_reference: bool) -> None:
@@ -127,6 +128,8 @@ def _validate(layout: Layout, options: RunOptions, has_other_reference: bool) ->
 def _validate_options(options: BaseOptions) -> None:
     if not 0 < options.timeout < float("inf"):
         raise CheckError(f"the timeout must be a number of seconds above 0, not {options.timeout}")
+    if options.device not in DEVICES:
+        raise CheckError(f"device must be one of {', '.join(DEVICES)}, not {options.device!r}")
     if unknown := sorted(options.patches.keys() - PATCH_ARGUMENTS):
         raise CheckError(f"patches takes {', '.join(PATCH_ARGUMENTS)}, not {', '.join(unknown)}")
     arguments: dict[str, Any] = {name: options.patches.get(name) for name in PATCH_ARGUMENTS}

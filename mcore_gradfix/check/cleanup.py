@@ -1,6 +1,7 @@
 """Leave no file and no process behind, however a check ends."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -8,9 +9,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 # It waits for the end of its input, which comes when we and our ranks have gone, even if killed.
 _SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+
+
+def end_with_the_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -1,14 +1,12 @@
 """`mcore-gradfix check`."""
 
 import argparse
-import contextlib
 import dataclasses
 import os
 import shlex
 import sys
-import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from ..compare.output import printable
 from ..launch.variables import variable_for
@@ -18,16 +16,17 @@ from .deepspeed_api import run_deepspeed_check
 from .errors import CheckError, first_line
 from .flags import interpret, interpret_command, interpret_deepspeed
 from .ms_swift.command_line import without_secrets
+from .progress import progress_line
 from .report import document
 
 MATCHES, DIFFERS, NOT_JUDGED, INTERRUPTED = 0, 1, 2, 130
 _OF_A_JOB = ("NPROC_PER_NODE", "NNODES", "USE_HF")
-_CLEAR_LINE = "\r\033[K"
 
 
 def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    takes_long = arguments.after_dashes is not None or arguments.device not in (None, "cpu")
     try:
-        with leaving_nothing(), _progress_line(arguments) as progress:
+        with leaving_nothing(), progress_line(arguments.verbose, takes_long) as progress:
             if deepspeed := interpret_deepspeed(arguments):
                 report = run_deepspeed_check(*deepspeed, progress)
             elif command := interpret_command(arguments):
@@ -62,27 +61,3 @@ def _not_judged(error: CheckError, arguments: argparse.Namespace) -> int:
     hint = " [--verbose shows more]" if error.details and not arguments.verbose else ""
     print(f"mcore-gradfix: {printable(error.message)}{hint}", file=sys.stderr)
     return NOT_JUDGED
-
-
-@contextlib.contextmanager
-def _progress_line(arguments: argparse.Namespace) -> Iterator[Callable[[str], None]]:
-    """On a terminal it is one line. A command's check takes longer, so a log gets lines too."""
-    on_terminal = os.isatty(2) and not arguments.verbose
-    if not on_terminal and arguments.after_dashes is None:
-        yield lambda _: None
-        return
-    before, after = (_CLEAR_LINE, "") if on_terminal else ("", "\n")
-    start = time.monotonic()
-    # A descriptor of its own, because standard error is silenced while ranks run.
-    with os.fdopen(os.dup(2), "w") as terminal:
-
-        def show(text: str) -> None:
-            seconds = time.monotonic() - start
-            print(f"{before}[{seconds:3.0f} s] {text} ...", end=after, file=terminal, flush=True)
-
-        try:
-            yield show
-        finally:
-            with contextlib.suppress(OSError):  # the terminal may have hung up
-                terminal.write(before)
-                terminal.flush()

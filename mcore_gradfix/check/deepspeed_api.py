@@ -43,4 +43,4 @@ def run_deepspeed_check(
         raise CheckError("this check runs the installed DeepSpeed, and there is none")
     source = from_file(given) if isinstance(given, str) else from_swift(given)
     job = plan(source, model, options)
-    return host.call("deepspeed_check", job.stack, (job, options), options.verbose, progress)
+    return host.call("deepspeed_check", job.stack, (job, options), options, progress)

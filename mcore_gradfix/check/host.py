@@ -4,11 +4,9 @@ Installing is for good, and has to come before the frameworks are imported. So u
 has done it, the check runs in a new interpreter: this module is its main program.
 """
 
-import ctypes
 import importlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import traceback
@@ -18,18 +16,21 @@ from typing import Any
 
 from .. import cpu
 from ..cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
+from ..harness import accelerator
 from ..harness.output import silence
-from .cleanup import scratch_folder
+from .cleanup import end_with_the_parent, scratch_folder
 from .errors import CheckError, first_line
+from .options import BaseOptions
 from .report import Report
 
-_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
-
-def load_stack(modules: Sequence[str], verbose: bool) -> None:
+def load_stack(modules: Sequence[str], verbose: bool, device: str = "cpu") -> None:
     try:
         with silence(not verbose):
-            (_preload_for_deepspeed if _is_deepspeeds(modules) else cpu.preload)(*modules)
+            if device != "cpu":
+                accelerator.use(device, modules)
+            else:
+                (_preload_for_deepspeed if _is_deepspeeds(modules) else cpu.preload)(*modules)
     except Exception as error:  # a broken framework can raise anything
         message = f"cannot load the training stack: {first_line(error)}"
         raise CheckError(message, traceback.format_exc()) from error
@@ -53,23 +54,26 @@ def call(
     module: str,
     stack: Sequence[str],
     arguments: tuple[Any, ...],
-    verbose: bool,
+    options: BaseOptions,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Call `module`'s `check`. Whoever follows its `progress` gives up this process to it."""
-    if progress is None and (_is_deepspeeds(stack) or not cpu.is_installed()):
-        return _call_elsewhere(module, stack, arguments, verbose)
+    verbose, device = options.verbose, options.device
+    if progress is None and (_is_deepspeeds(stack) or device != "cpu" or not cpu.is_installed()):
+        return _call_elsewhere(
+            module, stack, arguments, BaseOptions(verbose=verbose, device=device)
+        )
     show = progress or (lambda _: None)
     show("importing the training stack")
     name = f"{__package__}.{module}"
-    load_stack((*stack, name), verbose)
+    load_stack((*stack, name), verbose, device)
     with silence(not verbose):
         report: Report = importlib.import_module(name).check(*arguments, show)
     return report
 
 
 def _call_elsewhere(
-    module: str, stack: Sequence[str], arguments: tuple[Any, ...], verbose: bool
+    module: str, stack: Sequence[str], arguments: tuple[Any, ...], options: BaseOptions
 ) -> Report:
     try:
         pickled = pickle.dumps(arguments)
@@ -77,7 +81,7 @@ def _call_elsewhere(
         raise _cannot_travel(error) from error
     with scratch_folder() as folder:
         exchange = Path(folder, "exchange")
-        exchange.write_bytes(pickle.dumps((sys.path, module, stack, pickled, verbose)))
+        exchange.write_bytes(pickle.dumps((sys.path, module, stack, pickled, options)))
         command = [sys.executable, "-c", f"from {__name__} import serve; serve()", str(exchange)]
         # Interrupted, `run` kills the interpreter, and its ranks follow.
         code = subprocess.run(
@@ -93,18 +97,18 @@ def _call_elsewhere(
 
 def serve() -> None:
     exchange = Path(sys.argv[1])
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    end_with_the_parent()
     if os.getppid() != int(sys.argv[2]):  # it was killed before we asked
         return
-    sys.path[:], module, stack, pickled, verbose = pickle.loads(exchange.read_bytes())
+    sys.path[:], module, stack, pickled, options = pickle.loads(exchange.read_bytes())
     outcome: Report | CheckError
     try:
-        load_stack(stack, verbose)
+        load_stack(stack, options.verbose, options.device)
         try:
             arguments = pickle.loads(pickled)  # imports the builder's module
         except Exception as error:
             raise _cannot_travel(error) from error
-        outcome = call(module, stack, arguments, verbose, lambda _: None)
+        outcome = call(module, stack, arguments, options, lambda _: None)
     except CheckError as error:
         outcome = error
     exchange.write_bytes(pickle.dumps(outcome))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..harness import accelerator
 from .errors import CheckError
 
 T = TypeVar("T")
@@ -43,4 +44,5 @@ def bounded(work: Callable[[], T]) -> Callable[[], T]:
         with memory_limit(MAX_GIGABYTES, "the shrunk model"):
             return work()
 
-    return within_the_limit
+    # A driver maps gigabytes of its own.
+    return within_the_limit if accelerator.in_use() == "cpu" else work

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..harness.accelerator import DEVICES
 from ..launch.variables import split_names
 from .configs import swift_args
 from .declaration import UNSET, option
@@ -50,6 +51,9 @@ class BaseOptions:
     patches: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for `apply()` in the patched runs."""
     timeout: float = _of_the_check(120.0, "The limit for each run", type=float, metavar="SECONDS")
+    device: str = _of_the_check(
+        "cpu", "Run each rank on a real cuda or npu device, with the real kernels", choices=DEVICES
+    )
     verbose: bool = _of_the_check(False, "Show logs and tracebacks", action="store_true")
 
 

@@ -26,9 +26,11 @@ def explaining(title: str, ranks: int, options: BaseOptions) -> Iterator[dict[st
         with silence(not options.verbose):
             idle = _IDLE_SECONDS if ranks > 1 else None  # one rank may be downloading
             yield {"timeout": options.timeout, "idle": idle}
+    except CannotJudge as refusal:
+        raise CheckError(str(refusal)) from None
     except RankError as error:
-        if isinstance(refusal := error.exception, CheckError | CannotJudge):
-            raise CheckError(_on_one_line(refusal), str(error)) from None
+        if isinstance(raised := error.exception, CheckError | CannotJudge):
+            raise CheckError(_on_one_line(raised), str(error)) from None
         crash = RunCrashed(f"{title} failed: {_cause(error)}", str(error))
         crash.ranks = ranks
         raise crash from None

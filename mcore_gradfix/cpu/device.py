@@ -42,9 +42,17 @@ def tell_the_script_too() -> None:
     _told.script = True
 
 
+def _asker() -> Any:
+    """The frame of our caller's caller. Another mode, such as a default device's, only passes on."""
+    frame: Any = sys._getframe(3)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame
+
+
 def _caller_needs_a_gpu() -> bool:
     """Whether the code that called our caller is to be told of one."""
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    caller = str(_asker().f_globals.get("__name__"))
     if _told.script:
         return not f"{caller}.".startswith(_WOULD_USE_THE_DRIVER)
     return caller.startswith(_NEED_A_GPU)
@@ -52,7 +60,7 @@ def _caller_needs_a_gpu() -> bool:
 
 def _caller_insists_on_half() -> bool:
     """Whether that code is the assertion which keeps fp32 from cuDNN's attention kernel."""
-    frame = sys._getframe(2)
+    frame = _asker()
     return (
         frame.f_code.co_name == "<genexpr>"
         and "bfloat16" in frame.f_code.co_names
@@ -62,7 +70,7 @@ def _caller_insists_on_half() -> bool:
 
 def _caller_refuses_cpu() -> bool:
     """Whether that code is the check before mcore-bridge's sparse attention kernel."""
-    return sys._getframe(2).f_code.co_name == "qsa_sparse_attention_thd"
+    return _asker().f_code.co_name == "qsa_sparse_attention_thd"
 
 
 def on_cpu(device: Any) -> Any:

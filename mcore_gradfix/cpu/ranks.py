@@ -7,6 +7,7 @@ threads keep spinning, and mcore-bridge caches its groups.
 import contextlib
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -240,6 +241,8 @@ def _join_group(rank: int, world_size: int, device: str, folder: Path) -> None:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
+    if device == "npu":
+        importlib.import_module("torch_npu")
     if device != "cpu":
         getattr(torch, device).set_device(rank)
     torch.distributed.init_process_group(

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from .accelerator import on_device
 from .layout import Layout
 
 IGNORED = -100
@@ -84,7 +85,8 @@ class Batches:
         positions = torch.cat([torch.arange(n) for n in lengths]).expand(len(tokens), -1)
         own = own_columns(lengths)
         packing = _packing(bounds, max(lengths)) if self.packed else None
-        return Batch(tokens[:, own], positions[:, own], labels[:, own], packing, tokens)
+        parts = tokens[:, own], positions[:, own], labels[:, own], packing, tokens
+        return Batch(*on_device(parts))
 
 
 def own_columns(lengths: list[int]) -> Tensor:

@@ -9,9 +9,9 @@ from .. import PatchStatus, apply, revert, status
 from ..compare.comparison import Comparison, compare
 from ..compare.difference import Difference
 from ..compare.step import Step
-from ..cpu import run_ranks
 from ..patches import discover
 from ..patching.introspection import module_exists
+from . import accelerator
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limi
         return work()
 
     _import_patches()  # once here, not once in each rank
-    return run_ranks(on_rank, world_size, **limits)
+    return accelerator.launch(on_rank, world_size, **limits)
 
 
 @dataclass(frozen=True)

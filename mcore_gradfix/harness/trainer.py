@@ -17,6 +17,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from ..compare.step import Step
+from .accelerator import on_device
 from .layout import Layout
 from .weights import (
     chunks_of,
@@ -56,7 +57,7 @@ class Trainer:
         self.job = job
         if not parallel_state.is_initialized():
             layout.initialize()
-        self.chunks = chunks_of(job.build(layout))
+        self.chunks = on_device(chunks_of(job.build(layout)))
         self.model = self.chunks[0]
         config = self.model.config
         in_precision = [Float16Module(config, c) if config.bf16 else c for c in self.chunks]
@@ -100,7 +101,7 @@ class Trainer:
             seq_length=length,
             micro_batch_size=sequences,
         )
-        total = sum(totals, torch.zeros(2))  # only the last pipeline stage has any
+        total = sum(totals, on_device(torch.zeros(2)))  # only the last pipeline stage has any
         for group in (
             parallel_state.get_data_parallel_group(with_context_parallel=True),
             parallel_state.get_pipeline_model_parallel_group(),
@@ -110,10 +111,11 @@ class Trainer:
 
     def _forward(self, numbers: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         def loss_func(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            loss, tokens = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
+            loss, tokens = losses.float().sum(), losses.new_tensor(losses.numel(), dtype=torch.int)
             return loss, tokens, torch.stack((loss.detach(), tokens))
 
-        return self.job.token_losses(model, next(numbers)), loss_func
+        with model.register_forward_pre_hook(lambda _, *call: on_device(call), with_kwargs=True):
+            return self.job.token_losses(model, next(numbers)), loss_func
 
 
 def whole_gradients(ddps: list[Any], chunks: list[Any]) -> dict[str, Tensor]:

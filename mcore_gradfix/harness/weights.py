@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..compare.shards import shard_of
 from ..frameworks.megatron.names import EMBEDDING, PEFT_COPY, globally_named
+from .accelerator import on_device
 
 Chunks = nn.Module | Sequence[nn.Module]
 """A model, or one rank's virtual pipeline stages of it."""
@@ -83,13 +84,15 @@ def _expert_group() -> Any:
 def random_weights(model: Chunks, salt: str = "") -> dict[str, Tensor]:
     """Weights for a one-rank model."""
     drawn = {n: random_weight(salt + n, p) for n, p in parameters_by_global_name(model).items()}
-    return drawn | {name: of_all_experts(drawn[name]) for name in stacked_experts(model)}
+    return drawn | {
+        name: of_all_experts(on_device(drawn[name])).cpu() for name in stacked_experts(model)
+    }
 
 
 def random_weight(name: str, like: Tensor) -> Tensor:
     """Never zero: a zero `lora_B` or `conv1d` hides faults."""
     if not like.is_floating_point():
-        return like.detach().clone()
+        return like.detach().to("cpu", copy=True)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     noise = torch.randn(like.shape, generator=generator)
     # Gated delta net forgets at the rate exp(A_log). If it forgets at once, rounding is amplified.

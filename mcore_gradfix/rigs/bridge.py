@@ -14,6 +14,7 @@ from .. import revert
 from ..check.configs.architecture import tiny_architecture
 from ..check.options import Options
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.batches import IGNORED, Batches
 from ..harness.jobs import run_on_layout, run_on_one_rank, unpatched_reference
 from ..harness.language_model import language_model_job, model_config, module_names
@@ -28,7 +29,7 @@ from .tiny import tiny_config
 
 def build_model(hf_config: Any, layout: Layout, **overrides: Any) -> Any:
     (model,) = get_mcore_model(model_config(hf_config, layout, **overrides))
-    return model
+    return on_device(model)
 
 
 def linear_layers(model: nn.Module) -> list[str]:

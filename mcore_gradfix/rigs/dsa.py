@@ -15,6 +15,7 @@ from megatron.core.transformer.experimental_attention_variant import dsa
 from torch import Tensor
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.jobs import run_on_layout
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched
@@ -68,8 +69,8 @@ class AttentionAlone(MegatronModule):  # type: ignore[misc]
     def forward(self, samples: slice) -> Any:
         """Zero for each token, so that the indexer's loss is the only one."""
         tp = parallel_state.get_tensor_model_parallel_group()
-        q, k, v = QKV[:, :, samples].chunk(tp.size(), 3)[tp.rank()].contiguous()
-        x, qr = HIDDEN[:, :, samples].chunk(tp.size(), 1)[tp.rank()].contiguous()
+        q, k, v = on_device(QKV)[:, :, samples].chunk(tp.size(), 3)[tp.rank()].contiguous()
+        x, qr = on_device(HIDDEN)[:, :, samples].chunk(tp.size(), 1)[tp.rank()].contiguous()
         output = self.attention(q, k, v, None, x, qr, attn_mask_type=AttnMaskType.causal)
         return 0 * output.sum(-1).flatten()
 
@@ -80,7 +81,7 @@ def in_one_call() -> Step:
 
     def step() -> Step:
         Layout().initialize()
-        model = AttentionAlone(False, Layout())
+        model = on_device(AttentionAlone(False, Layout()))
         load_shards(model, weights := random_weights(model))
         model(slice(None)).sum().backward()
         grads = {name: parameter.grad for name, parameter in model.named_parameters()}

@@ -8,6 +8,7 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 from torch.nn import functional
 
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run
 from .steps import compared, drawn
@@ -32,7 +33,7 @@ def with_its_norm(layout: Layout, patches: Patches, mlp: bool = False, split: bo
 
     def in_the_engine() -> dict[str, Tensor]:
         def own(whole: Tensor, is_cut: bool, dim: int = 0) -> Tensor:
-            return whole.chunk(layout.tp, dim)[dist.get_rank()] if is_cut else whole
+            return on_device(whole.chunk(layout.tp, dim)[dist.get_rank()] if is_cut else whole)
 
         layer = _layer(layout, mlp, split)
         weights = {"weight": own(first, split), "fc1_weight": own(first, split)}
@@ -41,7 +42,7 @@ def with_its_norm(layout: Layout, patches: Patches, mlp: bool = False, split: bo
             parameter.data.copy_(weights.get(name, parameter))
         leaf = own(inputs, layout.sp).clone().requires_grad_()
         output, normed = layer(leaf)
-        use = uses[dist.get_rank()] if gathers else own(uses[0], layout.sp)
+        use = on_device(uses[dist.get_rank()]) if gathers else own(uses[0], layout.sp)
         loss = output.square().sum() + (normed * use).sum()
         of_input, of_gain = torch.autograd.grad(loss, (leaf, layer.layer_norm_weight))
         if layout.sp:

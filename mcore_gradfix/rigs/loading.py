@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run
 from ..harness.weights import load_shards, random_weight, random_weights
@@ -40,7 +41,8 @@ def loaded(config: Any, folder: Path, layout: Layout) -> Any:
 def logits_of(model: Any) -> Tensor:
     axes = (3,) if model.config.position_embedding_type == "mrope" else ()
     positions = torch.arange(TOKENS.shape[1]).expand(*axes, 1, -1)
-    logits: Tensor = model(input_ids=TOKENS, position_ids=positions, attention_mask=None)
+    inputs = on_device({"input_ids": TOKENS, "position_ids": positions})
+    logits: Tensor = model(**inputs, attention_mask=None)
     return logits.detach()
 
 

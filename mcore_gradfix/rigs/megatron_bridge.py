@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.batches import Batch, Batches
 from ..harness.jobs import run_on_one_rank
 from ..harness.layout import Layout
@@ -75,7 +76,7 @@ def multi_lora_job(model_type: str, peft: Mapping[str, Any] | None = None, **ove
         multi_lora.MultiLoRA(dim=RANK, **peft or {})(chunks)
         for slot in range(2):
             multi_lora_layers.init_adapter_slot(chunks, slot, RANK, alpha=2 * RANK)
-        shares = torch.tensor([10, math.prod(batches.shape) - 10])
+        shares = on_device(torch.tensor([10, math.prod(batches.shape) - 10]))
         multi_lora_layers.set_tokens_per_adapter_slot(chunks, shares)
         return chunks
 
@@ -118,11 +119,11 @@ def gathered_images(layout: Layout, patches: Patches) -> Run:
         from megatron.core import parallel_state
 
         group = parallel_state.get_context_parallel_group()
-        own = torch.ones(lengths[group.rank()], 4, requires_grad=True)
+        own = on_device(torch.ones(lengths[group.rank()], 4)).requires_grad_()
         counts = [torch.tensor([each]) for each in lengths]
         whole = utils.AllGatherVisionEmbeddings.apply(own, counts, group)
-        (grad,) = torch.autograd.grad(whole, own, uses[group.rank()].clone())
-        returned = grad.contiguous() if len(own) else torch.empty(3, 4)
+        (grad,) = torch.autograd.grad(whole, own, on_device(uses[group.rank()].clone()))
+        returned = grad.contiguous() if len(own) else grad.new_empty(3, 4)
         torch.distributed.broadcast(returned, 0)
         return {"vision_model.features": returned}
 

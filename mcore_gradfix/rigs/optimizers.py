@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from torch import Tensor
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.jobs import unpatched_reference
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_step
@@ -25,7 +26,7 @@ _UNTAGGED = gpt_job(perform_initialization=False)
 class FsdpTrainer(Trainer):
     def __init__(self, job: Job, layout: Layout, weights: Any) -> None:
         layout.initialize()
-        self.job, self.model = job, job.build(layout)
+        self.job, self.model = job, on_device(job.build(layout))
         load_shards(self.model, weights)
         sharded = {"use_distributed_optimizer": True, "use_megatron_fsdp": True}
         ddp_config = DistributedDataParallelConfig(

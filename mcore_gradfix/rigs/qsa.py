@@ -9,6 +9,7 @@ from mcore_bridge.model.modules.kernels import qsa_kernels
 from torch import Tensor
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched, run_step
 from .steps import step_of
@@ -34,14 +35,14 @@ def inputs(bounds: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 def output_and_grads(attend: Attend, bounds: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The gradients of queries, keys and values are stacked."""
-    qkv, chosen = inputs(bounds)
+    qkv, chosen = on_device(inputs(bounds))
     q, k, v = qkv.requires_grad_()
     output = attend(q, k, v, chosen).flatten(1)
     return output.detach(), torch.autograd.grad(output.square().sum(), qkv)[0]
 
 
 def exactly_the_chosen(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
-    seen = (chosen[:, :, None] == torch.arange(len(k))).any(1)
+    seen = (chosen[:, :, None] == torch.arange(len(k), device=k.device)).any(1)
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen).transpose(0, 1)
 
@@ -49,7 +50,9 @@ def exactly_the_chosen(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tenso
 def bridge_layer(bounds: Sequence[int]) -> Attend:
     config = SimpleNamespace(indexer_compress_ratio=BLOCK, context_parallel_size=1)
     layer = qsa_kernels.QSASparseCoreAttention(None, config)
-    packing = SimpleNamespace(cu_seqlens_q=torch.tensor(bounds), cu_seqlens_q_padded=None)
+    packing = SimpleNamespace(
+        cu_seqlens_q=on_device(torch.tensor(bounds)), cu_seqlens_q_padded=None
+    )
     return lambda *tensors: layer(*tensors, packed_seq_params=packing)
 
 

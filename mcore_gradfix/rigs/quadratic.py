@@ -25,6 +25,7 @@ from .. import status
 from ..compare.difference import TOLERANCE
 from ..compare.step import Step
 from ..frameworks.megatron.gradients import reduced_gradients
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched
 from .steps import step_of
@@ -118,7 +119,7 @@ class Setup:
             **({"gtp_weight_remat_size": self.gtp} if self.gtp > 1 else {}),
             **self.model,
         )
-        return Quadratic(config)
+        return on_device(Quadratic(config))
 
     def ddp_config(self, **more: Any) -> Any:
         options: dict[str, Any] = {"num_distributed_optimizer_instances": self.instances}
@@ -143,12 +144,13 @@ class Setup:
     def step(self, model: Any) -> list[Shard]:
         """This rank's shards of the reduced gradient, each with its closed form."""
         rank = torch.distributed.get_rank()
-        scale = torch.tensor(coefficient(rank) / MICRO_BATCHES)
+        scale = on_device(torch.tensor(coefficient(rank) / MICRO_BATCHES))
         model.zero_grad_buffer()
         for remaining in reversed(range(MICRO_BATCHES)):
             with model.no_sync() if remaining else contextlib.nullcontext():
                 model(scale).backward()
-        finalize_model_grads([model], torch.tensor(tokens(rank)) if self.per_token else None)
+        counted = on_device(torch.tensor(tokens(rank))) if self.per_token else None
+        finalize_model_grads([model], counted)
         experts = {id(p) for name, p in model.named_parameters() if ".experts." in name}
         shards = []
         for parameter, start, grad in reduced_gradients(model):

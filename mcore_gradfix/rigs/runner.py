@@ -12,6 +12,7 @@ from .. import apply
 from ..check import CheckError
 from ..compare.step import Step
 from ..cpu import RankError
+from ..harness import accelerator
 from ..harness.runs import Patches, Run
 from ..patches import discover
 from .cases import Case, Crash, Rig, WholeModel
@@ -22,9 +23,14 @@ if TYPE_CHECKING:
 
 _OPT_IN = frozenset(patch.name for patch in discover() if patch.opt_in)
 _IDLE_SECONDS = 3
-_load = functools.cache(Suite.load)
 
 ALL_ON: Mapping[str, Any] = {"enable": _OPT_IN}
+
+
+@functools.cache
+def _load(suite: Suite) -> None:
+    if accelerator.in_use() == "cpu":  # or whoever chose the device has loaded it
+        suite.load()
 
 
 def all_but(patch: str) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.nn import functional
 
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run
 from .steps import compared, drawn, own_shard
@@ -23,7 +24,8 @@ def label_smoothing(layout: Layout, patches: Patches) -> Run:
         return {"logits": torch.autograd.grad(losses.square().sum(), leaf)[0]}
 
     def in_megatron(shard: Tensor) -> Tensor:
-        losses: Tensor = tensor_parallel.vocab_parallel_cross_entropy(shard.clone(), labels, share)
+        cross_entropy = tensor_parallel.vocab_parallel_cross_entropy
+        losses: Tensor = cross_entropy(shard.clone(), on_device(labels), share)
         return losses
 
     def in_torch(whole: Tensor) -> Tensor:  # it gives the label a part too
@@ -43,9 +45,9 @@ def transposed_copy(layout: Layout, patches: Patches) -> Run:
     weights = drawn(layout.tp, VOCABULARY, TOKENS)
 
     def on_rank() -> dict[str, Tensor]:
-        inputs = torch.ones(TOKENS, VOCABULARY, requires_grad=True)
+        inputs = on_device(torch.ones(TOKENS, VOCABULARY)).requires_grad_()
         copied = tensor_parallel.copy_to_tensor_model_parallel_region(inputs).transpose(0, 1)
-        own = weights[parallel_state.get_tensor_model_parallel_rank()].clone()
+        own = on_device(weights[parallel_state.get_tensor_model_parallel_rank()].clone())
         return {"input": torch.autograd.grad(copied, inputs, own)[0].contiguous()}
 
     return compared(on_rank, lambda: {"input": weights.sum(0).T.contiguous()}, layout, patches)
@@ -61,15 +63,15 @@ def packed_mamba(layout: Layout, patches: Patches) -> Run:
     from ..harness.weights import load_shards, random_weights
     from .gpt import gpt_config
 
-    bounds, hidden = [0, 5, 7, 16], drawn(16, 1, 32)
+    bounds = [0, 5, 7, 16]
 
     def gradients(is_packed: bool) -> dict[str, Tensor]:
         config = gpt_config(layout, mamba_state_dim=4, mamba_head_dim=8, mamba_num_groups=2)
         linears = MambaMixerSubmodules(te.TEColumnParallelLinear, te.TERowParallelLinear)
         groups = ProcessGroupCollection.use_mpu_process_groups()
         mixer = MambaMixer(config, linears, 32, layer_number=1, pg_collection=groups)
-        load_shards(mixer, random_weights(mixer))
-        starts = torch.tensor(bounds, dtype=torch.int32)
+        load_shards(on_device(mixer), random_weights(mixer))
+        hidden, starts = on_device((drawn(16, 1, 32), torch.tensor(bounds, dtype=torch.int32)))
         packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=starts, cu_seqlens_kv=starts)
         packing.total_tokens = bounds[-1]
         if is_packed:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched, run_step
 
@@ -43,5 +44,5 @@ def drawn(*shape: int) -> Tensor:
 
 
 def own_shard(whole: Tensor) -> Tensor:
-    """Of the last dimension, where TP is the only axis."""
-    return whole.chunk(dist.get_world_size(), -1)[dist.get_rank()].clone()
+    """Of the last dimension, where TP is the only axis. It is on this rank's device."""
+    return on_device(whole.chunk(dist.get_world_size(), -1)[dist.get_rank()].clone())

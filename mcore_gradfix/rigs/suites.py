@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from .. import cpu, harness
 from ..cpu.deepspeed import preload_deepspeed
-from ..harness import MEGATRON, STACK
+from ..harness import MEGATRON, STACK, accelerator
+from ..patching.introspection import module_exists
 
 BASE = "bridge-1.6.5-mcore-0.16.1"
 
@@ -23,10 +24,14 @@ class Suite:
     not_measured: str | None = None
     """Why the benchmark leaves it out."""
 
-    def load(self) -> None:
+    def load(self, device: str = "cpu") -> None:
         """Import its frameworks, for good."""
-        if self.preload:
-            cpu.preload(*self.preload)
+        # Only a few of the cases on megatron-core need PEFT.
+        modules = [name for name in self.preload if name != "peft" or module_exists(name)]
+        if device != "cpu":
+            accelerator.use(device, modules or ["deepspeed"])
+        elif modules:
+            cpu.preload(*modules)
         else:
             preload_deepspeed()
 

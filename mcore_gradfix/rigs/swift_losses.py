@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor
 
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run
 from ..patching.trial import Blank
@@ -21,7 +22,7 @@ _SHARDED = "swift.megatron.trainers.vocab_parallel_utils"
 
 def _against_whole(loss: Any, vocabulary: int, layout: Layout, patches: Patches) -> Run:
     def gradient(cut: Any) -> dict[str, Tensor]:
-        logits = cut(drawn(1, TOKENS, vocabulary)).requires_grad_()
+        logits = cut(on_device(drawn(1, TOKENS, vocabulary))).requires_grad_()
         return {"logits": torch.autograd.grad(loss(logits.clone(), cut), logits)[0]}
 
     return compared(lambda: gradient(own_shard), lambda: gradient(torch.clone), layout, patches)
@@ -29,6 +30,7 @@ def _against_whole(loss: Any, vocabulary: int, layout: Layout, patches: Patches)
 
 def _loss_of(kind: str, layout: Layout, labels: Tensor, teacher: Tensor | None = None) -> Any:
     """The trainer's own loss function, with no model behind it."""
+    labels, teacher = on_device((labels, teacher))
     module = importlib.import_module(f"swift.megatron.trainers.{kind}")
     trainer = object.__new__(
         module.MegatronTrainer if teacher is None else module.MegatronGKDTrainer
@@ -57,7 +59,7 @@ def across_cp(layout: Layout, patches: Patches, kind: str, prompt: int) -> Run:
         def own(whole: Tensor) -> Tensor:
             return whole.chunk(on.cp, 1)[dist.get_rank()]
 
-        weight = drawn(1, TOKENS, 8).requires_grad_()
+        weight = on_device(drawn(1, TOKENS, 8)).requires_grad_()
         output = own(weight) * 1 if is_gkd else own(weight).square().sum(-1)
         loss = _loss_of(kind, on, own(labels), own(drawn(2, TOKENS, 8)[:1]) if is_gkd else None)
         # GKD counts its tokens from 4.6 on, and then insists on a per-token loss.
@@ -79,8 +81,7 @@ def grpo(layout: Layout, patches: Patches) -> Run:
 
     def loss(logits: Tensor, _: Any) -> Any:
         sharded = importlib.import_module(_SHARDED)
-        return (
-            sharded.compute_logps_and_entropy_from_logits(logits, _LABELS)[0] * drawn(TOKENS)
-        ).sum()
+        labels, advantages = on_device((_LABELS, drawn(TOKENS)))
+        return (sharded.compute_logps_and_entropy_from_logits(logits, labels)[0] * advantages).sum()
 
     return _against_whole(loss, 8, layout, patches)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..compare.step import Step
+from ..harness.accelerator import on_device
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched, run_step
 from .steps import step_of
@@ -77,6 +78,7 @@ class TinyModel(nn.Module):
 
     def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
         """This rank's part of the mean loss: the parts of one sequence add up."""
+        tokens, labels = on_device((tokens, labels))
         hidden = self.embedding(tokens)
         qkv = self.qkv(hidden).unflatten(-1, (3, _HEADS, -1)).unbind(2)
         if self._batch_first:
@@ -113,7 +115,7 @@ class UlyssesJob:
 
     def engine(self, lr: float, mpu: Any = None, model: Any = None) -> Any:
         """Plain SGD without clipping, so that a step's size is the gradient's."""
-        deepspeed.init_distributed("gloo")
+        deepspeed.init_distributed(dist.get_backend())
         mpu = mpu or SequenceMpu(self.sp)
         model = model or self.model(mpu)
         config = {
@@ -160,8 +162,10 @@ def _plain_autograd(samples: int, sparse: bool, experts: bool, record: Path | No
     """The first step's whole batch, in one process and in fp32."""
 
     def step() -> Step:
-        deepspeed.init_distributed("gloo")  # the MoE layer calls a collective even on one rank
-        model = TinyModel(None, sparse, experts)
+        deepspeed.init_distributed(
+            dist.get_backend()
+        )  # the MoE layer calls a collective even on one rank
+        model = on_device(TinyModel(None, sparse, experts))
         for number in range(samples):
             (model(*sample(number)) / samples).backward()
         grads = {name: _grad(parameter) for name, parameter in model.named_parameters()}

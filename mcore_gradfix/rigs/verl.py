@@ -8,6 +8,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 from verl.models.mcore import model_forward
 
+from ..harness.accelerator import on_device
 from ..harness.batches import Batches
 from ..harness.megatron_bridge import bridge_job
 from ..harness.trainer import Job
@@ -22,7 +23,7 @@ def packed_job(model_type: str, **overrides: Any) -> Job:
     def token_losses(model: Any, number: int) -> Tensor:
         generator = torch.Generator().manual_seed(number)
         samples = [torch.randint(2, 60, (n,), generator=generator) for n in _SAMPLES[number]]
-        tokens = torch.nested.as_nested_tensor(samples, layout=torch.jagged)
+        tokens = torch.nested.as_nested_tensor(on_device(samples), layout=torch.jagged)
 
         def losses(logits: Tensor, label: Tensor) -> dict[str, Tensor]:
             return {"loss": tensor_parallel.vocab_parallel_cross_entropy(logits, label)}

@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForCausalLM,
 )
 
+from ...harness.accelerator import on_device
 from ...harness.layout import Layout
 from ..configs import fields as f
 from ..configs.layers import shrink_layers
@@ -67,6 +68,7 @@ class LanguageModel:
     def loss(self, call: Callable[..., Any], model: Any, place: Place) -> Tensor:
         generator = torch.Generator().manual_seed(place.seed)
         tokens = torch.randint(self._config.vocab_size, (1, _LENGTH), generator=generator)
+        tokens = on_device(tokens)
         loss: Tensor = call(input_ids=tokens, labels=tokens, use_cache=False).loss
         return loss * place.weight
 

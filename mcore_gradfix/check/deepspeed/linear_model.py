@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...harness.accelerator import on_device
 from .job import Job, Place
 
 _WIDTH = 37  # which no number of ranks divides, so that partitions are padded and cut weights
@@ -32,7 +33,7 @@ _WHEN: dict[str, Callable[[Place, int], bool]] = {
 
 def _inputs(place: Place, name: str) -> Tensor:
     generator = torch.Generator().manual_seed(place.seed * 1000 + sum(name.encode()))
-    return torch.randint(-3, 4, (_WIDTH,), generator=generator) * _UNIT
+    return on_device(torch.randint(-3, 4, (_WIDTH,), generator=generator) * _UNIT)
 
 
 class _Term(nn.Module):
@@ -116,7 +117,7 @@ class Linear:
 
     def pipeline_batch(self, place: Place) -> tuple[Tensor, Tensor]:
         rows = [_inputs(place, str(stage)) for stage in range(self._job.layout.pp)]
-        inputs = torch.stack([torch.zeros(_WIDTH), *rows])
+        inputs = torch.stack([torch.zeros_like(rows[0]), *rows])
         return inputs.to(getattr(torch, self._job.dtype)), torch.tensor(float(place.weight))
 
     def name_in_whole(self, name: str, replica: int) -> str:

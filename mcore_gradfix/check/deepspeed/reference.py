@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...compare.step import Step
+from ...harness.accelerator import on_device
 from ...harness.runs import run_patched
 from ..limits import bounded
 from .job import LR, STEPS, Job, Place
@@ -52,16 +53,16 @@ def plain_torch(job: Job, **limits: Any) -> Reference:
 
     def on_one_rank() -> Reference:
         subject, dp = subject_of(job), job.layout.dp
-        model = subject.build(None).to(getattr(torch, job.dtype))
+        model = on_device(subject.build(None)).to(getattr(torch, job.dtype))
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        masters = {name: each.detach().float().clone() for name, each in trained.items()}
+        masters = {name: each.detach().cpu().float().clone() for name, each in trained.items()}
         parts, losses = [], []
 
         def gradient(place: Place) -> Tensors:
             losses.append(loss := subject.loss(model, model, place))
             share = loss / job.micro_batches
             found = torch.autograd.grad(share, [*trained.values()], materialize_grads=True)
-            return {name: grad.double() / dp for name, grad in zip(trained, found, strict=True)}
+            return {name: g.cpu().double() / dp for name, g in zip(trained, found, strict=True)}
 
         for step in range(STEPS):
             places = [[Place(step, n, r) for r in range(dp)] for n in range(job.micro_batches)]

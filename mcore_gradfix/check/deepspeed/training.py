@@ -15,6 +15,7 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from deepspeed.ops.adam import FusedAdam
 from torch import Tensor
 
+from ...harness.accelerator import on_device
 from .job import LR, STEPS, Job, Place
 from .reference import Tensors
 from .subject import subject_of
@@ -36,10 +37,10 @@ class _FusedSgd(FusedAdam):  # type: ignore[misc]
 
 class Training:
     def __init__(self, job: Job, threshold: float) -> None:
-        deepspeed.init_distributed("gloo")
+        deepspeed.init_distributed(dist.get_backend())
         self.job, self.subject = job, subject_of(job)
         self.replica = dist.get_rank() // job.layout.tp % job.layout.dp
-        self.model = self.subject.build(self.replica)
+        self.model = on_device(self.subject.build(self.replica))
         self.optimizer_class: Any = _FusedSgd if job.fused else torch.optim.SGD
         self.threshold = threshold
         self.losses: list[float] = []
@@ -95,7 +96,9 @@ class Training:
                 if (whole := masters.get(parameter)) is None:
                     whole = deepspeed.utils.safe_get_full_fp32_param(parameter)
                 weights = (parameter if whole is None else whole).detach()
-                found[self.subject.name_in_whole(name, self.replica)] = weights.double().clone()
+                found[self.subject.name_in_whole(name, self.replica)] = (
+                    weights.cpu().double().clone()
+                )
         self._weights.append(found)
 
     def applied(self) -> list[Tensors]:

@@ -1,0 +1,1 @@
+"""`mcore-gradfix selftest`: the catalogue's cases on the installed stack and this machine."""

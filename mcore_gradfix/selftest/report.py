@@ -1,0 +1,120 @@
+"""The results as one table, or as JSON."""
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..compare.output import printable
+from ..harness import accelerator
+from .machine import Machine
+from .results import Measured, Result
+
+SCHEMA_VERSION = 1
+_WORDS = {
+    "fixed": "fixed",
+    "no_fault": "no fault here",
+    "warned": "only warned of",
+    "wrong": "WRONG",
+    "not_run": "not run",
+}
+_ENDINGS = {
+    "passed": "PASSED: no patched case that ran is silently wrong.",
+    "failed": "FAILED: a patched case is wrong.",
+    "not_judged": "NOT JUDGED: no case could run.",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    machine: Machine
+    versions: Mapping[str, str]
+    results: Sequence[Result]
+
+    @property
+    def verdict(self) -> str:
+        found = {result.verdict for result in self.results} - {"not_run"}
+        return "failed" if "wrong" in found else "passed" if found else "not_judged"
+
+    @property
+    def _tolerance(self) -> float:
+        return accelerator.tolerance(self.machine.device)
+
+    def __str__(self) -> str:
+        counts = Counter(result.verdict for result in self.results)
+        tally = ", ".join(f"{counts[key]} {words}" for key, words in _WORDS.items() if counts[key])
+        lines = (
+            f"Versions  {', '.join(f'{name} {number}' for name, number in self.versions.items())}",
+            f"Hardware  {self.machine}",
+            f"Figures   the largest relative error on any rank; ! is above {self._tolerance:g}",
+            "",
+            *_table(self.results),
+            *_notes(self.results),
+            "",
+            f"{_ENDINGS[self.verdict]} Of {len(self.results)}: {tally}.",
+        )
+        return "\n".join(map(printable, lines))
+
+    def to_json(self) -> str:
+        return document(
+            self.verdict,
+            versions=self.versions,
+            hardware=dataclasses.asdict(self.machine),
+            tolerance=self._tolerance,
+            cases=[*map(_for_json, self.results)],
+        )
+
+
+def document(verdict: str, **fields: Any) -> str:
+    return json.dumps({"schema_version": SCHEMA_VERSION, "verdict": verdict, **fields}, indent=2)
+
+
+def _table(results: Sequence[Result]) -> list[str]:
+    rows = [
+        ("Case", "Layout", "Patch off", "Patch on", "Result"),
+        *(
+            (r.case.name, str(r.case.layout), _cell(r.off), _cell(r.on), _WORDS[r.verdict])
+            for r in results
+        ),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _cell(run: Measured | None) -> str:
+    if run is None:
+        return "-"
+    return f"{'crash' if run.crash else f'{run.error:.1e}'}{'' if run.ok else ' !'}"
+
+
+def _notes(results: Sequence[Result]) -> list[str]:
+    cases: dict[str, list[str]] = {}
+    for result in results:
+        why = result.why
+        if result.verdict == "wrong" and (on := result.on):
+            why = on.crash or f"{on.worst} has {on.ratio:.3f} times its size in the reference"
+        if why:
+            cases.setdefault(f"{_WORDS[result.verdict]}: {why}", []).append(result.case.name)
+    return [line for why, names in cases.items() for line in ("", ", ".join(names), f"  {why}")]
+
+
+def _for_json(result: Result) -> dict[str, Any]:
+    def figures(run: Measured | None) -> dict[str, Any] | None:
+        """JSON has no number for NaN or infinity."""
+        fields = dataclasses.asdict(run).items() if run else ()
+        finite = {k: None if type(x) is float and not math.isfinite(x) else x for k, x in fields}
+        return finite or None
+
+    case = result.case
+    return {
+        "case": case.name,
+        "patch": case.patch,
+        "layout": dataclasses.asdict(case.layout),
+        "verdict": result.verdict,
+        "off": figures(result.off),
+        "on": figures(result.on),
+        "why": result.why,
+    }

@@ -1,0 +1,29 @@
+"""What became of a case. Reading this imports no framework."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..rigs.cases import Case
+
+Verdict = Literal["fixed", "no_fault", "warned", "wrong", "not_run"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One run: of its gradients, its loss and its norm, the furthest from the reference."""
+
+    ok: bool
+    worst: str | None = None
+    error: float | None = None
+    ratio: float | None = None
+    crash: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    verdict: Verdict
+    off: Measured | None = None
+    on: Measured | None = None
+    why: str | None = None
+    """It did not run, or what the patch warned of."""

@@ -1,0 +1,56 @@
+"""Run one case with its patch off and on. Its suite has to be loaded."""
+
+import math
+import re
+
+from ..cpu import RankError
+from ..harness.runs import Patches, Run
+from ..rigs.cases import Case, Crash
+from ..rigs.runner import ALL_ON, all_but, run_case
+from .results import Measured, Result
+
+_MAX_CAUSE = 300
+# In the words of Transformer Engine, fla and flash-attn. The cases are in fp32, and tiny.
+_NO_KERNEL = (
+    "No dot product attention backend is available|does not support float32|only supports? fp16"
+)
+
+
+def tried(case: Case, tolerance: float) -> Result:
+    run, on = _measured(case, ALL_ON, tolerance)
+    if on.crash and _is_not_our_doing(case, on.crash, tolerance):
+        return Result(case, "not_run", why=on.crash)
+    _, off = _measured(case, all_but(case.patch), tolerance)
+    if on.ok:
+        return Result(case, "no_fault" if off.ok else "fixed", off, on)
+    warnings = run.status[case.patch].warnings if run and case.warning else ()
+    warning = next((each for each in warnings if str(case.warning) in each), None)
+    return Result(case, "warned" if warning else "wrong", off, on, warning)
+
+
+def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
+    """The installed stack cannot run the case, and would not without any of the patches."""
+    if re.search("|".join(filter(None, (_NO_KERNEL, case.refused_with))), crash):
+        return True
+    if isinstance(case.wrong, Crash) and re.search(case.wrong.error, crash):
+        return False
+    return _measured(case, None, tolerance)[1].crash == crash
+
+
+def _measured(case: Case, patches: Patches, tolerance: float) -> tuple[Run | None, Measured]:
+    try:
+        run = run_case(case, patches)
+        found = run.comparison
+    except Exception as error:  # an untried release can raise anything, on a rank or before
+        return None, Measured(False, crash=cause_of(error))
+    every = {**found.grads, "loss": found.loss, "gradient norm": found.grad_norm}
+    name = max(every, key=lambda each: (math.isnan(every[each].error), every[each].error))
+    return run, Measured(every[name].error <= tolerance, name, every[name].error, every[name].ratio)
+
+
+def cause_of(error: Exception) -> str:
+
+    words: object = f"{type(error).__name__}: {error}"
+    if isinstance(error, RankError):
+        words = error.raised or error.summary
+    return " ".join(str(words).split())[:_MAX_CAUSE]

@@ -1,0 +1,70 @@
+"""Give each group of cases a process of its own, since frameworks cannot be unloaded."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+from ..check.cleanup import end_with_the_parent
+from ..harness import accelerator
+from ..harness.output import silence
+from ..rigs.cases import Case
+from .machine import Machine
+from .plan import by_process
+from .results import Result
+from .trial import cause_of, tried
+
+
+def results(cases: Sequence[Case], machine: Machine, verbose: bool) -> Iterator[Result]:
+    """As they come."""
+    lacking = {case: why for case in cases if (why := machine.lacks(case.layout.world_size))}
+    yield from (Result(case, "not_run", why=why) for case, why in lacking.items())
+    waiting = by_process([case for case in cases if case not in lacking])
+    context = multiprocessing.get_context("fork")
+    running: dict[Any, tuple[Any, list[Case]]] = {}
+    try:
+        while waiting or running:
+            # Jobs that shared an accelerator would compete for HCCL's ports.
+            while waiting and len(running) < (machine.cores if machine.device == "cpu" else 1):
+                group, (ours, theirs) = waiting.pop(0), context.Pipe(duplex=False)
+                worker = context.Process(target=_work, args=(group, machine, verbose, theirs))
+                worker.start()
+                theirs.close()
+                running[ours] = worker, group
+            for pipe in wait(running):
+                yield from _next_of(pipe, running)
+    finally:
+        for worker, _ in running.values():
+            worker.kill()  # its ranks follow
+            worker.join()
+
+
+def _next_of(pipe: Any, running: dict[Any, tuple[Any, list[Case]]]) -> list[Result]:
+    worker, left = running[pipe]
+    try:
+        fields = pipe.recv()
+    except EOFError:
+        worker.join()
+        del running[pipe]
+        why = f"the process for these cases ended with code {worker.exitcode}"
+        return [Result(case, "not_run", why=why) for case in left]
+    return [Result(left.pop(0), **fields)]
+
+
+def _work(cases: Sequence[Case], machine: Machine, verbose: bool, pipe: Any) -> None:
+    end_with_the_parent()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    with silence(not verbose):
+        for result in _tried(cases, machine.device):
+            pipe.send({name: each for name, each in vars(result).items() if name != "case"})
+
+
+def _tried(cases: Sequence[Case], device: str) -> Iterator[Result]:
+    try:
+        cases[0].suite.load(device)
+    except Exception as error:  # a broken framework can raise anything
+        why = f"cannot load the training stack: {cause_of(error)}"
+        yield from (Result(case, "not_run", why=why) for case in cases)
+    else:
+        yield from (tried(case, accelerator.tolerance(device)) for case in cases)
