@@ -58,9 +58,10 @@ def _entry(patch: Patch) -> str:
     case = first_case(patch.name)
     harms = ", or ".join(f"{harm.kind.lower()} {when}".strip() for harm, when in case.harms.items())
     return (
-        f"### `{patch.name}`\n\n{with_code(patch.fault)}. {docstring.strip()}\n\n"
-        f"Its case is: {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
-        f"For a run that was [already trained](already-trained.md), see under: {harms}."
+        f"### `{patch.name}`\n\n**The fault:** {with_code(patch.fault)}.\n\n"
+        f"**The fix:** {docstring.strip()}\n\n"
+        f"**The test case:** {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
+        f"If you trained without it, see [Already trained](already-trained.md) under: {harms}."
     )
 
 
