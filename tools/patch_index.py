@@ -59,7 +59,7 @@ def _entry(patch: Patch) -> str:
     harms = ", or ".join(f"{harm.kind.lower()} {when}".strip() for harm, when in case.harms.items())
     return (
         f"### `{patch.name}`\n\n**The fault:** {with_code(patch.fault)}.\n\n"
-        f"**The fix:** {docstring.strip()}\n\n"
+        f"**The patch:** {docstring.strip()}\n\n"
         f"**The test case:** {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
         f"If you trained without it, see [Already trained](already-trained.md) under: {harms}."
     )
