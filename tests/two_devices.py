@@ -6,6 +6,7 @@ Both are CPU memory. The device goes by `cpu:0`, and a storage on the host carri
 import gc
 import io
 import sys
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -23,23 +24,15 @@ _INDEX = {"__getitem__", "__setitem__"}
 _PASS_ON = ("torch.", "typing_extensions", "mcore_gradfix.cpu.collectives", __name__)
 
 
-def emulate(set_attribute):
+def emulate(set_attribute, count=8):
     """The harness takes the path of `--device cuda`, but forks its ranks."""
 
     def run_ranks(work, world_size, timeout, device):
         return cpu.run_ranks(lambda: _apart(work), world_size, idle=10)
 
-    def launch(*args, **kwargs):
-        vars(accelerator._used).update(device="cuda", count=8)
-        try:
-            return real_launch(*args, **kwargs)
-        finally:  # this process has no device to move anything to
-            accelerator._used.device = "cpu"
-
-    real_launch = accelerator.launch
     set_attribute(accelerator, "run_ranks", run_ranks)
-    set_attribute(accelerator, "names", lambda _: ["emulated"] * 8)
-    set_attribute(accelerator, "launch", launch)
+    set_attribute(accelerator, "names", lambda _: ["emulated"] * count)
+    set_attribute(accelerator, "_used", SimpleNamespace(device="cuda", modules=(), count=count))
 
 
 def _apart(work):
@@ -50,7 +43,7 @@ def _apart(work):
     gc.freeze()
     if module := sys.modules.get("deepspeed.accelerator.cpu_accelerator"):
         for name in ("device_name", "current_device_name", "current_device"):
-            setattr(module.CPU_Accelerator, name, lambda *_: str(DEVICE))
+            setattr(module.CPU_Accelerator, name, _name_of_the_device)
     if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard"):
         module._get_device_from_mesh = lambda _: DEVICE  # the CPU stack's meshes say "cpu"
     run_backward, save, load = torch.autograd._engine_run_backward, torch.save, torch.load
@@ -74,6 +67,10 @@ def _apart(work):
     torch.save, torch.load = unobserved_save, load_to_the_host
     with _Apart():
         return work()
+
+
+def _name_of_the_device(*_):
+    return "cpu" if "mesh" in sys._getframe(1).f_code.co_name else str(DEVICE)
 
 
 def _storage(tensor):

@@ -44,6 +44,8 @@ def run_model_check(
 ) -> Report:
     if options.against not in (None, "transformers"):
         raise CheckError(f"against must be 'transformers', not {options.against!r}")
+    if options.against and options.device != "cpu":
+        raise CheckError("--against compares in fp32 on the CPU, so it cannot go with --device")
     _validate(layout, options, has_other_reference=bool(options.against))
     backend = backends.chosen(options.backend)
     model = base_model_of(model)
@@ -77,6 +79,11 @@ def run_command_check(
     command: Command, options: CommandOptions, progress: Callable[[str], None] | None = None
 ) -> Report:
     _validate_options(options)
+    if options.device != "cpu":
+        raise CheckError(
+            "a megatron command is checked in fp32, which the real attention kernels refuse. On a "
+            "device, use `check MODEL --device ... --bf16`, or `record` and `diff` the command"
+        )
     if not has_ms_swift():
         raise CheckError("checking a command runs its trainer, and ms-swift is not installed")
     trainers = (f"swift.megatron.trainers.{name}_trainer" for name in _RL_TRAINERS)

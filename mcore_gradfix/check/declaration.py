@@ -52,7 +52,7 @@ class Option:
         value = self.fallback if self.default is UNSET else self.default
         if isinstance(value, bool):
             return "on" if value else "off"
-        return "unset" if value is UNSET else "none" if value in (None, ()) else str(value)
+        return "unset" if value in (UNSET, None) else "none" if value == () else str(value)
 
 
 def option(default: Any, help: str, **more: Any) -> Any:

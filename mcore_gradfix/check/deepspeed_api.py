@@ -1,7 +1,7 @@
 """The way into a check of a DeepSpeed config. Input is refused before anything slow is imported."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..patching.introspection import installed_version
@@ -16,20 +16,26 @@ from .report import Report
 
 
 def check_deepspeed(
-    config: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, **options: Any
+    config: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Report:
     """Compare the steps that the installed DeepSpeed applies under `config` with plain torch's.
 
     Args:
         config: The path of a DeepSpeed config, or of accelerate's.
         model: A Hugging Face Hub id, a folder or a `config.json`, to train a shrunk copy of.
-        options: The fields of `DeepSpeedOptions`.
+        overrides: Values by dotted name, as `--set` gives them.
+        options: The other fields of `DeepSpeedOptions`.
 
     Raises:
         CheckError: The config could not be judged.
     """
     name = None if model is None else os.fspath(model)
-    return run_deepspeed_check(os.fspath(config), name, DeepSpeedOptions(**options))
+    parsed = DeepSpeedOptions(config=overrides or {}, **options)
+    return run_deepspeed_check(os.fspath(config), name, parsed)
 
 
 def run_deepspeed_check(

@@ -14,6 +14,7 @@ from ..compare.diagnosis import NORM, Judge
 from ..compare.difference import TOLERANCE, Difference
 from ..compare.rounding import Tolerances
 from ..compare.rows import Measure, Measures
+from ..harness import accelerator
 from ..harness.layout import places
 from ..harness.runs import Patches, Run
 from ..patching.introspection import installed_version
@@ -77,7 +78,7 @@ class _OnDeepSpeed(Experiment):
         progress("plain torch")
         with explaining("the run in plain torch", 1, options) as limits:
             self._plain = plain_torch(job, **limits)
-        reference, self._tolerance = self._plain.as_step(), _tolerance(job)
+        reference, self._tolerance = self._plain.as_step(), _tolerance(job, options.device)
         each = {name: self._tolerance + more for name, more in self._plain.resolution().items()}
         allowed = Tolerances(self._tolerance, each)
         sizes, ranks = job.layout.axes, places(job.layout)
@@ -121,11 +122,11 @@ class _OnDeepSpeed(Experiment):
         )
 
 
-def _tolerance(job: Job) -> float:
+def _tolerance(job: Job, device: str) -> float:
     config: Mapping[str, Any] = job.config
     autocast = config.get("torch_autocast") or {}
     named = (job.dtype, config.get("communication_data_type"))
     words = " ".join(map(str, (*named, autocast.get("enabled") and autocast.get("dtype", "bf16"))))
     dtype = torch.bfloat16 if "bf" in words else torch.half if "16" in words else torch.float
-    least = _OF_A_REAL_MODEL if job.architecture else TOLERANCE
+    least = max(_OF_A_REAL_MODEL, accelerator.tolerance(device)) if job.architecture else TOLERANCE
     return max(least, _ROUNDINGS * torch.finfo(dtype).eps / (1 if job.architecture else 4))

@@ -28,7 +28,7 @@ Progress = Callable[[str], None]
 _PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
 _PACKAGES_BENEATH = ("transformers", "torch")
 _LAZY_LIBRARIES = ("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas")
-_NEVER_COMPARED = ("GPU kernels, fused ones included, and NCCL", "FP8 and FP4")
+_ONLY_ON_A_DEVICE = "GPU kernels, fused ones included, and NCCL"
 BUCKET_SIZE = 4096
 """So that a tiny model has several buckets to overlap."""
 LOSS_BY_RANK = (
@@ -86,7 +86,10 @@ class Experiment:
         trainer = ("ms-swift",) if "real_layout" in description else ()
         packages = (*_PACKAGES, *trainer, *_PACKAGES_BENEATH)
         versions = {name: installed_version(name) for name in packages}
-        left_out = (*_NEVER_COMPARED, *description.pop("left_out", ()), *self._unseen())
+        emulated = [_ONLY_ON_A_DEVICE]
+        if (device := self._options.device) != "cpu":
+            emulated, description["settings"] = [], {**description["settings"], "device": device}
+        left_out = (*emulated, "FP8 and FP4", *description.pop("left_out", ()), *self._unseen())
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
         return Report(
             model=model,

@@ -27,7 +27,8 @@ def render(report: Report) -> str:
 def _header(report: Report) -> Iterator[str]:
     settings = report.settings
     kind = f" ({report.model_type})" if report.model_type else ""
-    yield f"{report.model}{kind} at {report.layout}, {', '.join(_how(settings))}"
+    device = f", on {settings['device']}" if "device" in settings else ""
+    yield f"{report.model}{kind} at {report.layout}, {', '.join(_how(settings))}{device}"
     if "deepspeed" in settings:
         each = f"{settings['micro_batches']} micro-batch{'es' * (settings['micro_batches'] > 1)}"
         yield from labelled(

@@ -44,7 +44,7 @@ def nudged(weights: Mapping[str, Tensor], ranks_in_a_stage: int) -> dict[str, Te
     return {name: nudge(w) if w.is_floating_point() else w for name, w in weights.items()}
 
 
-def tolerances(reference: Step, after_nudge: Step) -> Tolerances:
+def tolerances(reference: Step, after_nudge: Step, least: float = TOLERANCE) -> Tolerances:
     moved = {
         name: Difference.between(after_nudge.grads[name], grad).error
         for name, grad in reference.grads.items()
@@ -61,6 +61,6 @@ def tolerances(reference: Step, after_nudge: Step) -> Tolerances:
         )
 
     def allowed(change: float) -> float:
-        return max(TOLERANCE, _SIGMAS * max(change, typical))
+        return max(least, _SIGMAS * max(change, typical))
 
     return Tolerances(allowed(0), {name: allowed(moved.get(name, 0)) for name in reference.grads})

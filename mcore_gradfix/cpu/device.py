@@ -43,7 +43,7 @@ def tell_the_script_too() -> None:
 
 
 def _asker() -> Any:
-    """The frame of our caller's caller. Another mode, such as a default device's, only passes on."""
+    """The frame of our caller's caller. Another mode in between only passes the call on."""
     frame: Any = sys._getframe(3)
     while frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back

@@ -11,6 +11,7 @@ from ..compare.diagnosis import Judge
 from ..compare.errors import CannotJudge
 from ..compare.rounding import Tolerances, nudged, tolerances
 from ..compare.step import Step
+from . import accelerator
 from .layout import Layout, places
 from .runs import Patches, Run, run_patched, run_step
 from .trainer import Job, Trainer
@@ -51,7 +52,8 @@ def calibrated_judge(step: TakesAStep, layout: Layout, micro_batches: int) -> Ju
     if not any(grad.any() for grad in reference.grads.values()):
         raise CannotJudge("no parameter has a gradient on one rank")
     again = step(Layout(), nudged(reference.weights, layout.world_size // layout.pp))
-    return judge_on(layout, reference, tolerances(reference, again), micro_batches)
+    allowed = tolerances(reference, again, accelerator.tolerance(accelerator.in_use()))
+    return judge_on(layout, reference, allowed, micro_batches)
 
 
 def present_weights(trainer: Trainer) -> dict[str, Tensor]:

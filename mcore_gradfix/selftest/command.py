@@ -14,9 +14,7 @@ _INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Exits with 0 if every patched case is right, 1 if not, and 2 if none could run."
-    )
+    parser.epilog = "Exits with 0 if every patched case is right, 1 if not, and 2 if none ran."
     parser.add_argument("patches", nargs="*", metavar="PATCH", help="run only its cases")
     parser.add_argument(
         "--device", choices=DEVICES, help="default: the accelerators, or the CPU if there are none"
@@ -34,9 +32,7 @@ def _run(arguments: argparse.Namespace) -> int:
         with leaving_nothing(), progress_line(arguments.verbose, in_a_log=True) as progress:
             cases = plan.cases_for(split_names(",".join(arguments.patches)))
             if not cases:
-                raise ValueError(
-                    "no case applies: none of the packages that they need is installed"
-                )
+                raise ValueError("no case applies: no package that they need is installed")
             found = machine.find(arguments.device)
             progress(f"{len(cases)} cases, {found}")
             done = {}

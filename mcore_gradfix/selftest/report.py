@@ -1,14 +1,12 @@
 """The results as one table, or as JSON."""
 
 import dataclasses
-import json
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..compare.output import printable
+from ..compare.output import as_json, labelled, printable
 from ..harness import accelerator
 from .machine import Machine
 from .results import Measured, Result
@@ -22,7 +20,7 @@ _WORDS = {
     "not_run": "not run",
 }
 _ENDINGS = {
-    "passed": "PASSED: no patched case that ran is silently wrong.",
+    "passed": "PASSED: with the patches on, no case is silently wrong.",
     "failed": "FAILED: a patched case is wrong.",
     "not_judged": "NOT JUDGED: no case could run.",
 }
@@ -47,8 +45,8 @@ class Report:
         counts = Counter(result.verdict for result in self.results)
         tally = ", ".join(f"{counts[key]} {words}" for key, words in _WORDS.items() if counts[key])
         lines = (
-            f"Versions  {', '.join(f'{name} {number}' for name, number in self.versions.items())}",
-            f"Hardware  {self.machine}",
+            *labelled("Versions", ", ".join(map("==".join, self.versions.items()))),
+            *labelled("Hardware", str(self.machine)),
             f"Figures   the largest relative error on any rank; ! is above {self._tolerance:g}",
             "",
             *_table(self.results),
@@ -69,17 +67,14 @@ class Report:
 
 
 def document(verdict: str, **fields: Any) -> str:
-    return json.dumps({"schema_version": SCHEMA_VERSION, "verdict": verdict, **fields}, indent=2)
+    return as_json({"schema_version": SCHEMA_VERSION, "verdict": verdict, **fields})
 
 
 def _table(results: Sequence[Result]) -> list[str]:
-    rows = [
-        ("Case", "Layout", "Patch off", "Patch on", "Result"),
-        *(
-            (r.case.name, str(r.case.layout), _cell(r.off), _cell(r.on), _WORDS[r.verdict])
-            for r in results
-        ),
-    ]
+    rows = [("Case", "Suite", "Layout", "Patch off", "Patch on", "Result")]
+    for each in results:
+        case, figures = each.case, (_cell(each.off), _cell(each.on))
+        rows.append((case.name, case.suite.name, str(case.layout), *figures, _WORDS[each.verdict]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -98,23 +93,19 @@ def _notes(results: Sequence[Result]) -> list[str]:
             why = on.crash or f"{on.worst} has {on.ratio:.3f} times its size in the reference"
         if why:
             cases.setdefault(f"{_WORDS[result.verdict]}: {why}", []).append(result.case.name)
-    return [line for why, names in cases.items() for line in ("", ", ".join(names), f"  {why}")]
+    blocks = (("", ", ".join(names), *labelled("", why)) for why, names in cases.items())
+    return [line for block in blocks for line in block]
 
 
 def _for_json(result: Result) -> dict[str, Any]:
-    def figures(run: Measured | None) -> dict[str, Any] | None:
-        """JSON has no number for NaN or infinity."""
-        fields = dataclasses.asdict(run).items() if run else ()
-        finite = {k: None if type(x) is float and not math.isfinite(x) else x for k, x in fields}
-        return finite or None
-
     case = result.case
     return {
         "case": case.name,
         "patch": case.patch,
+        "suite": case.suite.name,
         "layout": dataclasses.asdict(case.layout),
         "verdict": result.verdict,
-        "off": figures(result.off),
-        "on": figures(result.on),
+        "off": result.off and dataclasses.asdict(result.off),
+        "on": result.on and dataclasses.asdict(result.on),
         "why": result.why,
     }

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 
 from ..cpu import RankError
 from ..harness.runs import Patches, Run
@@ -10,10 +11,8 @@ from ..rigs.runner import ALL_ON, all_but, run_case
 from .results import Measured, Result
 
 _MAX_CAUSE = 300
-# In the words of Transformer Engine, fla and flash-attn. The cases are in fp32, and tiny.
-_NO_KERNEL = (
-    "No dot product attention backend is available|does not support float32|only supports? fp16"
-)
+# The cases are in fp32, for which Transformer Engine has no kernel under CP.
+_NO_KERNEL = "No dot product attention backend is available"
 
 
 def tried(case: Case, tolerance: float) -> Result:
@@ -53,4 +52,4 @@ def cause_of(error: Exception) -> str:
     words: object = f"{type(error).__name__}: {error}"
     if isinstance(error, RankError):
         words = error.raised or error.summary
-    return " ".join(str(words).split())[:_MAX_CAUSE]
+    return textwrap.shorten(str(words), _MAX_CAUSE, placeholder=" ...")

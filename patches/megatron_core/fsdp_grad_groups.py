@@ -1,4 +1,4 @@
-"""Megatron-FSDP on two kinds of group that it reduces wrongly, with either value of the flag.
+"""Megatron-FSDP reduces two kinds of group wrongly, with or without `average_in_collective`.
 
 A shard group of one rank, as experts have when EP spans all ranks, gets an unsharded gradient
 buffer but is still reduced after every micro-batch. What has accumulated is then scaled again,

@@ -7,6 +7,7 @@ import pytest
 
 from mcore_gradfix.check import check_deepspeed
 from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu
+from tests import two_devices
 from tests.docs.blocks import code_blocks, shows
 from tests.forked import mcore_gradfix_command
 from tests.support import ROOT
@@ -57,6 +58,12 @@ def test_a_sound_config_matches_unpatched():
     assert all(each == [1] * 4 for each in shares(report).values())
 
 
+def test_on_a_device(monkeypatch):
+    two_devices.emulate(monkeypatch.setattr)
+    report = check("--deepspeed", EXAMPLE, "--driver", "loop", "--device", "cuda")
+    assert (shares(report)["unpatched", 1], shares(report)["patched", 1]) == ([0, 0, 0, 1], [1] * 4)
+
+
 def test_a_wrong_norm_alone_fails_the_check(tmp_path):
     (path := tmp_path / "ds.json").write_text('{"gradient_clipping": 1}')
     report = check("--deepspeed", path, "--ep", 2, "--skip", "moe_fp32_norm", exit_code=1)
@@ -74,8 +81,7 @@ def test_with_a_model(tmp_path, model_type):
 
 @pytest.mark.full
 def test_from_python_it_runs_in_another_interpreter(tmp_path):
-    config = {"tensor_parallel": {"autotp_size": 8}, "zero_optimization": {"stage": 1}}
-    (path := tmp_path / "ds.json").write_text(json.dumps(config))
-    report = check_deepspeed(path)
+    (path := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1}}')
+    report = check_deepspeed(path, overrides={"tensor_parallel.autotp_size": 8})
     report.assert_ok()
     assert {fix.patch for row in report.gradients for fix in row.fixes} == {"autotp_head_norms"}

@@ -102,6 +102,13 @@ def test_run_refuses_an_install_that_cannot_reach_the_command(install, tmp_path)
     assert "would run unpatched" in done.stderr
 
 
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git URL", marks=pytest.mark.full)])
+def test_selftest_needs_no_checkout(kind, install, tmp_path):
+    python, _ = install(kind)
+    done = run(python.with_name("mcore-gradfix"), "selftest", "strided_reduce", cwd=tmp_path)
+    assert done.stdout.endswith("Of 1: 1 fixed.\n")
+
+
 @pytest.mark.full  # the README's test runs a check from an install too
 def test_the_wheel_patches_a_real_two_rank_run(install, tmp_path):
     python, packages = install("wheel")

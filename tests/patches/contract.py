@@ -16,7 +16,8 @@ from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.patching import target
 from mcore_gradfix.rigs.catalogue import cases_of, first_case
 from mcore_gradfix.rigs.rewriting import replace
-from mcore_gradfix.rigs.runner import ALL_ON, all_but
+from mcore_gradfix.rigs.runner import ALL_ON, all_but, outcome
+from tests import two_devices
 from tests.support import run
 
 from .host_syncs import counting_syncs
@@ -125,6 +126,11 @@ class Contract(Rows):
 
         counting = contextlib.ExitStack()
         assert is_handled(first, outcome_after(first, patching))
+
+    @pytest.mark.full  # `tests/selftest` runs a few rows in this way
+    def test_with_the_host_and_the_device_apart(self, case, monkeypatch):
+        two_devices.emulate(monkeypatch.setattr)
+        assert is_handled(case, outcome(case, ALL_ON))
 
     def test_on_a_release_that_has_the_fix(self, fixed):
         assert is_right(with_the_fix(fixed, True))

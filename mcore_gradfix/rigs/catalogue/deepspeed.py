@@ -61,6 +61,7 @@ _MICRO_BATCHES = (
     _steps(
         "zero2_running_sum", "ZeRO-2, several backward calls", "zero2 several", _ALL,
         Harm.MICRO_BATCHES, on="0.18.5", variant="several",
+        refused_with="'NoneType' object is not iterable",  # unpatched, up to 0.18.2
     ),
     _steps(
         "offload_running_sum", "ZeRO-2, offload", "zero2 offload bf16", _ALL,
