@@ -144,7 +144,7 @@ bench-%: $(READY)
 	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$* $(ARGUMENTS)
 
 bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift megatron-bridge verl deepspeed,$(call stacks,$(s)-)))
-bench-cost: $(VENV)/stacks/deepspeed-0.14.2 $(VENV)/stacks/swift-4.6.0
+bench-cost: $(call folders,deepspeed-0.14.2 deepspeed-0.18.5 swift-4.6.0 megatron-bridge-0.6.2)
 bench-deepspeed: | deepspeed-releases
 deepspeed-releases: $(READY)
 	@$(TWO_AT_A_TIME) --silent $$($(BIN)/python -m benchmarks.deepspeed --folders)

@@ -7,6 +7,8 @@ from ..processes import require_built, run_module
 
 BENCHMARKS = (
     "step",
+    "megatron_bridge",
+    "deepspeed",
     "ulysses",
     "startup",
     "inert_pth",
@@ -14,8 +16,15 @@ BENCHMARKS = (
     "check_cost",
     "command_cost",
     "guard",
+    "selftest",
 )
-STACKS = {"ulysses": ["deepspeed-0.14.2"], "command_cost": ["swift-4.6.0"]}
+STACKS = {
+    "megatron_bridge": ["megatron-bridge-0.6.2"],
+    "deepspeed": ["deepspeed-0.18.5"],
+    "ulysses": ["deepspeed-0.14.2"],
+    "command_cost": ["swift-4.6.0"],
+    "selftest": ["swift-4.6.0"],
+}
 
 
 def main() -> None:

@@ -1,18 +1,24 @@
 """A step of four micro-batches, patched over unpatched, on the DeepSpeed that is on the path."""
 
 import functools
-import importlib.metadata
+import importlib
 from typing import Any
 
 from benchmarks.results import save
 from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
 from mcore_gradfix.rigs.accumulation import job_of
 
-from .comparison import compare
+from .comparison import MOST_ROUNDS, compare
 from .options import repeats
 from .turns import Step
 
-JOBS = ("zero1 bf16", "zero2 bf16", "zero2 offload bf16", "zero3 bf16", "fp16")
+JOBS = {
+    "ZeRO-0, fp16": "fp16",
+    "ZeRO-1, bf16": "zero1 bf16",
+    "ZeRO-2, bf16": "zero2 bf16",
+    "ZeRO-2, bf16, offload": "zero2 offload bf16",
+    "ZeRO-3, bf16": "zero3 bf16",
+}
 
 
 def build(words: str) -> Step:
@@ -30,19 +36,16 @@ def build(words: str) -> Step:
 
 
 def main() -> None:
-    rounds = repeats(__doc__, usual=100, quick=5)
+    rounds = repeats(__doc__, usual=MOST_ROUNDS, quick=6)
     hide_what_needs_a_gpu()
     preload_deepspeed()
     importlib.import_module("transformers.models.qwen3.modeling_qwen3")
     rows: list[dict[str, Any]] = [
-        {"job": f"DeepSpeed, {words}", "layers": 1}
+        {"job": f"DeepSpeed, {name}", "layers": 1}
         | compare(functools.partial(build, words), rounds)
-        for words in JOBS
+        for name, words in JOBS.items()
     ]
-    save(f"cost/deepspeed-{importlib.metadata.version('deepspeed')}", rows, ("torch", "deepspeed"))
-    for row in rows:
-        peaks = row["peak_bytes"]
-        print(row["job"], row["clock"], f"memory {peaks['patched'] / peaks['unpatched']:.3f}")
+    save("cost/deepspeed", rows, ("torch", "deepspeed"))
 
 
 if __name__ == "__main__":

@@ -10,20 +10,14 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.layout import Layout
-from mcore_gradfix.harness.trainer import Job, Trainer
+from mcore_gradfix.harness.trainer import Job
 from mcore_gradfix.rigs import swift_batches
 from mcore_gradfix.rigs.models import ALL_MODELS
 
+from .stepper import Stepper
 from .turns import Step
 
 _TP2 = Layout(tp=2, sp=True)
-
-
-class Stepper(Trainer):
-    def train(self) -> None:
-        """`step`, without the copies of the gradients that a check needs."""
-        self.forward_backward()
-        self.optimizer.step()
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Interval = Mapping[str, float]
 
-_CONFIDENCE = 0.95
+_CONFIDENCE, _HALF_WIDTH = 0.95, 0.02
 
 
 def in_turns(arms: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -46,3 +46,9 @@ def against_control(samples: Mapping[str, Sequence[float]], base: str) -> dict[s
 def is_within_noise(found: Interval, control: Interval) -> bool:
     """False if all of its interval lies above both 1 and the control's."""
     return found["low"] <= max(1, control["high"])
+
+
+def is_sharp(timing: Mapping[str, Any]) -> bool:
+    """Whether each interval of a job's timing is narrower than plus or minus 2%."""
+    intervals = (each for measure in ("clock", "cpu") for each in timing[measure].values())
+    return all(each["high"] - each["low"] < 2 * _HALF_WIDTH for each in intervals)

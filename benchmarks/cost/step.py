@@ -5,21 +5,21 @@ import functools
 from benchmarks.results import save
 from mcore_gradfix import cpu, harness
 
+from .comparison import MOST_ROUNDS, compare
 from .options import repeats
 
 LAYERS = (2, 20)
 
 
 def main() -> None:
-    rounds = repeats(__doc__, usual=12, quick=2)
+    rounds = repeats(__doc__, usual=MOST_ROUNDS, quick=6)
     cpu.preload(*harness.STACK)
-    from .comparison import compare
     from .jobs import CASES
 
     rows = []
     for name, case in CASES.items():
-        # A short step is noisier, and cheap to repeat.
-        for layers, times in zip(LAYERS, (3 * rounds, rounds), strict=True):
+        # The deeper model is only counted: as many rounds of it would take an hour.
+        for layers, times in zip(LAYERS, (rounds, 0), strict=True):
             print(f"{name}: {layers} layers", flush=True)
             found = compare(functools.partial(case.build, layers), times)
             rows.append({"job": name, "layers": layers, **found})

@@ -5,7 +5,7 @@ import functools
 from benchmarks.results import save
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 
-from .comparison import compare
+from .comparison import MOST_ROUNDS, compare
 from .options import repeats
 from .turns import RANKS, Step
 
@@ -32,7 +32,7 @@ def build(layers: int) -> Step:
 
 
 def main() -> None:
-    rounds = repeats(__doc__, usual=300, quick=60)
+    rounds = repeats(__doc__, usual=MOST_ROUNDS, quick=6)
     preload_deepspeed()
     rows = [
         {"job": "DeepSpeed Ulysses, ZeRO-0, SP=2", "layers": layers}

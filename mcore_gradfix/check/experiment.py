@@ -58,15 +58,10 @@ class Experiment:
         progress("one rank")
         with explaining("the run on one rank", 1, options) as limits:
             # Patched, because some faults are there on one rank too.
-            (found,) = run_patched(bounded(self._on_one_rank), 1, options.patches, **limits)
+            calibrate = functools.partial(_on_one_rank, job, layout)
+            (found,) = run_patched(bounded(calibrate), 1, options.patches, **limits)
         self._judge, self._warnings, modules = found
         _import_for_later_ranks(modules)
-
-    def _on_one_rank(self) -> tuple[Judge, Sequence[str], list[str]]:
-        from ..harness.jobs import calibrated_judge  # it imports Megatron, which DeepSpeed lacks
-
-        judge = calibrated_judge(self._job.step, self._layout, self._job.micro_batches)
-        return judge, self._job.warnings, [*sys.modules]
 
     def report(self, model: str, **description: Any) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
@@ -139,6 +134,12 @@ class Experiment:
         unseen = ", ".join(_unique(row for row in map(folded, grads) if row not in seen))
         what = "the scale of gradients that are zero or mostly rounding"
         return [f"{what}: {unseen}"] if unseen else []
+
+
+def _on_one_rank(job: Subject, layout: Layout) -> tuple[Judge, Sequence[str], list[str]]:
+    from ..harness.jobs import calibrated_judge  # it imports Megatron, which DeepSpeed lacks
+
+    return calibrated_judge(job.step, layout, job.micro_batches), job.warnings, [*sys.modules]
 
 
 def _import_for_later_ranks(modules: Iterable[str]) -> None:

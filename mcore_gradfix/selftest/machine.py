@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import platform
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 from ..harness import accelerator
+from ..harness.output import silence
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,15 @@ def find(device: str | None) -> Machine:
     if device == "cpu":
         return Machine("cpu", cores=cores)
     # Elsewhere, since this process forks, and CPU ranks need torch to be imported their way.
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as elsewhere:
         for kind in [device] if device else accelerator.DEVICES[1:]:
-            if names := pool.apply(accelerator.names, (kind,)):
+            if names := elsewhere.submit(_names, kind).result():
                 return Machine(kind, tuple(names), cores)
     if device:
         raise ValueError(accelerator.none_of(device))
     return Machine("cpu", cores=cores)
+
+
+def _names(device: str) -> list[str]:
+    with silence(errors_too=False):
+        return accelerator.names(device)

@@ -5,19 +5,18 @@ import functools
 import pytest
 import torch
 
-from benchmarks.cost import collectives, pairs
+from benchmarks.cost import collectives, pairs, work
 from benchmarks.cost.jobs import CASES
 from benchmarks.cost.memory import peak_tensor_bytes
 from benchmarks.cost.show import REASONS, extra_calls
 from benchmarks.cost.turns import live_job
 
-AVERAGE = {"allreduce AVG": 1}
 EXPERTS = {"reduce_scatter_tensor_coalesced SUM": 1, "allgather_into_tensor_coalesced": 2}
 EXTRA_CALLS = {
     "Dense, DP=2": {},
     "Dense, TP=2": {},
-    "PLE, packed, TP=2": AVERAGE | EXPERTS,
-    "Gated delta net with LoRA, TP=2": AVERAGE,
+    "PLE, packed, TP=2": EXPERTS,
+    "Gated delta net with LoRA, TP=2": {},
     "MoE with auxiliary losses, TP=2, EP=1": EXPERTS,
     "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 1, "recv": 1},
 }
@@ -55,6 +54,17 @@ def test_a_step_gains_no_memory():
     after, kilobyte = measured("Dense, TP=2", True, peak_tensor_bytes, peak_of_a_kilobyte)
     assert round(after / before, 2) <= 1
     assert kilobyte == 1000
+
+
+def test_work_is_counted_exactly():
+    def step():
+        return (torch.ones(2) * 2).view(-1).tolist(), bool(torch.ones(1))
+
+    found = work.count(step)
+    assert (found["operators"], found["reads"]) == (4, 2)
+    assert (
+        work.count(lambda: (step(), step()))["calls"] > found["calls"] == work.count(step)["calls"]
+    )
 
 
 def test_a_slowdown_is_told_from_noise():

@@ -19,7 +19,7 @@ from tests import two_devices
 from tests.check.inputs import config_file
 from tests.forked import mcore_gradfix_command
 
-from .test_command import selftest, verdicts
+from .support import selftest, verdicts
 
 TOLERANCE = accelerator.tolerance("cuda")
 
@@ -111,7 +111,9 @@ def round_to_tf32(set_attribute):
     )
 
 
-@pytest.mark.parametrize("patch", ["gdn_out_norm_sum", "gathered_norm_grad"])
+@pytest.mark.parametrize(
+    "patch", ["moe_aux_loss_tokens", pytest.param("lora_tp_sync", marks=pytest.mark.full)]
+)
 def test_the_tolerance_has_room_for_tf32(patch, monkeypatch):
     round_to_tf32(monkeypatch.setattr)
     result = tried(first_case(patch), TOLERANCE)

@@ -1,7 +1,5 @@
 """`mcore-gradfix selftest` on CPU ranks."""
 
-import json
-
 import pytest
 
 from mcore_gradfix import apply
@@ -12,15 +10,9 @@ from tests.docs.blocks import code_blocks, shows
 from tests.forked import mcore_gradfix_command
 from tests.support import ROOT
 
+from .support import selftest, verdicts
+
 QUICK = "label_smoothing_vocab"
-
-
-def selftest(*arguments, exit_code=0):
-    return json.loads(mcore_gradfix_command("selftest", "--json", *arguments, exit_code=exit_code))
-
-
-def verdicts(report):
-    return {each["case"]: each["verdict"] for each in report["cases"]}
 
 
 def test_the_manuals_example_prints_what_it_shows():

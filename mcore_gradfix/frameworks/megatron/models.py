@@ -14,6 +14,7 @@ from ...patching.declaration import Hook, Patch, Unsupported
 from ...patching.framework import Lifecycle
 from ...patching.introspection import mentions
 from . import sync
+from .folding import averages_in_the_sum
 from .releases import OLDEST_MEGATRON
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
@@ -65,10 +66,14 @@ def lifecycle(stages: Lifecycle) -> Patch:
         wrapped(model, *args, **kwargs)
         stages.when_ready(model)
 
-    def on_reduce(_: Context, wrapped: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if are_whole_chunks(model):
-            stages.in_step(model)
-        return wrapped(model, *args, **kwargs)
+    def on_reduce(
+        _: Context, wrapped: Any, model: list[Any], config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not are_whole_chunks(model):
+            return wrapped(model, config, *args, **kwargs)
+        stages.in_step(model)
+        with averages_in_the_sum(model, config):
+            return wrapped(model, config, *args, **kwargs)
 
     def on_forward(context: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Some patches add collectives to the forward pass, where ranks that differ would hang."""

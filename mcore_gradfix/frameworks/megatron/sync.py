@@ -11,7 +11,9 @@ _AVERAGE_TAG = "average_gradients_across_tp_domain"
 _SUM_TAG = "sequence_parallel"  # heeded only while the model uses sequence parallelism
 ALWAYS_SUM_TAG = "sum_gradients_across_tp_domain"  # from megatron-core 0.21
 TAGS = (_AVERAGE_TAG, _SUM_TAG)
+_CHOSEN = "mcore_gradfix_chose_sync"
 _PIN = "mcore_gradfix_tags_before_pin"
+_PINNED = (*TAGS, ALWAYS_SUM_TAG, _CHOSEN)
 
 
 class Sync(enum.Enum):
@@ -54,12 +56,18 @@ def has_policy(parameter: Any) -> bool:
 def set_sync(parameter: Any, sync: Sync) -> None:
     setattr(parameter, _AVERAGE_TAG, sync is Sync.AVERAGE)
     setattr(parameter, _SUM_TAG, sync is Sync.SUM)
+    setattr(parameter, _CHOSEN, True)
+
+
+def is_averaged_by_a_patch(parameter: Any) -> bool:
+    tags = vars(parameter)
+    return _CHOSEN in tags and tags.get(_AVERAGE_TAG, False) and _PIN not in tags
 
 
 def pin(parameter: Any, sync: Sync) -> None:
     """Set the user's own choice, which holds whether SP is on or not, until `unpin`."""
     fields = vars(parameter)
-    fields.setdefault(_PIN, {tag: fields[tag] for tag in (*TAGS, ALWAYS_SUM_TAG) if tag in fields})
+    fields.setdefault(_PIN, {tag: fields[tag] for tag in _PINNED if tag in fields})
     set_sync(parameter, sync)
     fields[ALWAYS_SUM_TAG] = sync is Sync.SUM
 
@@ -71,6 +79,6 @@ def is_pinned(parameter: Any) -> bool:
 def unpin(parameter: Any) -> None:
     if is_pinned(parameter):
         fields = vars(parameter)
-        for tag in (*TAGS, ALWAYS_SUM_TAG):
+        for tag in _PINNED:
             fields.pop(tag, None)
         fields.update(fields.pop(_PIN))
