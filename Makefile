@@ -141,15 +141,14 @@ bench:
 	@$(MAKE) --no-print-directory --jobs=1 $(addprefix bench-,$(BENCHMARKS)) docs
 
 bench-%: $(READY)
-	PYTHONPATH=$(AHEAD) $(BIN)/python -m benchmarks.$* $(ARGUMENTS)
+	$(BIN)/python -m benchmarks.$* $(ARGUMENTS)
 
-bench-correctness: $(call folders,$(foreach s,bridge mcore te transformers swift megatron-bridge verl deepspeed,$(call stacks,$(s)-)))
+bench-correctness bench-peers: $(call folders,$(foreach s,bridge mcore te transformers swift megatron-bridge verl deepspeed,$(call stacks,$(s)-)))
+bench-peers: $(call folders,traincheck-0.2.0 msprobe-26.2.0 peers-3.12)
 bench-cost: $(call folders,deepspeed-0.14.2 deepspeed-0.18.5 swift-4.6.0 megatron-bridge-0.6.2)
 bench-deepspeed: | deepspeed-releases
 deepspeed-releases: $(READY)
 	@$(TWO_AT_A_TIME) --silent $$($(BIN)/python -m benchmarks.deepspeed --folders)
-bench-peers: AHEAD := $(VENV)/stacks/traincheck-0.2.0
-bench-peers: $(VENV)/stacks/traincheck-0.2.0
 bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0
 bench-commands: $(call folders,swift-4.4.0-bridge-1.6.3 swift-4.6.0-mcore-0.19.2)
 bench-sweep: $(call folders,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)

@@ -1,52 +1,39 @@
-"""Give every case to every tool, and save who raised an alarm and what it cost."""
+"""Give each silent fault of the catalogue to every tool that can watch its job."""
 
 import argparse
-import dataclasses
-import importlib.util
-from typing import Any
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from mcore_gradfix import cpu, harness
-from mcore_gradfix.harness.output import silence
+from stacks import BASE, python_of
 
-from .. import results
-from .cases import Case, cases
-
-# Imported before the ranks are forked, so that no tool's time holds an import.
-_TOOLS = ("mcore_gradfix.guard.model_monitor", "traincheck.infer_engine", "traincheck.checker")
-_PACKAGES = (*results.FRAMEWORKS, "traincheck")
+from ..processes import require_built, run_module
+from ..record.monitor import STACK as MSPROBE
+from .cases import by_process
 
 
-def measure(case: Case) -> dict[str, Any]:
-    from .in_job import train
-    from .invariants import learn, run_traincheck
-    from .offline import run_check
-
-    training = train(case)
-    outcomes = {**training.outcomes, "check": run_check(case), "TrainCheck": run_traincheck(case)}
-    return {
-        "job": str(case.setup),
-        "fault": case.fault,
-        "patches_off": case.skip,
-        "error_against_one_rank": training.error,
-        "step_cpu_seconds": training.step_cpu_seconds,
-        "traincheck_learning_cpu_seconds": learn(case.setup).cpu_seconds,
-        "tools": {tool: dataclasses.asdict(outcome) for tool, outcome in outcomes.items()},
-    }
+def _stacks(stack: str) -> list[str]:
+    layers = stack.split("+")
+    is_newer = python_of(layers[0]) != python_of(BASE)
+    return [*layers, *(["peers-3.12"] if is_newer else ["traincheck-0.2.0", MSPROBE])]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
-    parser.parse_args()
-    if importlib.util.find_spec("traincheck") is None:
-        parser.error("TrainCheck is missing: run `make bench-peers`")
-    cpu.preload(*harness.STACK, *_TOOLS)
-    rows = []
-    for case in cases():
-        with silence(errors_too=True):
-            rows.append(row := measure(case))
-        alarmed = ", ".join(tool for tool, outcome in row["tools"].items() if outcome["alarms"])
-        print(f"{row['job']} ({case.fault or 'sound'}): {alarmed or 'no alarm'}", flush=True)
-    results.save("peers", rows, _PACKAGES)
+    groups = {f"{suite}@{stack}": (suite, stack) for suite, stack in by_process()}
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="SUITE@STACK", help="by default, all")
+    names = parser.parse_args().only or [*groups]
+    if unknown := [name for name in names if name not in groups]:
+        parser.error(f"unknown {', '.join(unknown)}; there are {', '.join(groups)}")
+    require_built(layer for name in names for layer in _stacks(groups[name][1]))
+
+    def fails(name: str) -> bool:
+        suite, stack = groups[name]
+        return not run_module(f"{__package__}.measure", suite, stack, stacks=_stacks(stack))
+
+    with ThreadPoolExecutor(2) as pool:  # nothing is timed
+        failed = [name for name, bad in zip(names, pool.map(fails, names), strict=True) if bad]
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

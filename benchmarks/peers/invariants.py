@@ -1,23 +1,18 @@
 """TrainCheck: infer invariants from a sound run of a job, and check a case's trace against them."""
 
-import dataclasses
-import functools
+import contextlib
 import importlib
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from mcore_gradfix.compare.step import Step
+from megatron.core import parallel_state
+
 from mcore_gradfix.cpu import run_ranks
 
-from . import jobs, traces
-from .cases import Case, Setup
-from .outcome import Outcome, timed
-
-T = TypeVar("T")
-
+_TIMEOUT = 300
 # Each of these would become a precondition that switches an invariant off where it is needed.
 _MISLEADING = (
     "attributes.main_grad",  # it keeps `grad` out of preconditions, but not Megatron's name for it
@@ -26,35 +21,50 @@ _MISLEADING = (
 )
 
 
-@dataclass(frozen=True)
-class Learned:
-    invariants: list[Any]
-    cpu_seconds: float
-    """Of sampling the sound run and of inference."""
+@contextlib.contextmanager
+def sampling(model: Any, folder: Path) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Yields a function that takes a step and then samples, as its consistency relation needs.
+
+    Its collector would hook a `torch.optim` optimizer, which Megatron's is not.
+    """
+    folder.mkdir(exist_ok=True)
+    os.environ["TRAINCHECK_OUTPUT_DIR"] = str(folder)
+    instrumentor = importlib.import_module("traincheck.instrumentor")
+    instrumentor.META_VARS.update(  # for its preconditions, which say who is whose replica
+        stage="init",
+        tp_rank=parallel_state.get_tensor_model_parallel_rank(),
+        ep_rank=parallel_state.get_expert_model_parallel_rank(),
+        dp_rank=parallel_state.get_data_parallel_rank(with_context_parallel=True),
+    )
+    sampler = instrumentor.VarSampler(model, "model")
+
+    def sampled(step: Callable[[], Any]) -> Any:
+        importlib.import_module("traincheck.instrumentor.control").start_step()
+        result = step()
+        sampler.dump_sample()
+        return result
+
+    yield sampled
+    _flush()
 
 
-@functools.cache
-def learn(setup: Setup) -> Learned:
-    """From the same job with every patch. Its weights are others, so no case has the same trace."""
-    one_rank = jobs.reference(setup)
-    weights = {n: w.flip(0) if w.is_floating_point() else w for n, w in one_rank.weights.items()}
-    return Learned(*_on_trace(Case(setup), dataclasses.replace(one_rank, weights=weights), _infer))
+def _flush() -> None:
+    """It finishes its files when the main thread ends, which a forked rank's never does."""
+    dumper = importlib.import_module("traincheck.instrumentor.dumper")
+    dumper.THREAD_DATA.var_trace_buffer._flush()
+    dumper.stop_event.set()
+    for thread in threading.enumerate():
+        if getattr(thread, "_target", None) is dumper.trace_dumper:
+            thread.join()
 
 
-def run_traincheck(case: Case) -> Outcome:
-    violations = functools.partial(_violations, learn(case.setup).invariants)
-    return Outcome(*_on_trace(case, jobs.reference(case.setup), violations))
+def learn(trace: Path) -> list[Any]:
+    """In a process of its own, for the timeout."""
+    return run_ranks(lambda: _infer(_read(trace)), 1, timeout=_TIMEOUT)[0]
 
 
-def _on_trace(case: Case, one_rank: Step, analyse: Callable[[Any], T]) -> tuple[T, float]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name, "trace")
-        sampling = traces.collect(case, one_rank, folder)
-        # In a process of its own, for the timeout.
-        ((result, analysis),) = run_ranks(
-            lambda: timed(lambda: analyse(_read(folder))), 1, timeout=jobs.TIMEOUT
-        )
-    return result, sampling + analysis
+def violations(invariants: list[Any], trace: Path) -> list[str]:
+    return run_ranks(lambda: _violations(invariants, _read(trace)), 1, timeout=_TIMEOUT)[0]
 
 
 def _read(folder: Path) -> Any:

@@ -18,7 +18,7 @@ STATISTICS = ("norm", "min", "max", "mean")
 Row = dict[str, float]
 
 
-def attach(folder: Path, model: Any, optimizer: Any, ops: tuple[str, ...], **options: Any) -> None:
+def attach(folder: Path, model: Any, optimizer: Any, ops: tuple[str, ...], **options: Any) -> Any:
     """For one step. With its default of six decimals, small gradients would have few digits."""
     folder.mkdir(parents=True, exist_ok=True)
     config = folder.parent / f"{folder.name}-{os.getpid()}.json"
@@ -27,6 +27,7 @@ def attach(folder: Path, model: Any, optimizer: Any, ops: tuple[str, ...], **opt
     os.environ["MONITOR_OUTPUT_DIR"] = str(folder)
     monitor = importlib.import_module(MODULE).TrainerMon(str(config), **options)
     monitor.set_monitor(model, optimizer)
+    return monitor
 
 
 def logged(folder: Path) -> dict[str, list[Row]]:
@@ -40,10 +41,13 @@ def logged(folder: Path) -> dict[str, list[Row]]:
 
 
 def differing(reference: Path, other: Path, allowed: Tolerance) -> list[str]:
+    return apart({name: row for name, (row,) in logged(reference).items()}, logged(other), allowed)
+
+
+def apart(ours: dict[str, Row], theirs: dict[str, list[Row]], allowed: Tolerance) -> list[str]:
     """Shards are put together, and each replica is held against the one rank."""
-    ours, theirs = {name: row for name, (row,) in logged(reference).items()}, logged(other)
     if not ours or ours.keys() != theirs.keys():
-        raise RuntimeError(f"msprobe logged other tensors in {other} than in {reference}")
+        raise RuntimeError("msprobe logged other tensors on the layout than on one rank")
     typical = statistics.median(_rms(row) for row in ours.values())
 
     def is_off(found: Row, wanted: Row) -> bool:
@@ -69,10 +73,11 @@ def _rms(row: Row) -> float:
 def _whole(rows: list[Row], size: float) -> list[Row]:
     if rows[0]["size"] == size:
         return rows
+    copies = sum(row["size"] for row in rows) / size  # of each shard, as under DP
     joined = {
         "size": size,
-        "norm": math.hypot(*(row["norm"] for row in rows)),
-        "mean": sum(row["mean"] * row["size"] for row in rows) / size,
+        "norm": math.hypot(*(row["norm"] for row in rows)) / math.sqrt(copies),
+        "mean": sum(row["mean"] * row["size"] for row in rows) / size / copies,
         "min": min(row["min"] for row in rows),
         "max": max(row["max"] for row in rows),
     }

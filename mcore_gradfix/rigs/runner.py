@@ -47,7 +47,7 @@ def run_case(case: Case, patches: Patches) -> Run:
         return run
     from ..harness.jobs import run_on_layout
 
-    job, reference, _ = _job_and_reference(case.rig, _patch_of_the_reference(case))
+    job, reference, _ = job_and_reference(case)
     return run_on_layout(job, case.layout, patches, reference, idle=_IDLE_SECONDS)
 
 
@@ -81,7 +81,7 @@ def recorded_reference(case: Case) -> Path | None:
     """The folder that holds its recording. A closed form has none."""
     _load(case.suite)
     if isinstance(case.rig, WholeModel):
-        return _job_and_reference(case.rig, _patch_of_the_reference(case))[2]
+        return job_and_reference(case)[2]
     if case.rig.function != "ulysses.run":
         return None
     from .ulysses import UlyssesJob
@@ -101,12 +101,13 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="mcore-gradfix-")
 
 
-def _patch_of_the_reference(case: Case) -> tuple[str, ...]:
-    return (case.patch,) if case.reference_needs_patch else ()
+def job_and_reference(case: Case) -> tuple["Job", Step, Path]:
+    """Of a whole model, with the folder of the reference's recording."""
+    return _job_and_reference(case.rig, (case.patch,) if case.reference_needs_patch else ())
 
 
 @functools.cache
-def _job_and_reference(model: WholeModel, only: tuple[str, ...]) -> tuple["Job", Step, Path]:
+def _job_and_reference(model: Rig, only: tuple[str, ...]) -> tuple["Job", Step, Path]:
     from ..harness.jobs import run_on_one_rank
 
     job, folder = _call(model), new_folder()
