@@ -20,7 +20,11 @@ def watch(trainer: Trainer, folder: Path) -> Callable[[], Logged]:
     # Under EP, statistics cannot tell which experts a stacked weight holds.
     theirs, stacked = attached.param2name, stacked_experts(trainer.chunks)
     named = parameters_by_global_name(trainer.chunks).items()
-    names = {theirs[each]: name for name, each in named if each in theirs and name not in stacked}
+    names = {
+        theirs[each].partition(":")[2]: name  # after the virtual stage
+        for name, each in named
+        if each in theirs and name not in stacked
+    }
     return lambda: {names[n]: row for n, (row,) in monitor.logged(own).items() if n in names}
 
 
