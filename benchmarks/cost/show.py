@@ -7,9 +7,9 @@ from typing import Any
 from benchmarks.markdown import source, table, with_range
 from benchmarks.results import load
 
-from .pairs import is_within_noise
+from .pairs import is_sharp, is_within_noise
 
-_STEPS = ("step", "ulysses")
+_STEPS = ("step", "megatron_bridge", "deepspeed", "ulysses")
 _MEMORY_TARGET = 1.00  # to two decimals
 _COMMAND_TIME_TARGET = 4
 _CHECK_TIME_TARGET, _CHECK_BYTES_TARGET = 2, 3e9
@@ -18,10 +18,6 @@ _GUARD_TIME_TARGET, _GUARD_MEMORY_TARGET = 0.2, 0.01
 # By kind and calling function: whether it is itself a missing reduction, and what it is for.
 _SHIFT = (True, "`mtp_cp_embedding_grad` sends back the gradient that was lost")
 REASONS = {
-    ("allreduce AVG", "finalize_model_grads._allreduce_non_tensor_model_parallel_grads"): (
-        False,
-        "Complete gradients move from the TP sum to the TP average",
-    ),
     ("reduce_scatter_tensor_coalesced SUM", "param_and_grad_buffer.start_grad_sync"): (
         True,
         "`expert_dp_group` reduces the experts over their replicas",
@@ -65,6 +61,10 @@ def _steps() -> list[Any]:
     return [row for name in _STEPS for row in _figures(name)]
 
 
+def _timed() -> list[Any]:
+    return [row for row in _steps() if "clock" in row]
+
+
 def _time_is_met(row: Any) -> bool:
     return all(is_within_noise(row[n]["patched"], row[n]["control"]) for n in ("clock", "cpu"))
 
@@ -82,28 +82,48 @@ def step_time() -> str:
             f"{row['unpatched_seconds'] * 1e3:.0f} ms",
             row["rounds"],
             *(with_range(row[n][arm]) for n in ("clock", "cpu") for arm in ("patched", "control")),
-            _verdict(_time_is_met(row)),
+            _verdict(_time_is_met(row)) + ("" if is_sharp(row) else ", wide"),
         )
-        for row in _steps()
+        for row in _timed()
     )
     return _block((*header, "Target"), rows, *_STEPS)
 
 
+def _work_ratio(row: Any, kind: str) -> float:
+    return float(row["work"]["patched"][kind] / row["work"]["unpatched"][kind])
+
+
+def step_work() -> str:
+    rows = (
+        (
+            row["job"],
+            row["layers"],
+            *(
+                f"{_work_ratio(row, kind):.3f} of {row['work']['unpatched'][kind]:,}"
+                for kind in ("calls", "operators")
+            ),
+            f"{row['work']['patched']['reads'] - row['work']['unpatched']['reads']:+}",
+        )
+        for row in _steps()
+    )
+    return table(("Job", "Layers", "Python calls", "Operators", "Host reads added"), rows)
+
+
 def step_memory() -> str:
-    header = ("Job", "Layers", "Unpatched", "Ratio", "Bytes added", "By the control", "Target")
+    header = ("Job", "Layers", "Unpatched", "Ratio", "Bytes added", "Target")
     rows = (
         (
             row["job"],
             row["layers"],
             f"{peak['unpatched'] / 1e6:.2f} MB",
             f"{_memory_ratio(row):.4f}",
-            *(f"{peak[arm] - peak['unpatched']:,}" for arm in ("patched", "control")),
+            f"{peak['patched'] - peak['unpatched']:,}",
             _verdict(round(_memory_ratio(row), 2) <= _MEMORY_TARGET),
         )
         for row in _steps()
         for peak in [row["peak_bytes"]]
     )
-    return _block(header, rows, *_STEPS)
+    return table(header, rows)
 
 
 def extra_calls(counted: Sequence[Any]) -> list[Any]:
@@ -140,11 +160,10 @@ def collectives() -> str:
         )
         for row in _steps()
     )
-    return _block(("Job", "Layers", "Calls", "Bytes", "Target"), rows, *_STEPS)
+    return table(("Job", "Layers", "Calls", "Bytes", "Target"), rows)
 
 
 def extra_collectives() -> str:
-    fewest = min(row["layers"] for row in _steps())
     rows = (
         (
             row["job"],
@@ -154,10 +173,10 @@ def extra_collectives() -> str:
             why,
         )
         for row in _steps()
-        if row["layers"] == fewest
+        if row["layers"] <= 2
         for each, was_missing, why in _extra(row)
     )
-    header = (f"Job, {fewest} layers", "Kind", "Calls", "Bytes", "A missing reduction?", "Why")
+    header = ("Job", "Kind", "Calls", "Bytes", "A missing reduction?", "Why")
     return table(header, rows)
 
 
@@ -258,21 +277,27 @@ def guard() -> str:
     return _block(("Layout", "Tensors", "Hash check", *steps, "Memory", "Target"), rows, "guard")
 
 
+def selftest() -> str:
+    found = _figures("selftest")
+    row = (", ".join(found["suites"]), sum(found["verdicts"].values()), f"{found['seconds']:.0f} s")
+    return _block(("Suites", "Cases", "Time"), [row], "selftest")
+
+
 def _from_to(values: Iterable[float], style: str = ".2f") -> str:
     ordered = sorted(values)
     return " to ".join(dict.fromkeys(f"{each:{style}}" for each in (ordered[0], ordered[-1])))
 
 
 def headline() -> list[tuple[str, str]]:
-    steps = _steps()
-    met = Counter(map(_time_is_met, steps))
-    times = _from_to(row["clock"]["patched"]["median"] for row in steps)
+    steps, timed = _steps(), _timed()
+    met = Counter(map(_time_is_met, timed))
+    times = _from_to(row["clock"]["patched"]["median"] for row in timed)
     shares = (share["median"] for share in _figures("startup")["shares"].values())
     checks = (row["over_import"]["median"] for row in _figures("check_cost")["rows"])
     return [
         (
-            "Step time, patched over unpatched",
-            f"{times}, within noise in {met[True]} of {len(steps)} cases",
+            "Step time of tiny models, patched over unpatched",
+            f"{times}, within noise in {met[True]} of {len(timed)} cases",
         ),
         ("Peak memory, patched over unpatched", _from_to(map(_memory_ratio, steps))),
         ("The time of `apply()`, as a share of importing the frameworks", _from_to(shares, ".1%")),

@@ -1,7 +1,7 @@
 """A whole model's case as a job of three steps, which every tool watches at once."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -40,10 +40,9 @@ class _Seen(NamedTuple):
 
 
 class Study:
-    def __init__(self, case: Case, spoil: Callable[[Trainer], None] | None = None) -> None:
-        """`spoil` plants a fault on the layout, in the place of leaving the patch out."""
+    def __init__(self, case: Case) -> None:
         assert isinstance(case.rig, WholeModel)
-        self._case, self._spoil = case, spoil
+        self._case = case
         self._job, self._right, _ = job_and_reference(case)
         # The hash check has nothing to compare without DP replicas.
         self._layout = dataclasses.replace(case.layout, dp=max(2, case.layout.dp))
@@ -58,10 +57,10 @@ class Study:
 
     def alarms(self, is_on: bool) -> Alarms:
         """The one-rank run has the same patches, as it would for a fault that nobody knows."""
-        patches = ALL_ON if is_on or self._spoil else all_but(self._case.patch)
+        patches = ALL_ON if is_on else all_but(self._case.patch)
         layout, weights, one, many = self._layout, self._weights, new_folder(), new_folder()
         (alone,) = self._run(Layout(), patches, weights, one)
-        ranks = self._run(layout, patches, weights, many, STEPS, None if is_on else self._spoil)
+        ranks = self._run(layout, patches, weights, many, STEPS)
         steps = [rank.first_step for rank in ranks]
         self._require(steps, is_wrong=not is_on)
 
@@ -93,12 +92,9 @@ class Study:
         weights: Mapping[str, Tensor],
         folder: Path,
         steps: int = 1,
-        spoil: Callable[[Trainer], None] | None = None,
     ) -> list[_Seen]:
         def on_a_rank() -> _Seen:
             trainer = Trainer(self._job, layout, weights)
-            if spoil:
-                spoil(trainer)
             logged = msprobe_logs.watch(trainer, folder / "msprobe")
             with invariants.sampling(trainer.model, folder / "trace") as sampled:
                 first, *_ = [sampled(trainer.step) for _ in range(steps)]

@@ -1,87 +1,90 @@
 """The blocks of docs/benchmarks/peers.md, from the saved results."""
 
-from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
+
+from mcore_gradfix.rigs.cases import Case, WholeModel
 
 from .. import markdown, results
+from .cases import KNOWN_TO_THE_FIRST_TOOLS, by_process, result_name
 
-Row = dict[str, Any]
-
-_NAME = "peers"
 _TOOLS = {
-    "guard": "All of its three steps",
-    "check": "One check, without importing the stack",
-    "hash check": "One call",
-    "replica comparison": "One call",
-    "TrainCheck": "Sampling three steps, and checking the trace",
+    "guard": "Guard",
+    "check": "`check`",
+    "diff": "`diff`",
+    "msprobe": "msprobe",
+    "hash check": "Hash check",
+    "replica comparison": "Replica comparison",
+    "TrainCheck": "TrainCheck",
 }
-_HEADINGS = [tool[0].upper() + tool[1:] if tool != "check" else "`check`" for tool in _TOOLS]
+
+
+class Row(NamedTuple):
+    case: Case
+    faulty: dict[str, list[str]]
+    sound: dict[str, list[str]]
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.case.rig, WholeModel)
+
+    @property
+    def was_known(self) -> bool:
+        return self.case.patch in KNOWN_TO_THE_FIRST_TOOLS or self.case.suite.name == "deepspeed"
+
+
+def saved() -> list[Row]:
+    return [
+        Row(case, **results.load(result_name(*process)).figures[case.name])
+        for process, cases in by_process().items()
+        for case in cases
+    ]
+
+
+def _counts(jobs: list[dict[str, list[str]]]) -> list[str]:
+    watched = ([job[tool] for job in jobs if tool in job] for tool in _TOOLS)
+    return [f"{sum(map(bool, each))} of {len(each)}" if each else "-" for each in watched]
 
 
 def summary() -> str:
-    faults, sound = _rows(faulty=True), _rows(faulty=False)
-    kinds = {
-        "Upstream faults found": [row for row in faults if row["patches_off"]],
-        "Planted faults found": [row for row in faults if not row["patches_off"]],
-        "False alarms": sound,
+    rows = saved()
+    on_deepspeed = [row for row in rows if row.case.suite.name == "deepspeed"]
+    parts = [row for row in rows if not row.is_whole and row not in on_deepspeed]
+    groups = {
+        "Whole models, known faults": [row for row in rows if row.is_whole and row.was_known],
+        "Whole models, later faults": [row for row in rows if row.is_whole and not row.was_known],
+        "Other Megatron cases": parts,
+        "DeepSpeed": on_deepspeed,
     }
-    lines = (
-        [f"{kind}, of {len(rows)}", *(sum(_alarmed(row, t) for row in rows) for t in _TOOLS)]
-        for kind, rows in kinds.items()
-    )
-    source = markdown.source(results.load(_NAME), _NAME)
-    return f"{markdown.table(['', *_HEADINGS], lines)}\n\n{source}"
-
-
-def faults() -> str:
-    lines = (
-        [
-            ", ".join(f"`{patch}`" for patch in row["patches_off"]) or "None: planted",
-            row["fault"],
-            row["job"],
-            _error(row),
-            *_marks(row, "**found**", "missed"),
-        ]
-        for row in _rows(faulty=True)
-    )
-    return markdown.table(["Patch that is off", "Fault", "Job", "Error", *_HEADINGS], lines)
-
-
-def sound_jobs() -> str:
-    lines = (
-        [row["job"], _error(row), *_marks(row, "**alarm**", "quiet")] for row in _rows(faulty=False)
-    )
-    return markdown.table(["Job", "Error", *_HEADINGS], lines)
-
-
-def cost() -> str:
-    rows = results.load(_NAME).figures
-
-    def in_steps(seconds: Iterable[float]) -> str:
-        ratios = (each / row["step_cpu_seconds"] for each, row in zip(seconds, rows, strict=True))
-        return markdown.with_range(results.spread(ratios))
-
     lines = [
-        [heading, what, in_steps(row["tools"][tool]["cpu_seconds"] for row in rows)]
-        for heading, (tool, what) in zip(_HEADINGS, _TOOLS.items(), strict=True)
+        [f"{name} ({len(of)})", *_counts([r.faulty for r in of])] for name, of in groups.items()
     ]
-    learning = in_steps(row["traincheck_learning_cpu_seconds"] for row in rows)
-    lines.append(["TrainCheck", "Before that: sampling a sound run, and inference", learning])
-    return markdown.table(["Tool", "What is timed", "In training steps: median (range)"], lines)
+    lines.append(["False alarms, with the patch on", *_counts([row.sound for row in rows])])
+    first = results.load(result_name(*next(iter(by_process()))))
+    tools = ", ".join(f"{n} {first.versions[n]}" for n in ("traincheck", "mindstudio-probe"))
+    link = "[JSON](../../benchmarks/results/peers)"
+    source = f"<sub>`make bench-peers docs` on {first.hardware}. {tools}. {link}</sub>"
+    return f"{markdown.table(['Found', *_TOOLS.values()], lines)}\n\n{source}"
 
 
-def _rows(faulty: bool) -> list[Row]:
-    return [row for row in results.load(_NAME).figures if bool(row["fault"]) == faulty]
+def _mark(row: Row, tool: str) -> str:
+    return ("**found**" if row.faulty[tool] else "missed") + ", false alarm" * bool(row.sound[tool])
 
 
-def _alarmed(row: Row, tool: str) -> bool:
-    return bool(row["tools"][tool]["alarms"])
+def whole_models() -> str:
+    lines = (
+        [f"`{r.case.name}`", r.case.title, "yes" if r.was_known else "no"]
+        + [_mark(r, tool) for tool in _TOOLS]
+        for r in saved()
+        if r.is_whole
+    )
+    return markdown.table(["Case", "Job", "Known?", *_TOOLS.values()], lines)
 
 
-def _marks(row: Row, alarm: str, no_alarm: str) -> list[str]:
-    return [alarm if _alarmed(row, tool) else no_alarm for tool in _TOOLS]
-
-
-def _error(row: Row) -> str:
-    error = row["error_against_one_rank"]
-    return "not comparable" if error is None else f"{error:.2g}"
+def other_cases() -> str:
+    names: dict[str, list[str]] = {}
+    for row in (row for row in saved() if not row.is_whole):
+        mark = _mark(row, "guard") if row.faulty and row.sound else "saw no step"
+        names.setdefault(mark, []).append(f"`{row.case.name}`")
+    return markdown.table(
+        ["The guard", "Cases"], ((k, ", ".join(v)) for k, v in sorted(names.items()))
+    )

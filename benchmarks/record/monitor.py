@@ -53,7 +53,8 @@ def apart(ours: dict[str, Row], theirs: dict[str, list[Row]], allowed: Tolerance
     def is_off(found: Row, wanted: Row) -> bool:
         floor, extreme = allowed.noise * typical, max(wanted["max"], -wanted["min"])
         return (
-            abs(_rms(found) - _rms(wanted)) > max(floor, allowed.scale * _rms(wanted))
+            not math.isfinite(found["norm"])
+            or abs(_rms(found) - _rms(wanted)) > max(floor, allowed.scale * _rms(wanted))
             or abs(found["mean"] - wanted["mean"]) > max(floor, allowed.scale * _rms(wanted))
             or max(abs(found[end] - wanted[end]) for end in ("min", "max"))
             > max(floor, allowed.error * extreme)

@@ -37,7 +37,7 @@ PATCH = Patch(
     symptom=Symptom(("factor",), needs=("SP",), tensors=("*.per_layer_projection_norm.*",)),
     upstream=(),
     package="mcore-bridge",
-    affected=Releases("1.6.3", "1.6.5"),
+    affected=Releases("1.6.3", "1.8.0"),
     modules=(_MODULE,),
     probe=_probe,
     fix_model=_fix_model,
