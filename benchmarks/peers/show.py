@@ -24,6 +24,12 @@ class Row(NamedTuple):
     sound: dict[str, list[str]]
 
     @property
+    def found(self) -> dict[str, list[str]]:
+        """An alarm that the sound job raises too is no find."""
+        named = self.faulty.items()
+        return {tool: [a for a in of if a not in self.sound.get(tool, ())] for tool, of in named}
+
+    @property
     def is_whole(self) -> bool:
         return isinstance(self.case.rig, WholeModel)
 
@@ -56,7 +62,7 @@ def summary() -> str:
         "DeepSpeed": on_deepspeed,
     }
     lines = [
-        [f"{name} ({len(of)})", *_counts([r.faulty for r in of])] for name, of in groups.items()
+        [f"{name} ({len(of)})", *_counts([r.found for r in of])] for name, of in groups.items()
     ]
     lines.append(["False alarms, with the patch on", *_counts([row.sound for row in rows])])
     first = results.load(result_name(*next(iter(by_process()))))
@@ -67,7 +73,7 @@ def summary() -> str:
 
 
 def _mark(row: Row, tool: str) -> str:
-    return ("**found**" if row.faulty[tool] else "missed") + ", false alarm" * bool(row.sound[tool])
+    return ("**found**" if row.found[tool] else "missed") + ", false alarm" * bool(row.sound[tool])
 
 
 def whole_models() -> str:
