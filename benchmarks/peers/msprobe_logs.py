@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.record import monitor
 from mcore_gradfix.diff.tolerance import Tolerance
 from mcore_gradfix.harness.trainer import Trainer
-from mcore_gradfix.harness.weights import parameters_by_global_name, stacked_experts
+from mcore_gradfix.harness.weights import parameters_by_global_name
 
 Logged = dict[str, monitor.Row]
 
@@ -17,14 +17,9 @@ def watch(trainer: Trainer, folder: Path) -> Callable[[], Logged]:
     """Call the result after the first step."""
     own = folder / str(os.getpid())
     attached = monitor.attach(own, trainer.ddps, trainer.optimizer, monitor.STATISTICS)
-    # Under EP, statistics cannot tell which experts a stacked weight holds.
-    theirs, stacked = attached.param2name, stacked_experts(trainer.chunks)
-    named = parameters_by_global_name(trainer.chunks).items()
-    names = {
-        theirs[each].partition(":")[2]: name  # after the virtual stage
-        for name, each in named
-        if each in theirs and name not in stacked
-    }
+    named, theirs = parameters_by_global_name(trainer.chunks).items(), attached.param2name
+    # Its names start with the virtual stage.
+    names = {theirs[each].partition(":")[2]: name for name, each in named if each in theirs}
     return lambda: {names[n]: row for n, (row,) in monitor.logged(own).items() if n in names}
 
 
