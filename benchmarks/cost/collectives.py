@@ -10,7 +10,14 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_PASS_IT_ON = ("torch.", "contextlib", "mcore_gradfix.cpu.", "deepspeed.comm.", __name__)
+_PASS_IT_ON = (
+    "torch.",
+    "contextlib",
+    "typing_extensions",
+    "mcore_gradfix.cpu.",
+    "deepspeed.comm.",
+    __name__,
+)
 _SENT = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
 _OPERATIONS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
