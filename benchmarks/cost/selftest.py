@@ -19,7 +19,7 @@ def main() -> None:
     figures = {
         "seconds": time.monotonic() - start,
         "suites": sorted({case["suite"] for case in report["cases"]}),
-        "verdicts": Counter(case["verdict"] for case in report["cases"]),
+        "verdicts": dict(Counter(case["verdict"] for case in report["cases"])),
     }
     save("cost/selftest", figures, [name for name in report["versions"] if name != "mcore-gradfix"])
 

@@ -34,10 +34,21 @@ REASONS = {
         True,
         "`mtp_loss_tokens` sums the token counts over CP",
     ),
-    # Megatron gathers through a deprecated function of torch, whose decorator counts as the caller.
-    ("allgather", "typing_extensions.wrapper"): (
+    ("allgather", "mappings._gather_along_first_dim"): (
         False,
         "`mtp_cp_positions` fetches the rotary positions that the other CP rank holds",
+    ),
+    ("allreduce SUM", "mappings._reduce"): (
+        True,
+        "`deepstack_tp_sum` sums the gradient of the image's features",
+    ),
+    ("allgather", "distributed.gather_along_first_dim"): (
+        False,
+        "`gathered_norm_grad` gathers a norm's output outside its layer",
+    ),
+    ("reduce_scatter SUM", "distributed.reduce_scatter_along_first_dim"): (
+        True,
+        "`gathered_norm_grad` returns that output's gradient, which was dropped",
     ),
     ("send", "multi_token_prediction.roll_tensor"): _SHIFT,
     ("recv", "multi_token_prediction.roll_tensor"): _SHIFT,
@@ -65,6 +76,10 @@ def _timed() -> list[Any]:
     return [row for row in _steps() if "clock" in row]
 
 
+def _added_ms(row: Any) -> float:
+    return float(1e3 * row["unpatched_seconds"] * (row["clock"]["patched"]["median"] - 1))
+
+
 def _time_is_met(row: Any) -> bool:
     return all(is_within_noise(row[n]["patched"], row[n]["control"]) for n in ("clock", "cpu"))
 
@@ -74,12 +89,21 @@ def _memory_ratio(row: Any) -> float:
 
 
 def step_time() -> str:
-    header = ("Job", "Layers", "Step", "Pairs", "Wall time", "Control", "CPU time", "Control")
+    header = (
+        "Job",
+        "Layers",
+        "Step, added",
+        "Pairs",
+        "Wall time",
+        "Control",
+        "CPU time",
+        "Control",
+    )
     rows = (
         (
             row["job"],
             row["layers"],
-            f"{row['unpatched_seconds'] * 1e3:.0f} ms",
+            f"{row['unpatched_seconds'] * 1e3:.0f} ms, {_added_ms(row):+.1f}",
             row["rounds"],
             *(with_range(row[n][arm]) for n in ("clock", "cpu") for arm in ("patched", "control")),
             _verdict(_time_is_met(row)) + ("" if is_sharp(row) else ", wide"),
@@ -290,14 +314,13 @@ def _from_to(values: Iterable[float], style: str = ".2f") -> str:
 
 def headline() -> list[tuple[str, str]]:
     steps, timed = _steps(), _timed()
-    met = Counter(map(_time_is_met, timed))
     times = _from_to(row["clock"]["patched"]["median"] for row in timed)
     shares = (share["median"] for share in _figures("startup")["shares"].values())
     checks = (row["over_import"]["median"] for row in _figures("check_cost")["rows"])
     return [
         (
             "Step time of tiny models, patched over unpatched",
-            f"{times}, within noise in {met[True]} of {len(timed)} cases",
+            f"{times}, which is up to {max(map(_added_ms, timed)):.0f} ms a step",
         ),
         ("Peak memory, patched over unpatched", _from_to(map(_memory_ratio, steps))),
         ("The time of `apply()`, as a share of importing the frameworks", _from_to(shares, ".1%")),
