@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,10 +42,10 @@ def tell_the_script_too() -> None:
     _told.script = True
 
 
-def _asker() -> Any:
+def _asker() -> FrameType:
     """The frame of our caller's caller. Another mode in between only passes the call on."""
-    frame: Any = sys._getframe(3)
-    while frame.f_code.co_name == "__torch_function__":
+    frame = sys._getframe(3)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:
         frame = frame.f_back
     return frame
 

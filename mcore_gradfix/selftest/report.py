@@ -42,7 +42,7 @@ class Report:
         return accelerator.tolerance(self.machine.device)
 
     def __str__(self) -> str:
-        counts = Counter(result.verdict for result in self.results)
+        counts: Counter[str] = Counter(result.verdict for result in self.results)
         tally = ", ".join(f"{counts[key]} {words}" for key, words in _WORDS.items() if counts[key])
         lines = (
             *labelled("Versions", ", ".join(map("==".join, self.versions.items()))),
