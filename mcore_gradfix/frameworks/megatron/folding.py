@@ -12,9 +12,12 @@ from .sync import Sync, is_averaged_by_a_patch, set_sync
 
 
 @contextlib.contextmanager
-def averages_in_the_sum(model: list[Any], config: Any) -> Iterator[None]:
-    """Around Megatron's reduction over TP."""
-    folded = _foldable(model, config)
+def averages_in_the_sum(model: list[Any], config: Any, tp_group: Any) -> Iterator[None]:
+    """Around Megatron's reduction over `tp_group`."""
+    try:
+        folded = _foldable(model, config, tp_group)
+    except (AttributeError, TypeError):  # another wrapper than DDP, such as FSDP's, or no group
+        folded = []
     for parameter in folded:
         set_sync(parameter, Sync.SUM)
     try:
@@ -25,22 +28,15 @@ def averages_in_the_sum(model: list[Any], config: Any) -> Iterator[None]:
     if folded:
         import torch
 
-        torch._foreach_div_([each.main_grad for each in folded], _tp(model))
+        torch._foreach_div_([each.main_grad for each in folded], tp_group.size())
 
 
-def _tp(model: list[Any]) -> int:
-    """FSDP's wrappers keep no group, and have no plain `main_grad` either."""
-    sizes = {group.size() if (group := vars(chunk).get("tp_group")) else 1 for chunk in model}
-    return sizes.pop() if len(sizes) == 1 else 1
-
-
-def _foldable(model: list[Any], config: Any) -> list[Any]:
-    if not getattr(config, "sequence_parallel", False):
+def _foldable(model: list[Any], config: Any, tp_group: Any) -> list[Any]:
+    if not config.sequence_parallel:
         return []  # there may be no sum
-    tp = _tp(model)
-    if tp == 1 or tp.bit_count() > 1 or not all(hasattr(each, "bucket_groups") for each in model):
+    if (tp := tp_group.size()) == 1 or tp.bit_count() > 1:
         return []
-    buffers = [each for ddp in model for each in (*ddp.buffers, *ddp.expert_parallel_buffers)]
+    buffers = [each for ddp in model for each in (*ddp.expert_parallel_buffers, *ddp.buffers)]
     # A sum could overflow in fp16, and a mix of dtypes would be widened.
     if {str(each.grad_dtype) for each in buffers} not in ({"torch.float32"}, {"torch.bfloat16"}):
         return []

@@ -72,7 +72,7 @@ def lifecycle(stages: Lifecycle) -> Patch:
         if not are_whole_chunks(model):
             return wrapped(model, config, *args, **kwargs)
         stages.in_step(model)
-        with averages_in_the_sum(model, config):
+        with averages_in_the_sum(model, config, args[0] if args else kwargs.get("tp_group")):
             return wrapped(model, config, *args, **kwargs)
 
     def on_forward(context: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
