@@ -1,5 +1,6 @@
 """Give each group of cases a process of its own, since frameworks cannot be unloaded."""
 
+import importlib
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
@@ -63,6 +64,8 @@ def _work(cases: Sequence[Case], machine: Machine, verbose: bool, pipe: Any) -> 
 def _tried(cases: Sequence[Case], device: str) -> Iterator[Result]:
     try:
         cases[0].suite.load(device)
+        # The ranks need the cores, and a pool of threads does not survive a fork.
+        importlib.import_module("torch").set_num_threads(1)
     except Exception as error:  # a broken framework can raise anything
         why = f"cannot load the training stack: {cause_of(error)}"
         yield from (Result(case, "not_run", why=why) for case in cases)

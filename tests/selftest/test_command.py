@@ -1,6 +1,7 @@
 """`mcore-gradfix selftest` on CPU ranks."""
 
 import pytest
+import torch
 
 from mcore_gradfix import apply
 from mcore_gradfix.rigs import single_layers
@@ -21,6 +22,7 @@ def test_the_manuals_example_prints_what_it_shows():
 
 
 def test_json_has_each_kind_of_result_that_passes():
+    torch.ones(512, 512).square().sum()  # starts threads, which a fork does not inherit
     report = selftest(f"{QUICK},mamba_packed_samples", "ernie_router_bias", "mtp_repeated_z_loss")
     assert verdicts(report) == {
         QUICK: "fixed",
