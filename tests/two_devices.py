@@ -3,6 +3,7 @@
 Both are CPU memory. The device goes by `cpu:0`, and a storage on the host carries a mark.
 """
 
+import functools
 import gc
 import io
 import sys
@@ -44,6 +45,8 @@ def _apart(work):
     if module := sys.modules.get("deepspeed.accelerator.cpu_accelerator"):
         for name in ("device_name", "current_device_name", "current_device"):
             setattr(module.CPU_Accelerator, name, _name_of_the_device)
+        on_it = functools.partial(torch.tensor, dtype=torch.float, device=DEVICE)
+        module.CPU_Accelerator.FloatTensor = property(lambda _: on_it)
     if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard"):
         module._get_device_from_mesh = lambda _: DEVICE  # the CPU stack's meshes say "cpu"
     run_backward, save, load = torch.autograd._engine_run_backward, torch.save, torch.load
@@ -84,7 +87,7 @@ def _mark(tensor):
         storage.is_on_host = True
 
 
-def _is_on_host(tensor):
+def is_on_host(tensor):
     return getattr(_storage(tensor), "is_on_host", False)
 
 
@@ -95,7 +98,7 @@ def _tensors(value):
 def _means_the_host(place):
     """`None` for what names no device."""
     if isinstance(place, torch.Tensor):
-        return _is_on_host(place)
+        return is_on_host(place)
     if type(place) is int or isinstance(place, str | torch.device):
         return None if str(place) == "meta" else str(place) == "cpu"
     return None
@@ -116,12 +119,14 @@ class _Apart(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is torch.Tensor.device:
             found = func(*args)
-            return DEVICE if found.type == "cpu" and not _is_on_host(args[0]) else found
+            return DEVICE if found.type == "cpu" and not is_on_host(args[0]) else found
         if name == "__get__" and func.__self__ is torch.Tensor.is_cpu:
             is_a_python_number = args[0].dtype is torch.float64 and not args[0].dim()
-            return _is_on_host(args[0]) or is_a_python_number
+            return is_on_host(args[0]) or is_a_python_number
         if name == "__get__" and func.__self__ is torch.Tensor.is_cuda:
-            return not _is_on_host(args[0]) and func(*args)
+            return not is_on_host(args[0]) and func(*args)
+        if name == "device" and args[:1] == (str(DEVICE),):
+            return DEVICE  # whatever index comes with it
         if name in ("device", "_parse_to"):
             return func(*args, **kwargs)
 
@@ -136,7 +141,7 @@ class _Apart(TorchFunctionMode):
                 args = (args[0], "cpu", *args[2:])
 
         given = _tensors((args, kwargs))
-        hosts = [each for each in given if _is_on_host(each)]
+        hosts = [each for each in given if is_on_host(each)]
         if hosts and to_host is None:
             _refuse_mixing(func, name, args, given, hosts)
         elif name in ("numpy", "__array__") and not kwargs.get("force"):
@@ -144,12 +149,12 @@ class _Apart(TorchFunctionMode):
         result = func(*args, **kwargs)
 
         if to_host is not None and given and isinstance(result, torch.Tensor):
-            if _storage(result) is _storage(given[0]) and to_host != _is_on_host(result):
+            if _storage(result) is _storage(given[0]) and to_host != is_on_host(result):
                 result = result.clone()
         elif name in _INDEX:
-            to_host = _is_on_host(args[0])
+            to_host = is_on_host(args[0])
         elif name == "grad":
-            to_host = all(map(_is_on_host, _tensors(args[1])))
+            to_host = all(map(is_on_host, _tensors(args[1])))
         elif to_host is None and (given or not _picks_its_device()):
             to_host = len(hosts) == len(given)
         for each in _tensors(result) if to_host else ():
@@ -163,6 +168,6 @@ def _refuse_mixing(func, name, args, given, hosts):
     if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         raise RuntimeError(f"No backend type associated with device type cpu, in {name}")
     if name in _INDEX:  # a device's tensor takes the host's indices and values
-        hosts, given = [args[0]] * _is_on_host(args[0]), [args[0], *_tensors(args[1])]
-    if any(each.dim() for each in hosts) and not all(map(_is_on_host, given)):
+        hosts, given = [args[0]] * is_on_host(args[0]), [args[0], *_tensors(args[1])]
+    if any(each.dim() for each in hosts) and not all(map(is_on_host, given)):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")

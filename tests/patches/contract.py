@@ -84,9 +84,9 @@ def applied_first(suites, stack, *options):
 
 class Contract(Rows):
     @pytest.mark.parametrize("options", [(), pytest.param(("--rows",), marks=pytest.mark.full)])
-    def test_applied_before_the_import(self, first, options):
-        found = applied_first(self.suites, first.faulty_stack, *options)
-        assert found[first.patch] == ["waiting", True]
+    def test_applied_before_the_import(self, cold, options):
+        found = applied_first(self.suites, cold.faulty_stack, *options)
+        assert found[cold.patch] == ["waiting", True]
 
     @pytest.mark.full  # the test with other people's wrappers applies twice too
     def test_applied_twice_after_the_import(self, first):
@@ -116,7 +116,9 @@ class Contract(Rows):
         assert is_handled(first, outcome_after(first, patching))
 
     @pytest.mark.full  # slow, and `test_host_syncs.py` has the patches that come nearest to one
-    def test_it_does_not_make_the_host_wait(self, first):
+    def test_it_does_not_make_the_host_wait(self, first, monkeypatch):
+        two_devices.emulate(monkeypatch.setattr)
+
         def refuse(found):
             assert not any(module.endswith(f".{first.patch}") for module, _ in found), found
 

@@ -6,6 +6,8 @@ from collections import Counter
 
 import torch
 
+from tests.two_devices import is_on_host
+
 HELPERS = ("mcore_bridge.utils", "megatron.core.ssm")
 TO_THE_HOST = {
     "item",
@@ -25,6 +27,8 @@ def blocks(func, args, kwargs):
     name = getattr(func, "__name__", "")
     if name == "tolist" and (args[0].dtype, args[0].dim()) == (torch.float64, 0):
         return False  # a Python number, which autograd keeps on the host
+    if name in TO_THE_HOST and is_on_host(args[0]):
+        return False
     keys = args[1] if name == "__getitem__" else ()
     slices = [k for k in (keys if isinstance(keys, tuple | list) else [keys]) if type(k) is slice]
     return (

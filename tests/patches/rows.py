@@ -23,6 +23,7 @@ class Rows:
     """A test gets its rows, each on the right stack, by the name of its argument.
 
     `case`: each row. `first`: each patch's first. Both on their faulty stack.
+    `cold`: as `first`, for a test that imports the stack anew. `make test` has one stack's.
     `fixed`: each first row and each that names a fixed stack, where the fix is.
     `on_stack`: the rows of a patch, on each stack. `make test` has those that a row names.
     """
@@ -36,6 +37,10 @@ class Rows:
         parameters = {
             "case": [_on(case.faulty_stack, case, case.name) for case in cases],
             "first": [_on(case.faulty_stack, case, case.name) for case in firsts],
+            "cold": [
+                _on(case.faulty_stack, case, case.name, *[pytest.mark.full] * bool(case.faulty_on))
+                for case in firsts
+            ],
             "fixed": [_on(case.fixed_on or case.faulty_stack, case, case.name) for case in fixed],
             "on_stack": [*_on_every_stack(cases)],
         }
