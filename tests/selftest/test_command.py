@@ -62,7 +62,7 @@ def test_a_case_that_crashes_without_any_patch_is_not_run(monkeypatch):
     ("load", "why"),
     [
         (lambda *_: __import__("absent"), "cannot load the training stack: ModuleNotFoundError"),
-        (lambda *_: __import__("os").abort(), "ended with code -6"),
+        (lambda *_: __import__("os")._exit(7), "ended with code 7"),
     ],
     ids=["raises", "dies"],
 )
