@@ -48,7 +48,6 @@ def _measured(case: Case, patches: Patches, tolerance: float) -> tuple[Run | Non
 
 
 def cause_of(error: Exception) -> str:
-
     words: object = f"{type(error).__name__}: {error}"
     if isinstance(error, RankError):
         words = error.raised or error.summary
