@@ -1,4 +1,4 @@
-"""A few elements of each tensor, read in one device operation and one copy to the host.
+"""A few elements of each tensor, read in a few device operations and one copy to the host.
 
 The positions depend only on the tensor's size and the step, so replicas are read alike and no
 random number is drawn.
@@ -18,6 +18,7 @@ from .parameters import ParamInfo
 
 SAMPLE_SIZE = 32
 _MOST_EMBEDDING_ROWS = 2**18
+_PLACES = np.arange(SAMPLE_SIZE)
 _strided = Tensor.as_strided
 _PLAIN = (Tensor, nn.Parameter)
 _MULTIPLIERS = np.cumprod(np.full(SAMPLE_SIZE, 0x9E3779B97F4A7C15, np.uint64))
@@ -25,69 +26,68 @@ _MULTIPLIERS = np.cumprod(np.full(SAMPLE_SIZE, 0x9E3779B97F4A7C15, np.uint64))
 Samples = NDArray[np.float32]
 
 
-class Sampler:
-    """Views into some weights or gradients. They copy nothing, and can be read again."""
+def read_weights(params: Sequence[ParamInfo], step: int) -> tuple[Samples, NDArray[np.int64]]:
+    """Each one's samples, padded with zeros, and their number."""
+    counts = np.minimum(np.array([param.size for param in params], np.int64), SAMPLE_SIZE)
+    samples = np.zeros((len(params), SAMPLE_SIZE), np.float32)
+    if params:
+        views = [_strided(p.parameter, *_shape_and_stride(p.size, p.size, step)) for p in params]
+        samples[_PLACES < counts[:, None]] = torch.cat(views).float().cpu().numpy()
+    return samples, counts
 
-    def __init__(
-        self,
-        rows: list[int],
-        views: list[Tensor],
-        lengths: list[int],
-        embeddings: Sequence[int] = (),
-    ) -> None:
-        """`lengths` are the numbers of elements that the views were chosen from."""
-        self.rows, self._views = np.array(rows, np.intp), views
-        self.counts = np.minimum(np.array(lengths, np.int64), SAMPLE_SIZE)
-        self._folded = [place for place in embeddings if views[place].dim() == 2]
 
-    @classmethod
-    def of_weights(cls, params: Sequence[ParamInfo], rows: list[int], step: int) -> "Sampler":
-        chosen = [params[row] for row in rows]
-        views = [_strided(p.parameter, *_shape_and_stride(p.size, p.size, step)) for p in chosen]
-        return cls(rows, views, [param.size for param in chosen])
+class GradientSampler:
+    """It copies nothing, and can be read again.
 
-    @classmethod
-    def of_gradients(cls, params: Sequence[ParamInfo], rows: list[int], step: int) -> "Sampler":
-        rows = [row for row in rows if params[row].owned]
-        chosen = [params[row] for row in rows]
-        views = [
-            _embedding_view(p.gradient, p.owned, step)
-            if p.is_embedding
-            else _view(p.gradient, p.size, p.owned, step)
-            for p in chosen
-        ]
-        embeddings = [place for place, param in enumerate(chosen) if param.is_embedding]
-        return cls(rows, views, [len(param.owned) for param in chosen], embeddings)
+    Megatron keeps gradients in a few flat buffers, and one index into each costs far less than a
+    view of every gradient.
+    """
+
+    def __init__(self, params: Sequence[ParamInfo], rows: list[int], step: int) -> None:
+        columns: dict[int, Tensor] = {}
+        by_buffer: dict[tuple[int, torch.dtype], list[tuple[int, int, int, int]]] = {}
+        for row in rows:
+            param = params[row]
+            gradient, span, size = param.gradient, param.owned, param.size
+            if param.is_embedding:
+                size = gradient.shape[-1] if gradient.dim() > 1 else 1
+            if param.is_embedding and len(span) >= 2 * SAMPLE_SIZE * max(1, size):
+                columns[row] = _binned_column(gradient, size, span, step)
+            elif span:
+                (count,), (stride,) = _shape_and_stride(len(span), size, step)
+                base = gradient._base
+                by_buffer.setdefault(
+                    (id(gradient if base is None else base), gradient.dtype), []
+                ).append((row, gradient.storage_offset() + span.start, stride, count))
+        self._columns = list(columns.values())
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+        placed, is_sampled = [], []
+        for entries in by_buffer.values():
+            of_buffer, first, strides, counts = np.array(entries, np.int64).T[:, :, None]
+            index = first + strides * np.minimum(_PLACES, counts - 1)
+            flat = _strided(params[entries[0][0]].gradient, (int(index.max()) + 1,), (1,), 0)
+            self._buffers.append((flat, torch.from_numpy(index.ravel()).to(flat.device)))
+            placed += of_buffer.ravel().tolist()
+            is_sampled.append(_PLACES < counts)
+        self._rows = [*placed, *columns]
+        self._is_sampled = np.concatenate([*is_sampled, np.ones((len(columns), SAMPLE_SIZE), bool)])
 
     def read_into(self, out: Samples) -> None:
         """`out` has a row for each parameter. A tensor with few elements is padded with zeros."""
-        if not self._views:
-            return
-        parts = list(self._views)
-        for place in self._folded:
-            # Copied first: the order of a sum, and so its last bit, depends on the alignment.
-            parts[place] = parts[place].to(torch.float32, copy=True).sum(0)
-        samples = np.zeros((len(parts), SAMPLE_SIZE), np.float32)
-        is_sampled = np.arange(SAMPLE_SIZE) < self.counts[:, None]
-        samples[is_sampled] = torch.cat(parts).float().cpu().numpy()
-        out[self.rows] = samples
+        parts = [flat.index_select(0, index).float() for flat, index in self._buffers]
+        # Copied first: the order of a sum, and so its last bit, depends on the alignment.
+        parts += (column.to(torch.float32, copy=True).sum(0) for column in self._columns)
+        if parts:
+            samples = torch.cat(parts).cpu().numpy().reshape(-1, SAMPLE_SIZE)
+            out[self._rows] = np.where(self._is_sampled, samples, 0)
 
 
 def is_readable(tensor: Any, device: torch.device) -> bool:
     return type(tensor) in _PLAIN and tensor.device == device and tensor.is_contiguous()
 
 
-def _view(tensor: Tensor, size: int, span: range, step: int) -> Tensor:
-    if span.start:
-        tensor = tensor.view(-1)[span.start :]
-    return _strided(tensor, *_shape_and_stride(len(span), size, step))
-
-
-def _embedding_view(gradient: Tensor, span: range, step: int) -> Tensor:
-    """One column, whose rows `read_into` adds up in bins: only a few may have a gradient."""
-    width = gradient.shape[-1] if gradient.dim() > 1 else 1
-    if len(span) < 2 * SAMPLE_SIZE * width:
-        return _view(gradient, width, span, step)
+def _binned_column(gradient: Tensor, width: int, span: range, step: int) -> Tensor:
+    """One column of an embedding, whose rows are added up in bins: few may have a gradient."""
     owned = gradient.view(-1)[span.start : span.stop]
     column = owned[step % width :: width * math.ceil(len(span) / width / _MOST_EMBEDDING_ROWS)]
     return column[: len(column) // SAMPLE_SIZE * SAMPLE_SIZE].view(-1, SAMPLE_SIZE)

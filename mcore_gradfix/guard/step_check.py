@@ -20,7 +20,7 @@ from .diagnoses import Diagnosis, Observation
 from .history import History
 from .parameters import ParamInfo, ids_of, trainable_params
 from .process_groups import PeerGroup, ProcessGroups, has_peers
-from .sampling import SAMPLE_SIZE, Sampler, is_readable
+from .sampling import SAMPLE_SIZE, GradientSampler, is_readable, read_weights
 from .sync_patterns import with_patterns
 
 _ROW = np.dtype(
@@ -52,7 +52,7 @@ class StepCheck:
         self._observed: list[Observation] = []
         self._params: list[ParamInfo] = []
         self._rows: NDArray[Any] = np.zeros(0, _ROW)
-        self._gradients: list[Sampler] = []
+        self._gradients: list[GradientSampler] = []
         device = torch.empty(0, device=torch.cuda.current_device()).device
         with self._catching_errors(), _only_reading():
             self._sample(trainable_params(model, groups), device)
@@ -91,10 +91,9 @@ class StepCheck:
         rows["id"], rows["size"] = ids_of(params), [param.size for param in params]
         rows["start"] = [param.owned.start for param in params]
         rows["stop"] = [param.owned.stop for param in params]
-        sampler = Sampler.of_weights(params, weights, self._step)
-        sampler.read_into(rows["weights"])
-        rows["weight_count"][sampler.rows] = sampler.counts
-        samplers = [Sampler.of_gradients(params, each, self._step) for each in (early, late)]
+        read = read_weights([params[row] for row in weights], self._step)
+        rows["weights"][weights], rows["weight_count"][weights] = read
+        samplers = [GradientSampler(params, each, self._step) for each in (early, late)]
         samplers[0].read_into(rows["before"])
         self._params, self._rows, self._gradients = params, rows, samplers
 

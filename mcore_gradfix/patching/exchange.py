@@ -1,4 +1,4 @@
-"""Collectives on small host data. Each is two collectives, whatever the ranks bring.
+"""Collectives on small host data. Each is at most two collectives, whatever the ranks bring.
 
 Sizes travel first, so ranks that hold different things never wait for each other. Only plain
 tensor collectives are used, on the training device, which NCCL and HCCL have as gloo does.
@@ -20,7 +20,9 @@ def gather(group: Any, own: bytes) -> list[bytes]:
     if group is None or group.size() == 1:
         return [own]
     sizes = _all_gather(group, np.array([len(own)], np.int32))[:, 0]
-    padded = np.zeros(max(1, sizes.max()), np.uint8)
+    if not sizes.any():
+        return [b""] * len(sizes)
+    padded = np.zeros(sizes.max(), np.uint8)
     padded[: len(own)] = np.frombuffer(own, np.uint8)
     parts = _all_gather(group, padded)
     return [part[:size].tobytes() for part, size in zip(parts, sizes, strict=True)]

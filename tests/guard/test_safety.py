@@ -240,7 +240,7 @@ def test_collectives_are_few_and_small_whatever_the_model_and_none_after_the_fir
         return [counts.total() for counts, _ in small]
 
     calls = []
-    assert agreed(work, layout) == [14, 8, 8, 0]
+    assert agreed(work, layout) == [10, 6, 6, 0]
 
 
 def test_the_guard_is_off_by_default():

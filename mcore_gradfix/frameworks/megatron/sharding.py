@@ -5,7 +5,6 @@ patch would then pass unseen.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 _SHARDED = {
@@ -15,33 +14,42 @@ _SHARDED = {
 }
 
 
-def placed_parameters(model: Any) -> Iterator[tuple[str, Any, Any, bool | None, bool]]:
-    """Each parameter once: its name, itself, its layer, whether TP splits it (`None` if the layer
-    does not tell), and whether it is of a routed expert, which TP does not govern."""
-    pending, seen = [("", model, False, False)], set()
-    while pending:
-        prefix, module, in_experts, on_replica = pending.pop()
-        for attribute, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in seen:
-                seen.add(id(parameter))
-                is_shard = not on_replica and _is_sharded(module, attribute)
-                yield (
-                    prefix + attribute,
-                    parameter,
-                    module,
-                    None if in_experts else is_shard,
-                    in_experts,
-                )
-        if not (children := module._modules) or id(module) in seen:
-            continue
-        seen.add(id(module))
-        # An adapter on a replica is one too, even if its factors are of a sharded class.
-        if "base_layer" in children:
-            on_replica = _is_sharded(children["base_layer"], "weight") is False
-        for name, child in reversed(children.items()):
-            if child is not None and (child._parameters or child._modules):
-                is_routed = name == "experts" and hasattr(module, "token_dispatcher")
-                pending.append((f"{prefix}{name}.", child, in_experts or is_routed, on_replica))
+Placed = tuple[str, Any, Any, bool | None, bool]
+"""A parameter's name, itself, its layer, whether TP splits it (`None` if the layer does not tell),
+and whether it is of a routed expert, which TP does not govern."""
+
+
+def placed_parameters(model: Any) -> list[Placed]:
+    """Each parameter once."""
+    placed: list[Placed] = []
+    _visit(placed, set(), "", model, in_experts=False, on_replica=False)
+    return placed
+
+
+def _visit(
+    placed: list[Placed],
+    seen: set[int],
+    prefix: str,
+    module: Any,
+    in_experts: bool,
+    on_replica: bool,
+) -> None:
+    fields = vars(module)  # a module's own attribute lookup is slow
+    for attribute, parameter in fields["_parameters"].items():
+        if parameter is not None and id(parameter) not in seen:
+            seen.add(id(parameter))
+            is_shard = None if in_experts else not on_replica and _is_sharded(module, attribute)
+            placed.append((prefix + attribute, parameter, module, is_shard, in_experts))
+    if not (children := fields["_modules"]) or id(module) in seen:
+        return
+    seen.add(id(module))
+    # An adapter on a replica is one too, even if its factors are of a sharded class.
+    if "base_layer" in children:
+        on_replica = _is_sharded(children["base_layer"], "weight") is False
+    for name, child in children.items():
+        if child is not None and ((own := vars(child))["_parameters"] or own["_modules"]):
+            is_routed = name == "experts" and hasattr(module, "token_dispatcher")
+            _visit(placed, seen, f"{prefix}{name}.", child, in_experts or is_routed, on_replica)
 
 
 def _is_sharded(module: Any, attribute: str) -> bool | None:
