@@ -136,9 +136,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# One at a time, since some are timed. Each saves its figures in benchmarks/results.
+# One at a time, since some are timed. Each saves its figures in benchmarks/results, so one that
+# fails does not cost the hours of the others.
 bench:
-	@$(MAKE) --no-print-directory --jobs=1 $(addprefix bench-,$(BENCHMARKS)) docs
+	@$(MAKE) --no-print-directory --jobs=1 --keep-going $(addprefix bench-,$(BENCHMARKS)) docs
 
 bench-%: $(READY)
 	$(BIN)/python -m benchmarks.$* $(ARGUMENTS)

@@ -2,6 +2,8 @@
 
 Exits with 1 if a patched result is wrong, or if the releases that a patch declares as affected are
 not those where its fault shows.
+
+To measure one suite on one stack, name them, as in `core@mcore-0.21.0`.
 """
 
 import argparse

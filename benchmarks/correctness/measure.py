@@ -1,4 +1,8 @@
-"""Run one suite on the stack that is on the path, and save its figures."""
+"""Run one suite on the stack that is on the path, and save its figures.
+
+The one-rank reference is unpatched, except for `peft_megatron_lora`. For a fault in loading or
+updating weights, logits or weights are compared in place of gradients.
+"""
 
 import argparse
 import math

@@ -1,4 +1,7 @@
-"""The collectives of one step, counted as torch dispatches them. Load cannot change the count."""
+"""The collectives of one step, counted as torch dispatches them. Load cannot change the count.
+
+Calls on a group of one rank are left out. An average in place of a sum is not an extra call.
+"""
 
 import sys
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""One job's step, patched over unpatched. A second unpatched job is the control."""
+"""One job's step, patched over unpatched. A second unpatched job is the control.
+
+Each round takes one step of each. Wall time is the slower rank's, and CPU time is the sum of both.
+Rounds go on until every interval is narrow, or up to `MOST_ROUNDS`.
+"""
 
 import contextlib
 import functools

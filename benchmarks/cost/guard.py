@@ -3,6 +3,9 @@
 Both run in the same processes, on the same model, in turn. Time is each rank's CPU time, its
 communication threads included, so waiting for a core or a peer does not count. Memory is the
 guard's peak, on the host and the device, over the bytes of the weights and their gradients.
+
+The first step, like every Nth, checks the norm too. The time includes polling torch's store at the
+roll call, but not importing the guard. A CPU that hashes more slowly gives a lower ratio.
 """
 
 import contextlib

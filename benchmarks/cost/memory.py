@@ -1,4 +1,8 @@
-"""Memory by counting allocations. A process's resident size would hide a small difference."""
+"""Memory by counting allocations. A process's resident size would hide a small difference.
+
+A step's peak is the tensors that live between steps, plus the most that it holds on top of them.
+Python's own objects are left out.
+"""
 
 import gc
 import itertools

@@ -1,4 +1,8 @@
-"""The time, peak memory and collectives of real Megatron steps, patched over unpatched."""
+"""The time, peak memory and collectives of real Megatron steps, patched over unpatched.
+
+A step is one micro-batch and the distributed optimizer's update, in fp32, with sequence parallelism
+wherever there is TP. The CPU stack slows both sides of the ratio. `comparison` has the timing.
+"""
 
 import functools
 

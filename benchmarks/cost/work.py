@@ -1,4 +1,9 @@
-"""What one step asks of the host and the device, by count. Load cannot change these figures."""
+"""What one step asks of the host and the device, by count. Load cannot change these figures.
+
+Python calls leave out those of the CPU stack, and torch's operators leave out views. The patches
+add two kinds of host read: MTP's, of a constant that autograd keeps on the host, and that of a
+packed batch's lengths, which `moe_packed_padding` makes only where they are on the CPU.
+"""
 
 import sys
 from collections import Counter

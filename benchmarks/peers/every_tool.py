@@ -1,4 +1,12 @@
-"""A whole model's case as a job of three steps, which every tool watches at once."""
+"""A whole model's case as a job of three steps, which every tool watches at once.
+
+The faulty job must be more than 1e-4 from a right one, and the sound job within that. `check` is
+represented by its judge, which gets the case's own model. The other tools get what suits them:
+
+- Every job has two DP replicas, and the hash check runs with `cross_check=True`.
+- No job has the distributed optimizer, whose gather would hide drift among DP replicas.
+- The replica comparison tells shards from replicas by the one-rank shapes, not by Megatron's tags.
+"""
 
 import dataclasses
 from collections.abc import Mapping

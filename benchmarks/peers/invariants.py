@@ -1,4 +1,15 @@
-"""TrainCheck: infer invariants from a sound run of a job, and check a case's trace against them."""
+"""TrainCheck: infer invariants from a sound run of a job, and check a case's trace against them.
+
+We call its sampler and its engines from Python, because neither other tracker of
+`traincheck-collect` finishes a step on Megatron: `proxy` raises a `TypeError` in `apply_module`,
+and `subclass` an `AttributeError` in the rotary embedding. Its relations on API calls, which might
+find more, are not run. The comments below say how we help it.
+
+It names one tensor for each broken invariant, so a false alarm may hide a find, as for
+`gdn_out_norm_sum` and `lora_tp_sync`. A find of packed padding that names only the embedding may be
+chance. Its preconditions include Megatron's tags, so an invariant may not apply where the fault is
+a wrong tag. Its hash covers only a tensor's first row.
+"""
 
 import contextlib
 import importlib

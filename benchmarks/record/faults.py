@@ -2,6 +2,9 @@
 
 The three tools watch the same step of the same job. Nothing is clipped, since msprobe would see
 the gradients only after that.
+
+The other tools' comparisons use `diff`'s tolerances, and are told how the model is sharded. For
+`save_grads`, FSDP2's ranks stand in for TP ranks.
 """
 
 import argparse

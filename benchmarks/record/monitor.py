@@ -1,4 +1,7 @@
-"""msprobe's `TrainerMon`, and our comparison of what it logs: it has none for two layouts."""
+"""msprobe's `TrainerMon`, and our comparison of what it logs: it has none for two layouts.
+
+`GradientMonitor` is not run, since only older releases have it.
+"""
 
 import csv
 import importlib

@@ -1,6 +1,10 @@
 """The time, memory and bytes of one watched step, for `record`, msprobe and `save_grads`.
 
 All run in the same processes on the same Megatron model, in turn with the hash check.
+
+The weights are bf16 and the gradients fp32, and there is no forward pass or update. msprobe is
+timed on the reduced gradients only, though it normally logs the unreduced ones too. With
+`save_grads`, rank 0 writes everything, and on a device it would also copy it all to the host.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The CPU time of `diff` against the number of ranks, on synthetic recordings."""
+"""The CPU time of `diff` against the number of ranks, on synthetic recordings.
+
+A has TP=4 and a distributed optimizer, and B shards every tensor over all its ranks. Each verdict
+must name only the planted fault.
+"""
 
 import functools
 import gc

@@ -1,4 +1,9 @@
-"""The layouts and the stacks of the sweep, and what was saved from them."""
+"""The layouts and the stacks of the sweep, and what was saved from them.
+
+Some model types are left out. `deepseek_v4`, `deepseek_v41` and `glm5_next` need features that
+megatron-core 0.19.2 lacks, and mcore-bridge cannot build `muse_glimmer` without its vision tower.
+`nemotron_h` needs megatron-core 0.18, and `qwen3_emb` has an embedding head.
+"""
 
 from collections.abc import Iterable
 from typing import Any

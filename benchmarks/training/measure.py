@@ -1,4 +1,9 @@
-"""Pretrain a model, then fine-tune it on one rank, unpatched and patched."""
+"""Pretrain a model, then fine-tune it on one rank, unpatched and patched.
+
+Each phase has 300 steps, of 8 sequences of 64 characters in an order that the seed sets, with
+Megatron's distributed Adam and a cosine schedule. LoRA has rank 8. There is no dropout or auxiliary
+loss. An unpatched run has all of its faults at once.
+"""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Draw the saved runs: four panels for each case, and one figure for the README."""
+"""Draw the saved runs: four panels for each case, and one figure for the README.
+
+The loss and the norm are means of ten steps.
+"""
 
 import statistics
 from typing import Any

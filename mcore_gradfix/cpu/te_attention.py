@@ -1,4 +1,14 @@
-"""Steer Transformer Engine's attention to the CPU kernel where its unfused one cannot serve."""
+"""Steer Transformer Engine's attention to the CPU kernel where its unfused one cannot serve.
+
+Packed and context-parallel batches take the fused path. cuDNN's kernel refuses fp32, and restricts
+dropout and determinism. Ours has no such limits, so those checks are bypassed, and the tensors keep
+their real dtype. Transformer Engine's other limits hold, by `cp_comm_type`:
+
+- `p2p` takes packed batches, but no sliding window or attention sinks.
+- `all_gather` takes a sliding window, and is tested with packed batches from 2.19.
+- `a2a` takes a sliding window, and sinks from 2.8. It is tested with packed batches from 2.10, and
+  with sinks on those from 2.12.
+"""
 
 import dataclasses
 import inspect

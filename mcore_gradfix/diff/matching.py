@@ -1,4 +1,8 @@
-"""Pair the tensors of two runs, and refuse runs that began from other weights or other samples."""
+"""Pair the tensors of two runs, and refuse runs that began from other weights or other samples.
+
+Layers and experts are numbered from 0 on each rank, and only Megatron's get their global numbers.
+Other tensors whose names do not pair up are pooled by name, or paired by their weights.
+"""
 
 import re
 from collections import Counter, defaultdict

@@ -3,6 +3,8 @@
 In a deep model in bf16 a few gradients move several times as far as most, and in an MoE model
 rounding sends some tokens to other experts. A fixed limit would raise false alarms there, or else
 be blind everywhere. So these tensors are neither passed nor failed, but named as not judged.
+
+Replicas that disagree always count as wrong. The limits rest on SmolLM2-135M and a random MoE.
 """
 
 import dataclasses

@@ -2,6 +2,9 @@
 
 Ranks with the same digest hold the same weights, and are replicas. The exception is weights that
 repeat, such as the shards of a constant: there only the gradients tell the shards apart.
+
+Under a sharded optimizer each rank has a range of the gradient, and the ranges are joined. A
+DTensor's gradient may be a partial sum: its ranks' buckets are added, and give the norm's estimate.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 As in `step_check`, an error in local work is observed, and the rank goes on to the same collectives
 as its peers. Their shapes follow from the trained parameters, which DeepSpeed needs alike too.
+
+The micro-batches' shares are not judged for sparse gradients, a pipeline's tied weights, or
+parameters under Muon.
 """
 
 import contextlib

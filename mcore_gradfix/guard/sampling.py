@@ -32,7 +32,7 @@ def read_weights(params: Sequence[ParamInfo], step: int) -> tuple[Samples, NDArr
     samples = np.zeros((len(params), SAMPLE_SIZE), np.float32)
     if params:
         views = [_strided(p.parameter, *_shape_and_stride(p.size, p.size, step)) for p in params]
-        samples[_PLACES < counts[:, None]] = torch.cat(views).float().cpu().numpy()
+        samples[counts[:, None] > _PLACES] = torch.cat(views).float().cpu().numpy()
     return samples, counts
 
 
@@ -68,7 +68,7 @@ class GradientSampler:
             flat = _strided(params[entries[0][0]].gradient, (int(index.max()) + 1,), (1,), 0)
             self._buffers.append((flat, torch.from_numpy(index.ravel()).to(flat.device)))
             placed += of_buffer.ravel().tolist()
-            is_sampled.append(_PLACES < counts)
+            is_sampled.append(counts > _PLACES)
         self._rows = [*placed, *columns]
         self._is_sampled = np.concatenate([*is_sampled, np.ones((len(columns), SAMPLE_SIZE), bool)])
 

@@ -2,6 +2,10 @@
 
 An error in local work is observed too, and the rank goes on to the same collectives as its peers,
 with nothing to send. The guard must neither end a sound job nor leave it waiting.
+
+TP ranks exchange their samples. DP ranks exchange only a hash for each parameter, so the cost does
+not grow with DP. Under the distributed optimizer no two of them keep the same gradient, so only
+their weights are compared.
 """
 
 import contextlib

@@ -2,6 +2,10 @@
 
 A collective would itself hang on a rank that never called `apply()`. So each rank keeps one key in
 torch's store, with its choices, and code of ours that needs collectives first holds a roll call.
+
+Each rank compares its choices with a neighbour's in each of its process groups. Megatron's do so
+before the first forward pass and the first TP reduction. DeepSpeed's do so before the first update,
+so they may hang earlier. If the store never works for one rank, its peers take it to be unpatched.
 """
 
 import contextlib

@@ -1,8 +1,16 @@
 """Reduce a gradient to numbers that do not depend on how it is cut up or ordered.
 
-A weight has the same value wherever a layout puts it, so its value serves as its address. Each
+No framework is asked how it splits a tensor, because most faults lie in that very knowledge. A
+weight has the same value wherever a layout puts it, so its value serves as its address. Each
 element of the gradient is added to the bucket that its weight hashes to, with a sign: a count
-sketch. The sketches of shards add up to that of the whole. docs/fingerprints.md has more.
+sketch. The sketches of shards add up to that of the whole, and the distance between two estimates
+that between the gradients to about 10%. The norm is stored too, so a wrong factor is exact.
+
+The sum of a tensor's hashes is its digest. Equal totals show that two runs began from the same
+weights. An fp32 model and its cast to bf16 have the same digests, but a cast to fp16 does not.
+
+A constant weight, such as a new `lora_B`, has only one address. Its gradient gets sums of its own,
+which ignore the elements' order, and estimate an error within a factor of five.
 
 Only elementwise operations, `sum` and `scatter_add_` are used, on the gradient's device.
 """

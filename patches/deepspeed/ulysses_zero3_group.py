@@ -3,6 +3,10 @@
 Given an `mpu` and a model built without `zero.Init`, DeepSpeed partitions parameters over the
 data-parallel ranks, and gradients over those and the Ulysses ranks. Each rank then updates its
 part of a parameter with some other part of the gradient.
+
+The patch partitions both alike. If your own `zero.Init` has a group without the Ulysses ranks, it
+can only warn. **An affected job's checkpoint does not load into a patched job**, because its
+partitions have another size. Start again from the initial weights.
 """
 
 from typing import Any

@@ -1,7 +1,11 @@
 """Sum over Ulysses ranks in ZeRO-3's reduce-scatter, as every other ZeRO path does.
 
-Opt-in: a loss that is built with a differentiable all-gather is SP times too large in backward,
-and the two faults cancel.
+Through 0.19.9, the default reduce-scatter divides gradients by the number of those ranks, SP. The
+patch is opt-in, because a common way to build the loss cancels this fault.
+
+- If each rank calls `backward` on its own part of the loss, pass `enable="ulysses_zero3_scale"`.
+- If a differentiable all-gather or all-reduce joins the parts, your gradients are already
+  multiplied by SP, so leave the patch off. From 0.20 on, divide such a loss by SP yourself.
 """
 
 from typing import Any

@@ -2,6 +2,9 @@
 
 The layer knows nothing of CP: it runs its recurrence over one rank's two chunks as if they were
 the sequence. Here each rank gathers the sequence, runs the recurrence, and keeps its own tokens.
+
+So CP saves no memory in this layer. The patch is tested only with LoRA, because full fine-tuning of
+this layer crashes on Transformer Engine 2.17.
 """
 
 import contextvars

@@ -1,7 +1,8 @@
 """Build LoRA's sharded factor as wide as its base weight, on Ascend.
 
 On an NPU, mcore-bridge takes the base layer's widths to be global, as MindSpeed's are. TENPU's
-are already divided by TP, so the factor is divided a second time.
+are already divided by TP, so the factor is divided a second time and the job crashes. Before 1.6.5,
+only column-parallel layers are hit.
 
 The result is checked rather than the stack's name: `weight.shape` is local everywhere. A factor
 that fits is left exactly as it was built, and one that does not is built again.

@@ -1,13 +1,16 @@
 """Give each replicated LoRA factor the TP reduction that its base layer calls for.
 
-mcore-bridge sums one factor whenever the config has sequence parallelism. The rule here is that
-a replicated factor sees the same tokens as its base layer:
+mcore-bridge sums one factor whenever SP is on. On PLE and gated delta net, that multiplies a
+complete gradient by TP. On MLA and hyper-connections, some releases leave a partial `lora_B`
+unsummed, so its replicas drift apart. A replicated factor sees the same tokens as its base layer:
 
 - On a replicated base, both factors are replicated and take the base weight's own policy.
 - On a sharded base, one factor is replicated. Its gradient is partial if the base runs on
   sequence shards, and complete if it runs on the whole sequence.
 
-A copy made for `modules_to_save` takes the policy of its original.
+The patch also covers `lora_bias`, and a copy for `modules_to_save` takes its original's policy. One
+case only gets a warning: with `moe_shared_expert_overlap`, a `lora_bias` on the shared expert's
+`linear_fc2` is added TP times. Turn one of those two settings off.
 """
 
 import sys

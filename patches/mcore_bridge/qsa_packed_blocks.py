@@ -3,7 +3,10 @@
 The indexer chooses blocks counted from each sequence's start. The kernel takes blocks counted from
 the batch's start, and attends to all of any block that holds a chosen key. So a sequence that
 starts off that grid sees up to twice the keys. Here each sequence is moved onto the grid for the
-length of the kernel's call.
+length of the kernel's call, at the cost of one copy of its inputs.
+
+The fault hits a sequence that is longer than `indexer_budget`, on one rank too. With the patch, the
+forward pass matches transformers'.
 """
 
 import contextvars

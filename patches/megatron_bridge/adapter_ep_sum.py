@@ -6,6 +6,9 @@ with a sum at the end of the step, but other trainers, such as verl's, are left 
 the hook of `experts_shared_outer_loras` also sums over ranks that DDP then sums over again.
 
 Here each copy has a hook over EP alone, and its weight gradient is not fused while it has one.
+
+Before 0.5.1, the patch adds an all-reduce of each factor's gradient to each micro-batch. From 0.8,
+Megatron-Bridge's own trainer makes this sum, and verl's does not.
 """
 
 from typing import Any

@@ -6,6 +6,9 @@ rank, so that is counted once for each. Under expert TP it also lacks the sums b
 factors, and before 0.6 it gets no gradient when it pads its tokens.
 
 Here the factors' sums are turned on, and each rank returns its own columns, with zeros around them.
+
+For each adapted layer and micro-batch, one or two all-reduces of the small tensor between the
+factors take the place of an all-gather of the output.
 """
 
 import functools

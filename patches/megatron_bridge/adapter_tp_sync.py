@@ -6,6 +6,9 @@ all ranks had the same tokens. So each token gets parts of other tokens' outputs
 adapter gathers the sequence first, and returns this rank's part of it.
 
 Factors that are replicas themselves take the base weight's tags, by the rule of `lora_tp_sync`.
+
+For each adapted layer and micro-batch, the patch adds an all-gather and a reduce-scatter of the
+input, and an all-gather of the output's gradient.
 """
 
 from typing import Any

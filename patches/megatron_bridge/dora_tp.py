@@ -8,6 +8,9 @@ the gradient norm then counts on every rank.
 A magnitude that was trained without the patch at TP > 1 is about the square root of TP too small
 for the whole norm, on one rank too. The first forward pass after one is loaded gives a
 warning.
+
+The patch adds an all-reduce of one number for each output row. Megatron-Bridge itself fails with
+DoRA on grouped experts, and before 0.8 on a replicated layer.
 """
 
 import weakref

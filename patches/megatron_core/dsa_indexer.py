@@ -1,8 +1,12 @@
 """Give the sparse-attention indexer, which only its own loss trains, one gradient on any layout.
 
-Through 0.18 the schedule never sets that loss's scale, so it grows with the number of micro-batches
-and ignores loss scaling. Under SP the indexer computes on the gathered sequence, yet is summed;
-from 0.19 only its adapters are. So no release makes the whole patch needless.
+Through 0.18 the schedule never sets that loss's scale. So it ignores loss scaling, and is
+multiplied by the number of micro-batches, or under per-token loss divided by one micro-batch's
+tokens. Under SP the indexer computes on the gathered sequence, yet is summed, which multiplies its
+gradient by TP. From 0.19 only its adapters are, so no release makes the whole patch needless.
+
+The patch cannot set the scale under MindSpeed's DualPipeV or forward-backward overlap schedules.
+There it warns and becomes `unsupported`.
 """
 
 from typing import Any

@@ -2,6 +2,10 @@
 
 Megatron does so only if EP > 1. At EP=1 and ETP=1, every TP rank holds all the experts and sends
 its own tokens through them, so each keeps a part of the gradient and the replicas drift.
+
+That is any TP > 1 on ms-swift's defaults. The patch reduces the experts and their adapters as
+megatron-core 0.19 does. **This changes the optimizer's saved state**, so such a job cannot resume
+the optimizer of an unpatched run.
 """
 
 import sys

@@ -3,6 +3,13 @@
 The norm takes a parameter from every TP rank if it has `tensor_model_parallel`, and otherwise
 from TP rank 0. That tag is missing on some shards and set on some replicas. A wrong norm changes
 clipping for every parameter.
+
+The patch sets the tag from the kind of layer. Without it:
+
+- On megatron-core 0.16, replicated linear layers and their LoRA factors count TP times.
+- Through 0.17, only the first shard counts of mcore-bridge's embeddings and native linear layers.
+- Through 0.18, only the first TP rank's experts count.
+- Through 0.20, only the first shard of a learnable `softmax_offset` counts.
 """
 
 import sys

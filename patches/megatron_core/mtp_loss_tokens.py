@@ -1,8 +1,11 @@
 """Normalise the MTP loss by the token counts of all CP ranks, as megatron-core 0.21 does.
 
-Each rank uses its own counts, so a token's weight depends on where the sequence was cut.
+Each rank uses its own counts, so a token's weight depends on where the sequence was cut. A rank's
+weight can be zero, so its loss cannot be rescaled: it is rebuilt from its parts. That adds one
+small all-reduce for each MTP layer.
 
-A rank's weight can be zero, so its loss cannot be rescaled: it is rebuilt from its parts.
+A coefficient that was tuned at CP=1 carries over. One that was tuned under CP with uneven masks has
+no exact equivalent. The patch is `unsupported` with `hybrid_context_parallel`.
 """
 
 import weakref

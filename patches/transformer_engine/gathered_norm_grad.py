@@ -4,6 +4,8 @@ Asked for `return_layernorm_output_gathered`, `LayerNormLinear` drops that outpu
 backward pass. `LayerNormMLP` does so when it overlaps its backward pass with communication. Here
 the layer returns its own shard, whose gradient it keeps, and the shard is gathered outside it. That
 takes one more all-gather and one more reduce-scatter.
+
+From Megatron-Bridge 0.6, `sequence_parallel_input_regather` also avoids the fault.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 verl pads each sample so that TP and CP can cut it, and tells the router nothing. The patch notes
 the samples' lengths as a batch is packed, and gives each MoE layer a mask of its tokens' padding.
+
+It does not cover `use_remove_padding=False`, or verl's older workers that do not use its Megatron
+engine.
 """
 
 from typing import Any

@@ -1,4 +1,8 @@
-"""From a command to its shrunk job: the files that it reads, and its flags on each layout."""
+"""From a command to its shrunk job: the files that it reads, and its flags on each layout.
+
+The one-rank run gets the same micro-batches as the layout. InfoNCE, KTO's KL term and
+`global_aux_loss` combine the samples of all DP ranks, so with those it takes them as one.
+"""
 
 import dataclasses
 import functools
