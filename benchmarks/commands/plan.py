@@ -6,6 +6,8 @@ import math
 import random
 from typing import NamedTuple
 
+from mcore_gradfix.rigs.pairs import covering
+
 STACKS = {"swift-4.4.0-bridge-1.6.3": "Oldest", "swift-4.6.0-mcore-0.19.2": "Newest"}
 _MAX_RANKS = 4
 
@@ -121,15 +123,10 @@ def jobs() -> list[Job]:
 
 @functools.cache
 def _pairwise() -> list[Job]:
-    """Each next one has the most pairs that no earlier one has."""
     every = itertools.product(TRAINERS, FAMILIES, _TUNINGS, _BATCHES, _TP, _PP, _CP, _EP)
     candidates = [job for job in itertools.starmap(Job, every) if job.can_run]
     apart = {(job.trainer, job.batches) for job in _PACKED_ROLLOUTS}
     candidates = [job for job in candidates if (job.trainer, job.batches) not in apart]
     random.Random(0).shuffle(candidates)
-    pairs = {job: {*itertools.combinations(enumerate(job[:-1]), 2)} for job in candidates}
-    left, chosen = set().union(*pairs.values()), []
-    while left:
-        chosen.append(max(candidates, key=lambda job: len(pairs[job] & left)))
-        left -= pairs[chosen[-1]]
+    chosen = itertools.starmap(Job, covering(job[:-1] for job in candidates))
     return sorted(chosen, key=lambda job: ([*TRAINERS].index(job.trainer), job))

@@ -13,6 +13,7 @@ from .. import status
 from ..check.deepspeed.job import TINY_QWEN3, Job
 from ..cpu import RankError
 from ..harness.layout import Layout
+from .pairs import covering
 
 if TYPE_CHECKING:
     from ..check.deepspeed.reference import Reference
@@ -141,13 +142,7 @@ def pairwise() -> list[str]:
         *(("", word) for word in ("offload", "overlap", "moe", "unused")),
     )
     jobs = [job for job in itertools.product(*axes) if _can_go_together({*" ".join(job).split()})]
-    pairs = {job: {*itertools.combinations(enumerate(job), 2)} for job in jobs}
-    missing, chosen = set[object]().union(*pairs.values()), []
-    while missing:
-        best = max(jobs, key=lambda job: len(pairs[job] & missing))
-        missing -= pairs[best]
-        chosen.append(" ".join(filter(None, best)))
-    return chosen
+    return [" ".join(filter(None, job)) for job in covering(jobs)]
 
 
 def _can_go_together(words: set[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +11,9 @@ from mcore_gradfix import guard_report
 from mcore_gradfix.check import Layout
 from mcore_gradfix.harness.runs import run_patched, run_step
 from mcore_gradfix.patching.releases import is_older
+from mcore_gradfix.rigs.pairs import covering
 from mcore_gradfix.rigs.suites import MEGATRON_BRIDGE
 from tests.patches.rows import is_right
-
-from .pairwise import covering
 
 pytestmark = pytest.mark.full
 
@@ -120,10 +120,17 @@ def name_of(settings):
     return "-".join(name if value is True else value for name, value in settings.items() if value)
 
 
+def jobs():
+    """A pair counts as possible if some job that was drawn has it."""
+    chance = random.Random(0)
+    drawn = ({name: chance.choice(each) for name, each in SETTINGS.items()} for _ in range(30_000))
+    return [dict(job) for job in covering(tuple(job.items()) for job in filter(is_possible, drawn))]
+
+
 def pytest_generate_tests(metafunc):
     is_wanted = any(map(metafunc.config.getoption, ("full", "rest")))  # drawing takes seconds
-    jobs = [*covering(SETTINGS, is_possible)] if is_wanted else [dict.fromkeys(SETTINGS, "")]
-    metafunc.parametrize("settings", jobs, ids=name_of)
+    chosen = jobs() if is_wanted else [dict.fromkeys(SETTINGS, "")]
+    metafunc.parametrize("settings", chosen, ids=name_of)
 
 
 def test_patched_it_matches_one_rank_and_nothing_warns(settings):
