@@ -1,4 +1,4 @@
-"""ms-swift's losses on a rank's part of the logits, against the same on whole ones."""
+"""ms-swift's losses on a rank's part of the logits or samples, against the same on all of them."""
 
 import functools
 import importlib
@@ -69,9 +69,30 @@ def across_cp(layout: Layout, patches: Patches, kind: str, prompt: int) -> Run:
             None, output, loss, config, None, False, 1, [], on.cp, True
         )
         (grad,) = torch.autograd.grad(scaled, weight)
-        for total in (grad, tokens):
+        for total in (grad, tokens) if per_token else (grad,):  # or `tokens` may be the host's
             dist.all_reduce(total)
         return {"logits": grad / (tokens if per_token else on.cp)}
+
+    return compared(lambda: gradient(layout), lambda: gradient(Layout()), layout, patches)
+
+
+def infonce(layout: Layout, patches: Patches, per_token: bool) -> Run:
+    """A sample is a query, its positive and some negatives. Only the last two have labels."""
+    module = importlib.import_module("swift.megatron.trainers.embedding_trainer")
+    negatives = (1, 2, 3, 1, 1, 4)
+
+    def gradient(on: Layout) -> dict[str, Tensor]:
+        weight = on_device(drawn(len(negatives), 2 + max(negatives), 8) / 4).requires_grad_()
+        own = torch.arange(len(negatives)).chunk(on.dp)[dist.get_rank()].tolist()
+        sentences = torch.cat([weight[sample, : 2 + negatives[sample]] for sample in own])
+        labels = [label for sample in own for label in (1.0, *[0.0] * negatives[sample])]
+        loss = module.loss_map["infonce"](
+            Blank(calculate_per_token_loss=per_token),
+            object.__new__(module.MegatronEmbeddingTrainer),
+        )({"last_hidden_state": sentences}, on_device(torch.tensor(labels)))
+        (grad,) = torch.autograd.grad(loss, weight)
+        dist.all_reduce(grad)
+        return {"embeddings": grad if per_token else grad / on.dp}
 
     return compared(lambda: gradient(layout), lambda: gradient(Layout()), layout, patches)
 

@@ -10,7 +10,7 @@ for the whole norm, on one rank too. The first forward pass after one is loaded 
 warning.
 
 The patch adds an all-reduce of one number for each output row. Megatron-Bridge itself fails with
-DoRA on grouped experts, and before 0.8 on a replicated layer.
+DoRA on grouped experts, on MLA with packed batches, and before 0.8 on a replicated layer.
 """
 
 import weakref

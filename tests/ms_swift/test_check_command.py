@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mcore_gradfix import cpu
+from mcore_gradfix import cpu, status
 from mcore_gradfix.check import CheckError, Layout, check_command
 from mcore_gradfix.rigs.model_folders import NAMES, write_model_folder
 from tests.check.inputs import config_file, fixes, parametrize, row
@@ -16,6 +16,7 @@ from .inputs import write_chats
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 CP2 = "--context_parallel_size 2"
 DP2 = ""
+SINCE_4_6 = [pytest.mark.stack("swift-4.6.0", "swift-4.6.0-mcore-0.19.2")]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,8 +34,8 @@ def command(tmp_path):
     return command
 
 
-def job(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
+def job(*values, marks=()):
+    return pytest.param(*values, marks=[pytest.mark.full, *marks])
 
 
 @parametrize(
@@ -45,10 +46,9 @@ def job(*values):
     reward=job(f"rlhf --rlhf_type rm {DP2}"),
     pretraining=job("pt --pipeline_model_parallel_size 2 --packing true --max_length 8192"),
     classes=job(f"sft --task_type seq_cls --num_labels 1000000000 --tuner_type lora {DP2}"),
-    embedding=job(f"sft --task_type embedding --loss_type infonce {DP2}"),
     reranker=job(f"sft --task_type generative_reranker --loss_type pointwise_reranker {DP2}"),
     overlap=job(f"sft --overlap_grad_reduce true --overlap_param_gather true {DP2}"),
-    per_layer=job(f"sft --cp_comm_type p2p a2a {CP2}"),
+    per_layer=job(f"sft --cp_comm_type p2p a2a {CP2}", marks=SINCE_4_6),
 )
 def test_a_sound_job_matches_with_its_own_loss(words, command):
     report = check_command(command(words), unpatched=True)
@@ -109,6 +109,17 @@ def test_a_fault_of_the_trainers_batches_is_mended(words, family, patch, command
     assert patch in patches_named(check_command(command(words, family)))
 
 
+def where_affected(patch):
+    return {patch} if status()[patch].known_affected else set()
+
+
+@pytest.mark.full
+def test_embeddings_with_the_other_ranks_samples_as_negatives(command):
+    report = check_command(command(f"sft --task_type embedding --loss_type infonce {DP2}"))
+    assert patches_named(report) == where_affected("infonce_dp_batch")
+    assert len(report.gradients) > 5
+
+
 def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, tmp_path):
     (teacher := tmp_path / "Qwen3-32B").mkdir()
     config_file(teacher, "qwen3", hidden_size=5120, vocab_size=152064)
@@ -148,7 +159,8 @@ def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path)
     before = {*tmp_path.rglob("*")}
     report = check_command(command(f"sft {config}", "qwen3_moe", dataset=f"{chats}#500"))
     assert report.ok and report.layout == Layout(tp=2, sp=True)
-    assert {patch for found in report.gradients for patch in fixes(found)} == {"expert_dp_group"}
+    named = {patch for found in report.gradients for patch in fixes(found)}
+    assert named == where_affected("expert_dp_group")
     assert any(str(chats) in line for line in report.left_out)
     assert {path.name for path in {*tmp_path.rglob("*")} - before} == {
         "Qwen3-30B-A3B",
@@ -161,7 +173,7 @@ def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path)
     mistyped=("sft --tensor_paralel 2", "does not know '--tensor_paralel 2'"),
     not_a_number=("sft --micro_batch_size two", "invalid int value: 'two'"),
     ray=("rlhf --rlhf_type grpo --use_ray true", "runs on Ray"),
-    fsdp=("sft --use_megatron_fsdp true", "cannot be checked"),
+    fsdp=pytest.param("sft --use_megatron_fsdp true", "cannot be checked", marks=SINCE_4_6),
     ranks=("sft --tensor_model_parallel_size 4", "does not divide the job's 2 ranks"),
     teacher=("rlhf --rlhf_type gkd --teacher_model team/absent", "no folder and in no cache"),
 )

@@ -9,6 +9,7 @@ from ..suites import SWIFT
 from .common import CP2
 
 across_cp = partial(Rig, SWIFT, "swift_losses.across_cp")
+infonce = partial(Rig, SWIFT, "swift_losses.infonce")
 
 CASES = (
     Case(
@@ -39,5 +40,15 @@ CASES = (
     Case(
         "cp_mean_loss", "SFT's loss, CP=2†", across_cp(kind="trainer", prompt=1), CP2,
         Gradients("*"), Harm.WRONG_GRADIENTS,
+    ),
+    Case(
+        "infonce_dp_batch", "InfoNCE's loss, DP=2†", infonce(per_token=False), Layout(dp=2),
+        Gradients("*"), Harm.WRONG_GRADIENTS,
+        faulty_on="swift-4.5.2", fixed_on="swift-4.6.0", state_with_the_fix="not_needed",
+    ),
+    Case(
+        "infonce_dp_batch", "The same with per-token loss, DP=3†", infonce(per_token=True),
+        Layout(dp=3), Gradients("*"), Harm.WRONG_GRADIENTS, variant="per_token",
+        faulty_on="swift-4.5.2",
     ),
 )  # fmt: skip
