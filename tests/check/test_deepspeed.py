@@ -71,8 +71,10 @@ def test_a_wrong_norm_alone_fails_the_check(tmp_path):
     assert not any(row["patched"]["diagnosis"] for row in report["gradients"])
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["qwen3_moe", *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3", "qwen3_5"))],
+)
 def test_with_a_model(tmp_path, model_type):
     report = check(config_file(tmp_path, model_type), "--deepspeed", EXAMPLE)
     assert report["shrunk"]

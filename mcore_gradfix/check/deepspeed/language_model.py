@@ -23,6 +23,7 @@ from ..report import Change
 from .job import Job, Place
 
 _LENGTH = 12
+_EXPERT_WIDTH = 24  # torch's grouped matmul needs rows of a multiple of 16 bytes
 _NOT_OF_THE_SHAPE = ("quantization_config", "auto_map", "dtype", "torch_dtype")
 
 
@@ -39,6 +40,7 @@ def tiny_architecture(file: f.Fields, layout: Layout) -> tuple[f.Fields, tuple[C
                 raise CheckError(f"{kind!r} has no causal language model; check without MODEL")
             new = shrink_layers(text, 1)
             new |= shrink_widths(text | new, layout, coarse=True)
+            new |= dict.fromkeys(f.sizes(text, f.EXPERT_WIDTH), _EXPERT_WIDTH)
     except CheckError:
         raise
     except Exception as error:  # a config class can raise anything
