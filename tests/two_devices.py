@@ -20,6 +20,7 @@ DEVICE = torch.device("cpu", 0)
 _TAKE_EITHER = {
     *("copy_", "__get__", "__set__", "_has_compatible_shallow_copy_type", "backward", "grad"),
     *("view_as", "expand_as", "reshape_as", "_foreach_copy_", "unflatten_dense_tensors"),
+    "_nested_view_from_jagged",  # torch keeps the samples' lengths on the host
 }
 _INDEX = {"__getitem__", "__setitem__"}
 _PASS_ON = ("torch.", "typing_extensions", "mcore_gradfix.cpu.collectives", __name__)

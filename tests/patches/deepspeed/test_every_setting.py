@@ -13,11 +13,14 @@ from tests.patches.rows import is_right
 
 ON = {"only": [name for name, patch in PATCHES.items() if not patch.opt_in], "strict": True}
 _SINCE = {"no_sync": "0.16.0", "direct": "0.18.3", "autotp": "0.16.4", "autocast": "0.17.2"}
+# This release builds its fp16 optimizer for these settings, and then refuses `loss.backward()`.
+_REFUSED = {("0.18.3", "zero1 direct bf16 fp32sum")}
 
 
 def assert_all_are_right(jobs):
     release = importlib.metadata.version("deepspeed")
     absent = {word for word, first in _SINCE.items() if release not in Releases(first, "99")}
+    jobs = [job for job in jobs if (release, job) not in _REFUSED]
     runs = accumulation.run_together([job for job in jobs if not absent & {*job.split()}], ON)
     assert runs
     found = {job: run if isinstance(run, str) else is_right(run) for job, run in runs.items()}

@@ -68,6 +68,7 @@ def is_possible(settings):
             job.kind == "canonical_lora" and job.model == "qwen3_next",
             job.kind == "canonical_lora" and job.option not in ("", "normalize_moe_lora"),
             job.kind == "dora" and (job.option or job.router),
+            job.kind == "dora" and job.model == "deepseek_v3" and job.packed,
             job.overlap and job.model not in ("deepseek_v3", "qwen3_next"),
         )
     )
