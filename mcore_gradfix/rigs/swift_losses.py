@@ -1,5 +1,6 @@
 """ms-swift's losses on a rank's part of the logits or samples, against the same on all of them."""
 
+import collections
 import functools
 import importlib
 from typing import Any
@@ -95,6 +96,43 @@ def infonce(layout: Layout, patches: Patches, per_token: bool) -> Run:
         return {"embeddings": grad if per_token else grad / on.dp}
 
     return compared(lambda: gradient(layout), lambda: gradient(Layout()), layout, patches)
+
+
+def token_mean(layout: Layout, patches: Patches, kind: str) -> Run:
+    """GRPO's step of four samples, on policy. A token's gradient is minus its advantage's share."""
+    module = importlib.import_module("swift.megatron.trainers.grpo_trainer")
+    is_target = torch.arange(TOKENS) < torch.tensor([[2], [6], [3], [5]])
+    advantages, count = drawn(len(is_target), 1), len(is_target) // layout.dp
+
+    def found() -> dict[str, Tensor]:
+        trainer = Blank(
+            args=Blank(num_microbatches=count, report_to=()),
+            unwrapped_models=[Blank(training=True)],
+            _metrics={"train": collections.defaultdict(list)},
+            _all_reduce_metric=dict,
+            accelerator=Blank(),
+        )
+        vars(trainer).update(loss_type=kind, beta=0.0, epsilon_low=0.2, epsilon_high=1.2)
+        vars(trainer).update(importance_sampling_level="token", _step=0, steps_per_generation=2)
+        logps = on_device(drawn(len(is_target), TOKENS)).requires_grad_()
+        mask, weights = on_device((is_target, advantages))
+        for sample in range(dist.get_rank(), len(mask), layout.dp):
+            own = slice(sample, sample + 1)
+            batch: dict[str, Any] = {"completion_mask": mask[own], "num_items_in_batch": mask.sum()}
+            batch |= {"old_per_token_logps": logps.detach()[own], "truncated_mask": None}
+            # Later releases keep the batch in an object, with an advantage for each token.
+            in_an_object = Blank(advantages=weights[own], **batch)
+            data = batch | {"advantages": weights[sample], "grpo_batch": in_an_object}
+            loss = functools.partial(module.MegatronGRPOTrainer.loss_func, trainer, data=data)
+            schedules.forward_step_calc_loss(
+                None, logps[own], loss, Blank(), None, False, count, [], 1, True
+            )[0].backward()
+        assert logps.grad is not None
+        dist.all_reduce(logps.grad)
+        return {"logps": logps.grad / layout.dp}
+
+    expected = {"logps": -advantages * is_target / is_target.sum()}
+    return compared(found, lambda: expected, layout, patches)
 
 
 def grpo(layout: Layout, patches: Patches) -> Run:

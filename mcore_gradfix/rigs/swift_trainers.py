@@ -12,5 +12,5 @@ if is_older(importlib.metadata.version("ms-swift"), "4.3"):
     vars(engine).update(GRPOVllmEngine=object)
     sys.modules[engine.__name__] = engine
 
-for trainer in ("trainer", "gkd_trainer", "embedding_trainer"):
+for trainer in ("trainer", "gkd_trainer", "embedding_trainer", "grpo_trainer"):
     importlib.import_module(f"swift.megatron.trainers.{trainer}")

@@ -120,6 +120,13 @@ def test_embeddings_with_the_other_ranks_samples_as_negatives(command):
     assert len(report.gradients) > 5
 
 
+@pytest.mark.full
+def test_a_policys_loss_over_the_whole_batchs_tokens(command):
+    words = "rlhf --rlhf_type grpo --reward_funcs accuracy --use_vllm true --vllm_mode server"
+    report = check_command(command(f"{words} --loss_type dapo {DP2}"))
+    assert patches_named(report) == where_affected("dapo_micro_batches")
+
+
 def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, tmp_path):
     (teacher := tmp_path / "Qwen3-32B").mkdir()
     config_file(teacher, "qwen3", hidden_size=5120, vocab_size=152064)

@@ -10,6 +10,7 @@ from .common import CP2
 
 across_cp = partial(Rig, SWIFT, "swift_losses.across_cp")
 infonce = partial(Rig, SWIFT, "swift_losses.infonce")
+token_mean = partial(Rig, SWIFT, "swift_losses.token_mean")
 
 CASES = (
     Case(
@@ -49,6 +50,16 @@ CASES = (
     Case(
         "infonce_dp_batch", "The same with per-token loss, DP=3†", infonce(per_token=True),
         Layout(dp=3), Gradients("*"), Harm.WRONG_GRADIENTS, variant="per_token",
+        faulty_on="swift-4.5.2",
+    ),
+    Case(
+        "dapo_micro_batches", "DAPO's loss, two micro-batches, DP=2†", token_mean(kind="dapo"),
+        Layout(dp=2), Gradients("*", factor=1 / 2), Harm.FACTOR_ON_ALL,
+        faulty_on="swift-4.5.2", fixed_on="swift-4.6.0", state_with_the_fix="not_needed",
+    ),
+    Case(
+        "dapo_micro_batches", "CISPO's loss, four micro-batches†", token_mean(kind="cispo"),
+        Layout(), Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL, variant="cispo",
         faulty_on="swift-4.5.2",
     ),
 )  # fmt: skip
