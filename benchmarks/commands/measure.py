@@ -16,6 +16,7 @@ from mcore_gradfix.rigs.model_folders import write_model_folder
 from .. import results
 from ..checks import verdict_of
 from .plan import FAMILIES, STACKS, Job, jobs
+from .show import verdicts
 
 
 def command(job: Job, folder: Path) -> str:
@@ -43,12 +44,14 @@ def judge_afresh(job: Job, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stack", choices=STACKS)
-    stack = parser.parse_args().stack
+    parser.add_argument("--missing", action="store_true", help="keep the verdicts that are saved")
+    options = parser.parse_args()
+    stack = options.stack
     stacks.require(stacks.pinned_in(stack))
     cpu.preload(*harness.STACK, "mcore_gradfix.check.command_check")
-    found = {}
+    found = verdicts(stack) if options.missing else {}
     with tempfile.TemporaryDirectory() as folder:
-        for job in jobs():
+        for job in [job for job in jobs() if job.name not in found]:
             found[job.name] = (judge_afresh if job.has_a_variable else judge)(job, Path(folder))
             print(job.name, json.dumps(found[job.name])[:400], flush=True)
     results.save(f"commands/{stack}", found, (*results.FRAMEWORKS, "ms-swift", "transformers"))

@@ -111,14 +111,21 @@ _OTHER_LOSSES = {
 
 
 def jobs() -> list[Job]:
-    """Those for the pairs, and then some whose options choose other code."""
-    cut = ("full", "padding-free", "TP+SP", "", "CP", "")
-    losses = [Job(t, "text", *cut, option) for t, some in _OTHER_LOSSES.items() for option in some]
+    """Those for the pairs, each trainer under DP, and then some whose options choose other code."""
+    under_dp = {
+        name: Job(name, "text", "full", "padding-free", "", "", "", "") for name in TRAINERS
+    }
+    losses = [
+        under_dp[trainer]._replace(tp=tp, cp=cp, option=option)
+        for trainer, options in _OTHER_LOSSES.items()
+        for option in options
+        for tp, cp in (("TP+SP", "CP"), ("", ""))
+    ]
     in_transformers = [
         Job("sft", "hybrid", tuning, "padded", "TP+SP", "", "", "", "USE_MCORE_GDN=0")
         for tuning in _TUNINGS
     ]
-    return [*_pairwise(), *_PACKED_ROLLOUTS, *losses, *in_transformers]
+    return [*_pairwise(), *_PACKED_ROLLOUTS, *under_dp.values(), *losses, *in_transformers]
 
 
 @functools.cache
