@@ -26,13 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Only now, since reading the catalogue would slow every other command.
-    from . import machine, plan, report, workers
+    from . import machine, plan, report
 
     try:
         with leaving_nothing(), progress_line(arguments.verbose, in_a_log=True) as progress:
             cases = plan.cases_for(split_names(",".join(arguments.patches)))
             if not cases:
                 raise ValueError("no case applies: no package that they need is installed")
+            from . import workers  # it needs torch
+
             found = machine.find(arguments.device)
             progress(f"{len(cases)} cases, {found}")
             done = {}

@@ -9,7 +9,7 @@ from mcore_gradfix.rigs.suites import Suite
 from mcore_gradfix.selftest import plan, trial
 from tests.docs.blocks import code_blocks, shows
 from tests.forked import mcore_gradfix_command
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 from .support import selftest, verdicts
 
@@ -91,3 +91,9 @@ def test_only_the_installed_packages_have_cases():
         "bridge",
         "gemma4",
     }
+
+
+def test_without_torch_nothing_is_judged():
+    code = "import sys; sys.modules['torch'] = None; from mcore_gradfix.cli import main\n"
+    done = run_python(f"{code}sys.exit(main(['selftest']))", exit_code=2)
+    assert "torch" in done.stderr and "Traceback" not in done.stderr
