@@ -5,6 +5,7 @@ divides it again, by the number of micro-batches on a rank. So the gradient depe
 micro-batch size, and is too small on one rank too. The patch also corrects the logged loss.
 
 The gradient norm grows by that number of micro-batches, so a run may be clipped more often.
+FIPO shares the others' code, and is not tested.
 
 To see it, give `mcore-gradfix check --unpatched --` a `megatron rlhf --rlhf_type grpo` command with
 `--loss_type dapo`.

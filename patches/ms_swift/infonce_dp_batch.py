@@ -5,7 +5,7 @@ them into samples by this rank's labels alone. So only the first rank's queries 
 other ranks' samples become negatives. DDP then averages gradients that had to be summed.
 
 The patch adds a small all-gather to each micro-batch. It acts only under Megatron, because
-`swift sft` does gather the labels.
+`swift sft` does gather the labels. The scale of that command's gradient is not tested.
 
 To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command on two ranks, with
 `--task_type embedding --loss_type infonce`.
