@@ -13,11 +13,14 @@ from .guard import Finding, GuardError, GuardReport, Unjudged, Verdict
 from .guard import Guard as _Guard
 from .patches import discover as _discover
 from .patching import GradfixError, PatchStatus, State
+from .patching.context import Context as _Context
+from .patching.context import own_rank as _own_rank
 from .patching.engine import Engine as _Engine
 from .patching.options import parse_options as _parse_options
+from .patching.variables import with_variables as _with_variables
 from .record.session import Session as _Session
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Finding",
     "GradfixError",
@@ -35,15 +38,16 @@ __all__ = [
 
 _guard, _sync = _Guard(), _Overrides()
 _services = _sync.patch, _guard.patch, _guard.deepspeed_patch
-_engine = _Engine(_discover, _frameworks(), _services, _sync.release)
+_engine = _Engine(_discover, _frameworks(), _services, _sync.release, __version__)
 _recording = _Session(_engine)
+_told = _Context("variables")
 
 
 def apply(
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] | None = None,
     enable: str | Iterable[str] | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     average_in_collective: bool | None = None,
     guard: str | None = None,
     sync: Mapping[str, str] | None = None,
@@ -54,7 +58,8 @@ def apply(
     """Turn the patches on in this process. Every rank must make the same call.
 
     It imports no framework: a patch takes hold when its target is imported, or at once if it
-    already was. Calling it again is safe, and the latest call's arguments hold.
+    already was. Calling it again is safe, and replaces the earlier call. An argument that is `None`
+    comes from its variable, such as `MCORE_GRADFIX_SKIP`.
 
     Args:
         only: Names of the patches to turn on, instead of the default set.
@@ -64,7 +69,7 @@ def apply(
         average_in_collective: Overrides the flag in Megatron's data-parallel config. With `None`
             a value given in that config holds, and otherwise the patch chooses.
         guard: "warn" or "raise", to check how a Megatron or DeepSpeed job syncs its gradients on
-            its first steps. `guard_report()` has the result.
+            its first steps, or "off". `guard_report()` has the result.
         sync: Patterns of parameter names, each with "sum", "average" or "none": how to reduce
             them over TP, whatever the model or a patch says. The last match holds.
         guard_every: Have the guard look at every Nth step too.
@@ -78,10 +83,12 @@ def apply(
     Raises:
         ValueError: A patch name is unknown, or the arguments contradict each other.
     """
-    options = _parse_options(
-        _engine.patches, only, skip, enable, strict, average_in_collective, guard, sync, guard_every
-    )
-    _recording.start(record, record_steps)
+    given, notices = _with_variables(locals())
+    recording = given.pop("record", None), given.pop("record_steps", None)
+    options = _parse_options(_engine.patches, **given)
+    _recording.start(*recording)
+    for notice in notices:
+        _told.warn(notice, log=_own_rank() == 0, may_raise=False)
     _engine.apply(options)
     return status()
 

@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import json
 import os
+import signal
+import site
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ from . import GradfixError, PatchStatus, State, __version__, apply
 from .check import command, flags
 from .diff import command as diff_command
 from .launch import record, run
-from .launch.variables import read_arguments
+from .patching.variables import asks_for_patches, forget_variables, read_arguments, set_variables
 from .selftest import command as selftest_command
 
 
@@ -26,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         end, command = len(argv), None
     arguments = parser.parse_args(argv[:end], argparse.Namespace(after_dashes=command))
     try:
-        return int(arguments.action(arguments))
+        code = int(arguments.action(arguments))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again
+        return 128 + signal.SIGPIPE
     except (ValueError, GradfixError) as error:
         parser.exit(2, f"mcore-gradfix: {error}\n")
 
@@ -86,7 +93,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    found = apply(**read_arguments(os.environ))
+    arguments_of_apply, about_the_switch = read_arguments(os.environ), _about_the_switch()
+    forget_variables()
+    found = apply(**arguments_of_apply)
+    if about_the_switch:
+        print(f"mcore-gradfix: {about_the_switch}", file=sys.stderr)
     if arguments.json:
         as_dicts = {name: dataclasses.asdict(each) for name, each in found.items()}
         print(json.dumps(as_dicts, indent=2))
@@ -94,6 +105,19 @@ def _status(arguments: argparse.Namespace) -> int:
         print("\n\n".join(map(_describe, found.values())))
         print("\nFor the faults by trainer, worst first, see docs/affected.md in the repository.")
     return 0
+
+
+def _about_the_switch() -> str | None:
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if not any(Path(folder, "mcore_gradfix.pth").exists() for folder in folders):
+        return (
+            "MCORE_GRADFIX=1 does nothing in this environment, whose site-packages lacks "
+            "mcore_gradfix.pth, as after `pip install --editable` or `--target`. Start your command "
+            "with `mcore-gradfix run --`, or call apply()"
+        )
+    if set_variables() and not asks_for_patches():
+        return "with these variables the patches stay off, unless the script calls apply()"
+    return None
 
 
 def _plugin_path(_: argparse.Namespace) -> int:

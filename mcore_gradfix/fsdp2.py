@@ -1,4 +1,4 @@
-"""Released names, which live in `frameworks.fsdp2`. This module imports torch."""
+"""Sum gradients under torch's FSDP2, where it would average them. This module imports torch."""
 
 from .frameworks.fsdp2.summing import SumReduction, reduce_sum
 

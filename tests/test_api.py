@@ -47,11 +47,11 @@ def test_with_no_framework_installed(tmp_path):
 def test_apply_before_the_real_frameworks_are_imported():
     code = """
 import mcore_gradfix as g
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 names = ("ple_tp_average", "lora_tp_sync", "lora_npu_widths", "average_in_collective")
 found = g.apply(strict=True)
 print(*(found[name].state for name in names))
-cpu.preload(*check.STACK)
+cpu.preload(*harness.STACK)
 print(*(g.status()[name].state for name in names))
 """
     assert run_python(code).stdout.splitlines() == [
@@ -90,7 +90,7 @@ def test_an_unknown_name_is_an_error_that_lists_the_known_ones_and_changes_nothi
         ({"average_in_collective": "false"}, TypeError, "True, False or None"),
         ({"strict": "0"}, TypeError, "True or False"),
         ({"skip": True}, TypeError, "a patch name or a list"),
-        ({"guard": True}, ValueError, "'warn', 'raise' or None, not True"),
+        ({"guard": True}, ValueError, "'warn', 'raise' or 'off', not True"),
         ({"guard_every": 10}, ValueError, "needs the guard"),
         ({"guard": "warn", "guard_every": 0}, ValueError, "at least 1"),
         ({"guard": "warn", "guard_every": "10"}, TypeError, "a number of steps"),

@@ -13,7 +13,7 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.launch import run as run_command
-from mcore_gradfix.launch.variables import read_arguments
+from mcore_gradfix.patching.variables import read_arguments
 from tests.support import run, run_python
 
 COMMAND = Path(sys.executable).with_name("mcore-gradfix")

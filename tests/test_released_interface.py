@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.launch.variables import read_arguments
+from mcore_gradfix.patching.variables import read_arguments
 from tests import released_interface as interface
 from tests.support import run
 

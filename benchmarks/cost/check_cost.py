@@ -18,7 +18,11 @@ from mcore_gradfix.rigs.architectures import Config, full_size_config
 
 from .options import repeats
 
-IMPORT = [sys.executable, "-c", "from mcore_gradfix import check, cpu; cpu.preload(*check.STACK)"]
+IMPORT = [
+    sys.executable,
+    "-c",
+    "from mcore_gradfix import cpu, harness; cpu.preload(*harness.STACK)",
+]
 TEN_TIMES = {"num_hidden_layers": 610, "hidden_size": 71680, "n_routed_experts": 2560}
 CASES: dict[str, Config] = {
     "Qwen3": full_size_config("qwen3"),

@@ -21,7 +21,7 @@ from unittest import mock
 
 import mcore_gradfix
 from benchmarks.results import save, spread
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.check import Layout
 
 from .memory import host_and_all_tensor_bytes
@@ -148,7 +148,7 @@ def measure(
 def main() -> None:
     count = repeats(__doc__, usual=7, quick=5)
     logging.getLogger("mcore_gradfix").setLevel(logging.WARNING)
-    cpu.preload(*check.MEGATRON)
+    cpu.preload(*harness.MEGATRON)
     rows = []
     for layout, distributed in CASES:
         for shape in SHAPES:

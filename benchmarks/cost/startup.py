@@ -18,9 +18,9 @@ def share_in_this_process(order: str) -> float:
     ours = 0.0
 
     def import_the_stack() -> None:
-        from mcore_gradfix import check, cpu
+        from mcore_gradfix import cpu, harness
 
-        cpu.preload(*check.STACK)
+        cpu.preload(*harness.STACK)
 
     def time_hooks() -> None:
         from mcore_gradfix.patching.installation import Installation

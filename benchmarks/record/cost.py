@@ -16,7 +16,7 @@ from unittest import mock
 import torch.distributed as dist
 
 import mcore_gradfix
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.diff import diff
 from mcore_gradfix.record import file, fingerprint
 
@@ -98,7 +98,7 @@ def _row(job: Job, count: int) -> dict[str, Any]:
 def main() -> None:
     count = repeats(__doc__, usual=3, quick=1)
     logging.getLogger("mcore_gradfix").setLevel(logging.WARNING)
-    cpu.preload(*check.MEGATRON)
+    cpu.preload(*harness.MEGATRON)
     rows = []
     for job in JOBS:
         rows.append(row := _row(job, count))

@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 import mcore_gradfix
-from mcore_gradfix import check, cpu
+from mcore_gradfix import cpu, harness
 from mcore_gradfix.harness.output import silence
 
 from ..cost.guard import hash_check_seconds
@@ -109,7 +109,7 @@ def _row(job: Job, count: int) -> dict[str, Any]:
 def main() -> None:
     count = repeats(__doc__, usual=3, quick=1)
     logging.getLogger("mcore_gradfix").setLevel(logging.WARNING)
-    cpu.preload(*check.MEGATRON, monitor.MODULE)
+    cpu.preload(*harness.MEGATRON, monitor.MODULE)
     saved_grads.compiled()
     rows = [_row(Job(shape, "bf16"), count) for shape in (SMALL, LARGE)]
     packages = ("torch", "megatron-core", monitor.PACKAGE)

@@ -3,8 +3,6 @@
 Importing this package imports no framework.
 """
 
-from ..harness import MEGATRON as MEGATRON
-from ..harness import STACK as STACK
 from ..harness.layout import Layout
 from .api import check_builder, check_command, check_model
 from .deepspeed_api import check_deepspeed

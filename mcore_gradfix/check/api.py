@@ -69,7 +69,8 @@ def check_command(command: str | Sequence[str], **options: Any) -> Report:
         CheckError: The command could not be judged.
     """
     if (found := read_command(command)).program == "swift":
-        from .deepspeed_api import DeepSpeedOptions, run_deepspeed_check  # it imports this module
+        from .deepspeed.options import DeepSpeedOptions
+        from .deepspeed_api import run_deepspeed_check  # it imports this module
 
         return run_deepspeed_check(found, None, DeepSpeedOptions(**options))
     return run_command_check(found, CommandOptions(**options))

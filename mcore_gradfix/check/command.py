@@ -9,13 +9,14 @@ import traceback
 from collections.abc import Sequence
 
 from ..compare.output import printable
-from ..launch.variables import variable_for
+from ..patching.variables import variable_for
 from .api import PATCH_ARGUMENTS, run_command_check, run_model_check
 from .cleanup import leaving_nothing
 from .deepspeed_api import run_deepspeed_check
+from .disclosure import shown_command, shown_options, without_withheld
 from .errors import CheckError, first_line
 from .flags import interpret, interpret_command, interpret_deepspeed
-from .ms_swift.command_line import without_secrets
+from .ms_swift.command_line import words_of
 from .progress import progress_line
 from .report import document
 
@@ -41,19 +42,29 @@ def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     except Exception as error:  # Python's own exit code, 1, would say that the gradients differ
         message = f"the check itself failed: {type(error).__name__}: {first_line(error)}"
         return _not_judged(CheckError(message, traceback.format_exc()), arguments)
-    report = dataclasses.replace(report, command=_to_repeat(argv))
+    report = dataclasses.replace(report, command=_to_repeat(argv, _command_of(arguments)))
     print(report.to_json() if arguments.json else report)
     return MATCHES if report.ok else DIFFERS
 
 
-def _to_repeat(argv: Sequence[str]) -> str:
+def _command_of(arguments: argparse.Namespace) -> list[str]:
+    try:
+        return words_of(arguments.after_dashes or ())
+    except CheckError:
+        return []
+
+
+def _to_repeat(argv: Sequence[str], command: Sequence[str]) -> str:
     """With the variables that decide what is checked."""
-    names = [*map(variable_for, PATCH_ARGUMENTS), *(_OF_A_JOB if "--" in argv else ())]
+    names = [*map(variable_for, PATCH_ARGUMENTS), *(_OF_A_JOB if command else ())]
     variables = [f"{n}={shlex.quote(os.environ[n])}" for n in names if os.environ.get(n)]
-    return " ".join([*variables, shlex.join(["mcore-gradfix", *without_secrets(argv)])])
+    ours = shown_options(argv[: argv.index("--") + 1] if command else argv)
+    return " ".join([*variables, shlex.join(["mcore-gradfix", *ours, *shown_command(command)])])
 
 
 def _not_judged(error: CheckError, arguments: argparse.Namespace) -> int:
+    command = _command_of(arguments)
+    error = CheckError(*(without_withheld(each, command) for each in error.args))
     if arguments.json:
         print(document("not_judged", error=error.message, details=error.details))
     if error.details and arguments.verbose:

@@ -7,7 +7,7 @@ from typing import Any
 from ..patching.introspection import installed_version
 from . import host
 from .api import _validate_options
-from .deepspeed.options import DeepSpeedOptions as DeepSpeedOptions
+from .deepspeed.options import DeepSpeedOptions
 from .deepspeed.plan import plan
 from .deepspeed.sources import from_file, from_swift
 from .errors import CheckError

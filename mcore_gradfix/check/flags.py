@@ -10,7 +10,7 @@ from typing import Any
 
 from ..harness.layout import Layout
 from ..launch.run import add_patch_names
-from ..launch.variables import NAME_LISTS, RECORDING, read_arguments, split_names
+from ..patching.variables import NAME_LISTS, RECORDING, read_arguments, split_names
 from .api import has_ms_swift
 from .configs.source import read_json
 from .configs.swift_args import (

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from ..harness.layout import Layout as Layout
+from ..harness.layout import Layout
 from .errors import CheckError
 
 MAX_RANKS = 16

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..harness.accelerator import DEVICES
-from ..launch.variables import split_names
+from ..patching.variables import split_names
 from .configs import swift_args
 from .declaration import UNSET, option
 from .errors import CheckError

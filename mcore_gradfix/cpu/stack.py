@@ -21,6 +21,7 @@ _DISTRIBUTIONS = {"megatron": "megatron-core", "swift": "ms-swift"}
 @functools.cache
 def install() -> None:
     """Supply the device and the kernels. It must come before the frameworks, and is for good."""
+    _show_transformer_engine()
     with _naming_what_is_missing():
         if importlib.util.find_spec("transformer_engine") is None:
             raise ModuleNotFoundError(name="transformer_engine")
@@ -30,6 +31,7 @@ def install() -> None:
 @functools.cache
 def install_what_is_there() -> None:
     """For a script that may need nothing but torch."""
+    _show_transformer_engine()
     too_early = [name for name in _FRAMEWORKS if name in sys.modules]
     if too_early:
         raise RuntimeError(
@@ -52,6 +54,12 @@ def install_what_is_there() -> None:
     te_attention.install()
     model_kernels.install()
     sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
+
+
+def _show_transformer_engine() -> None:
+    """Our `.pth` file hides it from PEFT while it cannot be imported."""
+    if sys.modules.get("transformer_engine", ...) is None:
+        del sys.modules["transformer_engine"]
 
 
 def preload(*modules: str) -> None:

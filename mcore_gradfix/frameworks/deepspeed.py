@@ -1,5 +1,6 @@
 """DeepSpeed: its engine, that engine's groups, and where each ZeRO stage keeps gradients."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -33,14 +34,29 @@ def _lifecycle(stages: Lifecycle) -> Patch:
         stages.in_step([engine])
         return wrapped(engine, *args, **kwargs)
 
-    hooks = Hook(_MODULE, f"{_ENGINE}.__init__", on_init), Hook(_MODULE, _UPDATE, on_update)
-    return service("all patches", "deepspeed", hooks=hooks)
+    def on_forward(_: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if sys.modules["torch"].is_grad_enabled() and not engine.pipeline_parallelism:
+            stages.before_forward(engine, lambda: _groups(engine).values())
+        return wrapped(engine, *args, **kwargs)
+
+    methods = {"__init__": on_init, "forward": on_forward, "_take_model_step": on_update}
+    return service("all patches", "deepspeed", hooks=_on_engine(methods))
+
+
+def _synchronize() -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().synchronize()
+
+
+def _on_engine(methods: Mapping[str, Callable[..., Any]]) -> tuple[Hook, ...]:
+    return tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
 
 
 def service_on_engine(
     name: str, methods: Mapping[str, Callable[..., Any]], catch_up: Callable[[Context], None]
 ) -> Patch:
-    hooks = tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
+    hooks = _on_engine(methods)
     return service(name, "deepspeed", framework="deepspeed", hooks=hooks, catch_up=catch_up)
 
 
@@ -237,4 +253,5 @@ FRAMEWORK = Framework(
         axes=_axes,
         modes=_modes,
     ),
+    synchronize=_synchronize,
 )

@@ -11,6 +11,7 @@ from ..compare.difference import Difference
 from ..compare.step import Step
 from ..patches import discover
 from ..patching.introspection import module_exists
+from ..patching.variables import forget_variables
 from . import accelerator
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limi
     """`run_ranks`, with exactly these patches on each rank."""
 
     def on_rank() -> T:
+        forget_variables()
         if callable(patches):
             patches()
         else:

@@ -1,16 +1,21 @@
-"""`mcore-gradfix record`: become a command, with the variables for a recording set."""
+"""`mcore-gradfix record`: run a command with the variables for a recording set."""
 
 import argparse
 import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..record.file import rank_files
-from .run import add_apply_options, apply_options, become
+from .run import add_apply_options, apply_options, cannot_run, environment_for
+
+_PASSED_ON = signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s OUT [--unpatched] [--steps N] [--cpu] [options of run] -- COMMAND"
-    parser.epilog = "Exits as the command does."
+    parser.epilog = "Exits as the command does, or with 2 if it succeeded and nothing was recorded."
     parser.add_argument("out", metavar="OUT", help="the folder to write to")
     parser.add_argument("without_dashes", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--unpatched", action="store_true", help="leave the patches off")
@@ -35,7 +40,41 @@ def _record(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.out).expanduser().absolute()
     _prepare(folder)
     options |= {"record": str(folder), "record_steps": str(arguments.steps)}
-    return become(command, options, patched=not arguments.unpatched, on_cpu=arguments.cpu)
+    environment = environment_for(command, options, not arguments.unpatched, arguments.cpu)
+    if (code := _wait_for(command, environment)) or rank_files(folder):
+        return code
+    raise ValueError(
+        f"the command ended, and recorded nothing in {str(folder)!r}: no optimizer took a step in "
+        "a Python on this machine that had our variables"
+    )
+
+
+def _wait_for(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """It gets the signals that we get, and we end by the one that ends it."""
+    try:
+        process = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        return cannot_run(command, error)
+
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT or not _is_in_the_foreground():  # Ctrl-C reaches both
+            process.send_signal(number)
+
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    if (code := process.wait()) < 0:
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    return code
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def _prepare(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Imported by `mcore_gradfix.pth` at start-up, if one of our switches is set.
+"""Imported by `mcore_gradfix.pth` at start-up, if one of our variables is set.
 
 Our dependencies may be in a folder that `site` has not reached yet, so this waits for its last
 step, which is to look for `sitecustomize`.
@@ -7,11 +7,13 @@ step, which is to look for `sitecustomize`.
 import os
 import sys
 
-from .variables import apply_or_exit, is_on_cpu
+from ..patching.variables import is_on_cpu
+from .switch import apply_or_exit, follow_the_job
 
 
 def _start() -> None:
     apply_or_exit(if_unset=False)
+    follow_the_job()
     if is_on_cpu():
         from ..cpu.script import install_when_needed
 

@@ -2,10 +2,6 @@
 
 A collective would itself hang on a rank that never called `apply()`. So each rank keeps one key in
 torch's store, with its choices, and code of ours that needs collectives first holds a roll call.
-
-Each rank compares its choices with a neighbour's in each of its process groups. Megatron's do so
-before the first forward pass and the first TP reduction. DeepSpeed's do so before the first update,
-so they may hang earlier. If the store never works for one rank, its peers take it to be unpatched.
 """
 
 import contextlib
@@ -18,7 +14,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .context import Context
 from .roll_call import Refusal, RollCall
 from .store import Store, StoreError, default_store
 
@@ -143,42 +138,32 @@ def all_ask_for(ranks: Sequence[int], wanted: Any, has_it: Callable[[list[str]],
     return call.refusal is None or call.refusal.store_failed
 
 
-def compare_with_neighbours(context: Context, groups: Iterable[Any]) -> None:
-    """Going round each ring, some rank that has our patches is followed by one that does not."""
-    if not (neighbours := _neighbours(groups)):
-        return
-    try:
-        if (choices := _entry.choices) is None:
-            raise StoreError(_entry.failure)
-        deadline = time.monotonic() + _WAIT_SECONDS
-        for rank in sorted(neighbours):
-            pause = 0.01
-            while (theirs := _read(rank).get("choices")) != choices and time.monotonic() < deadline:
-                time.sleep(pause := min(2 * pause, _WAIT_SECONDS / 5))
-            if theirs is None:
-                context.warn(
-                    f"rank {rank} has not applied the patches, or is more than "
-                    f"{_WAIT_SECONDS:g} s behind; ranks that differ train wrongly or hang"
-                )
-            elif theirs != choices:
-                context.warn(
-                    f"this rank and rank {rank} differ in {_apart(theirs, choices)}; "
-                    "they will train wrongly or hang"
-                )
-    except StoreError as error:
-        why = f"cannot tell whether all ranks have the same patches, since {error}"
-        context.warn(why, may_raise=False)
+def choices_of(rank: int) -> list[str] | None:
+    """`None` for a rank that has applied no patches to a model, so far."""
+    choices: list[str] | None = _read(rank).get("choices")
+    return choices
+
+
+def meet(
+    ranks: Sequence[int],
+    occasion: str,
+    difference: Callable[[int], str | None],
+    veto: Callable[[], str | None],
+) -> Refusal | None:
+    """A roll call that ranks attend whatever their choices are."""
+    if _entry.choices is None:
+        return Refusal(_entry.failure, store_failed=True)
+    name = _name(ranks, occasion)
+    call = RollCall(
+        Store(), name, ranks, _rank(), difference, _WAIT_SECONDS, _PATIENCE_SECONDS, veto
+    )
+    for pause in call.pauses():
+        time.sleep(pause)
+    return call.refusal
 
 
 def _apart(theirs: list[str], ours: list[str]) -> str:
     return ", ".join(sorted({*theirs} ^ {*ours}))
-
-
-def _neighbours(groups: Iterable[Any]) -> set[int]:
-    import torch.distributed as dist
-
-    rings = (group for group in groups if group is not None and group.size() > 1)
-    return {dist.get_global_rank(ring, (ring.rank() + 1) % ring.size()) for ring in rings}
 
 
 def ranks_on(axes: Iterable[Any]) -> Sequence[int]:

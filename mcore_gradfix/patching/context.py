@@ -1,5 +1,6 @@
 """What a running patch is given: the user's options, and the means to tell the user."""
 
+import functools
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ from .options import Options
 
 
 class GradfixError(RuntimeError):
-    """Raised under `strict=True` where the default logs a warning."""
+    """The job is known to be wrong. Under `strict=True`, also that it may be."""
 
 
 class _ToStderr(logging.Handler):
@@ -32,6 +33,23 @@ if not logger.handlers:
     logger.propagate = False
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+stops: dict[str, str] = {}
+"""By patch, why this job must not make its next update. `gate` raises them."""
+
+
+def _refuse_the_update(*_: Any) -> None:
+    if stops:
+        raise GradfixError("\n".join(stops.values()))
+
+
+@functools.cache
+def _guard_every_optimizer() -> None:
+    """For a job that trains outside the frameworks that we know."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    register_optimizer_step_pre_hook(_refuse_the_update)
 
 
 class Context:
@@ -58,7 +76,7 @@ class Context:
         """Record a change. `what` completes "N parameters ..."; equal ones are added up."""
         if parameters:
             self._changed[what] += parameters
-            if _rank() == 0:
+            if own_rank() == 0:
                 self._unannounced[what] += parameters
 
     def changed_in(self, owner: object, what: str, parameters: Iterable[Any]) -> None:
@@ -78,11 +96,35 @@ class Context:
         """Explain, in `status()`, something that leaves the gradients right."""
         if message not in self.notes:
             self.notes.append(message)
-            if log and _rank() == 0:
+            if log and own_rank() == 0:
                 logger.info("%s: %s", self.name, message)
 
+    def stop(self, why: str) -> None:
+        """The job is known to be wrong, and the patch cannot mend it. `why` names a remedy too.
+
+        This returns: the ranks raise together, before the update. So it serves trouble that only
+        one pipeline stage sees, and it does not end a job that only infers or exports.
+        """
+        self.unsupported = why
+        if why not in self.warnings:
+            self.warnings.append(why)
+        message = (
+            f"{self.name}: {why}. To train with the fault, use apply(skip={self.name!r}) "
+            f"or MCORE_GRADFIX_SKIP={self.name}"
+        )
+        if self.options.strict:
+            raise GradfixError(message)
+        if self.name not in stops:
+            stops[self.name] = message
+            logger.error("ERROR on rank %d: this job must not train: %s", own_rank(), message)
+            if "torch" in sys.modules:
+                _guard_every_optimizer()
+
+    def too_late(self, what: str, before: str) -> None:
+        self.stop(f"apply() came too late: {what}. Call it before {before}")
+
     def give_up(self, why: str) -> None:
-        """The job has run into code that the patch does not know. Its state says so from now on."""
+        """The patch does not know this code, so the job may be right or wrong."""
         self.unsupported = why
         self.warn(why)
 
@@ -98,16 +140,16 @@ class Context:
         if self.options.strict and may_raise:
             raise GradfixError(f"{self.name}: {message}")
         if is_new and log:
-            logger.warning("WARNING on rank %d: %s: %s", _rank(), self.name, message)
+            logger.warning("WARNING on rank %d: %s: %s", own_rank(), self.name, message)
 
 
 def _describe(changes: Counter[str]) -> list[str]:
     return [f"{n} parameter{'' if n == 1 else 's'} {what}" for what, n in changes.items()]
 
 
-def _rank() -> int:
+def own_rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
+        return int(distributed.getown_rank())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0

@@ -8,13 +8,16 @@ from typing import Any
 
 from . import agreement
 from .changes import Changes
-from .context import GradfixError
+from .context import Context, GradfixError, logger, own_rank, stops
 from .declaration import Patch
 from .framework import Framework, Lifecycle, revisit_models, stepped
+from .gate import Gate, Setup
 from .installation import Installation
 from .introspection import installed_version
 from .options import Options
 from .status import PatchStatus, State
+
+_RELEASE = "mcore-gradfix"
 
 
 class Engine:
@@ -29,7 +32,10 @@ class Engine:
         frameworks: Sequence[Framework] = (),
         services: Iterable[Patch] = (),
         reset: Callable[[Any], None] = lambda _: None,
+        version: str = "",
     ) -> None:
+        self._version, self._has_greeted = version, False
+        self._gate = Gate(Context("all patches"), self._setup)
         self._discover, self.frameworks, self._reset = discover, frameworks, reset
         self._services = [Installation(each) for each in services]
         self._lifecycles = {each.name: self._lifecycle_of(each) for each in frameworks}
@@ -39,7 +45,9 @@ class Engine:
 
     def _lifecycle_of(self, framework: Framework) -> Installation:
         stages = (functools.partial(each, framework) for each in (self._visit, self._in_step))
-        return Installation(framework.lifecycle(Lifecycle(self._restore, *stages)))
+        return Installation(
+            framework.lifecycle(Lifecycle(self._restore, *stages, self._gate.before_forward))
+        )
 
     @functools.cached_property
     def patches(self) -> dict[str, Patch]:
@@ -64,7 +72,13 @@ class Engine:
         self._changes.request(self._options, None)
 
     def _adopt(self, options: Options | None) -> None:
-        changed, self._options = options != self._options, options
+        before, self._options = self._options, options
+        changed = options != before
+        self._gate.context.options = options or Options(off={})
+        for name in self.patches if before else ():
+            if options is None or (before and options.off.get(name) != before.off.get(name)):
+                stops.pop(name, None)
+                self._gate.release(name)
         if options is None:
             agreement.withdraw()
             for each in reversed(self._all):
@@ -150,6 +164,7 @@ class Engine:
         if options is None:
             return []
         choices = [name for name in self.patches if name not in options.off]
+        choices.append(f"{_RELEASE} {self._version}")
         for name in ("average_in_collective", "guard", "guard_every"):
             if (value := getattr(options, name)) is not None:
                 choices.append(f"{name}={value}")
@@ -162,20 +177,51 @@ class Engine:
         if options.guard:  # patches act by what is installed
             served = {each.patch.framework for each in self._services}
             packages = [p for each in self.frameworks if each.name in served for p in each.packages]
-            choices += [f"{p} {installed_version(p)}" for p in ("mcore-gradfix", *packages)]
+            choices += [f"{p} {installed_version(p)}" for p in packages]
         return choices
 
+    def _setup(self) -> Setup:
+        in_use = [each for each in self._installations if each.installed]
+
+        def matters(choice: str) -> bool:
+            if choice.startswith(("average_in_collective=", "sync[")):
+                return True
+            named = (
+                in_use
+                if choice.startswith(_RELEASE)
+                else [e for e in in_use if e.patch.name == choice]
+            )
+            return any(each.state()[0] is State.ACTIVE for each in named)
+
+        def has_acted() -> bool:
+            return any(each.has_acted for each in (*in_use, *self._services))
+
+        return Setup(self._choices(self._options), matters, has_acted)
+
     def _in_step(self, framework: Framework, models: list[Any]) -> None:
-        if new := [model for model in models if model not in stepped]:
-            context = self._lifecycles[framework.name].context
-            for model in new:
-                self._visit(framework, model)
-                agreement.compare_with_neighbours(context, framework.groups(model).values())
-                stepped.add(model)
+        new = [model for model in models if model not in stepped]
+        for model in new:
+            self._visit(framework, model)
+        if new:
             self.announce()  # only now are all the pipeline chunks counted
+        first = models[0]
+        self._gate.before_update(
+            first, lambda: framework.groups(first).values(), framework.synchronize
+        )
+        stepped.update(new)
+
+    def _greet(self) -> None:
+        """So that a log shows a patched job from an unpatched one."""
+        if not self._has_greeted and own_rank() == 0 and self._options is not None:
+            self._has_greeted = True
+            count = len(self.patches) - len(self._options.off)
+            state = f"{count} of {len(self.patches)} patches are on" if count else "no patch is on"
+            logger.info("version %s: %s", self._version, state)
 
     def _visit(self, framework: Framework, model: Any) -> None:
         agreement.publish(self._choices(self._options))
+        if self._version:
+            self._greet()
         self._restore()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
         for each in self._all:

@@ -25,6 +25,9 @@ class Lifecycle(NamedTuple):
     """Gets the model once it is whole, and wrapped for data parallelism."""
     in_step: Callable[[list[Any]], None]
     """Gets this rank's models in every step, before the optimizer uses their gradients."""
+    before_forward: Callable[[Any, Callable[[], Iterable[Any]]], None]
+    """Gets a model before each forward pass that trains it, and a function that gives the groups
+    whose ranks are there too."""
 
 
 class GradientPart(NamedTuple):
@@ -101,6 +104,8 @@ class Framework:
     """Those whose versions decide what its patches do."""
     updates: Updates | None = None
     """Without it, `record` sees only the `torch.optim` optimizer inside the framework's own."""
+    synchronize: Callable[[], None] = lambda: None
+    """Waits until this rank's device has done its work."""
 
     def existing_models(self) -> list[Any]:
         cls = target(*self.model)

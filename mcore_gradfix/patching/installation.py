@@ -127,6 +127,11 @@ class Installation:
         return [each.target for each in self._wrappings.values() if not each.in_place]
 
     @property
+    def has_acted(self) -> bool:
+        context = self.context
+        return bool(context.changes or (context.notes and not self.patch.acts_on_sound_jobs))
+
+    @property
     def working(self) -> bool:
         return self.installed and not self._displaced()
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 GUARD_MODES = ("warn", "raise")
 _SYNC_POLICIES = ("sum", "average", "none")
-_FLAG_PATCH = "average_in_collective"
+FLAG_PATCH = "average_in_collective"
 _NOT_OPTED_IN = "opt-in, and not named in enable"
 
 
@@ -32,11 +32,11 @@ class Options:
 
 def parse_options(
     patches: Mapping[str, Patch],
-    only: str | Iterable[str] | None,
-    skip: str | Iterable[str] | None,
-    enable: str | Iterable[str] | None,
-    strict: bool,
-    average_in_collective: bool | None,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    enable: str | Iterable[str] | None = None,
+    strict: bool = False,
+    average_in_collective: bool | None = None,
     guard: str | None = None,
     sync: Mapping[str, str] | None = None,
     guard_every: int | None = None,
@@ -62,10 +62,10 @@ def parse_options(
             off[name] = "not named in only"
         elif patches[name].opt_in:
             off[name] = _NOT_OPTED_IN
-    if average_in_collective is not None and _FLAG_PATCH in off:
+    if average_in_collective is not None and FLAG_PATCH in off:
         raise ValueError(
             f"average_in_collective={average_in_collective} needs the patch of that name, "
-            f"which is off: {off[_FLAG_PATCH]}"
+            f"which is off: {off[FLAG_PATCH]}"
         )
     _check_guard(guard, guard_every)
     return Options(off, strict, average_in_collective, guard, _sync_rules(sync), guard_every)
@@ -73,7 +73,7 @@ def parse_options(
 
 def _check_guard(guard: object, every: object) -> None:
     if guard is not None and guard not in GUARD_MODES:
-        raise ValueError(f"guard must be 'warn', 'raise' or None, not {guard!r}")
+        raise ValueError(f"guard must be 'warn', 'raise' or 'off', not {guard!r}")
     if every is None:
         return
     if not isinstance(every, int) or isinstance(every, bool):

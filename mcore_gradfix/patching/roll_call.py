@@ -29,12 +29,14 @@ class Refusal(NamedTuple):
     """If not, a rank was slow or the store failed, and the job may well be sound."""
     store_failed: bool = False
     """On this rank."""
+    is_veto: bool = False
 
 
 class RollCall:
     """`difference(rank)` says how that rank is set up otherwise than this one, if it is.
 
     A difference has to last for `grace` seconds, and other ranks get `patience` seconds to come.
+    `veto()` is asked once all are here, and any rank's answer refuses the call for all.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class RollCall:
         difference: Callable[[int], str | None],
         grace: float,
         patience: float,
+        veto: Callable[[], str | None] = lambda: None,
     ) -> None:
+        self._veto = veto
         self.refusal: Refusal | None = None
         self._store, self._name, self._size = store, f"call/{name}", len(ranks)
         self._first, self._next = ranks[0], ranks[(ranks.index(rank) + 1) % len(ranks)]
@@ -64,6 +68,8 @@ class RollCall:
             while (state := self._poll()) == _OPEN:
                 yield self._pause()
             self._start = time.monotonic()
+            if state == _VOTE and (why := self._veto()):
+                state = self._decide(_VOTE, Refusal(why, is_veto=True))
             while state == _VOTE and (state := self._vote()) == _VOTE:
                 yield self._pause()
             self.refusal = None if state == _GO else Refusal(*state)

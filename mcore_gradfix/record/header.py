@@ -44,7 +44,7 @@ def place_in_the_job() -> Axis:
 
 def header_of(job: Job, steps: int, survey: Survey, warnings: Iterable[str]) -> Header:
     world = place_in_the_job()
-    imported = (package for package, module in _PACKAGES.items() if module in sys.modules)
+    imported = (package for package, module in _PACKAGES.items() if sys.modules.get(module))
     patches = [*survey()]
     in_force = [found.name for _, found in patches if found.state is State.ACTIVE]
     if in_force and os.environ.get("MCORE_GRADFIX") == "0":

@@ -32,7 +32,7 @@ class FrameworkOptimizers:
         # Those of the last step, or else all that were built, such as by a job with no reduction.
         self._built = [weakref.ref(model) for model in framework.existing_models()]
         self._stepped: list[weakref.ref[Any]] = []
-        stages = Lifecycle(lambda: None, self._on_ready, self._on_step)
+        stages = Lifecycle(lambda: None, self._on_ready, self._on_step, lambda *_: None)
         hooks = tuple(Hook(*method, self._on_update) for method in updates.methods)
         self._installations = [
             Installation(framework.lifecycle(stages)),

@@ -7,7 +7,7 @@ from ..check.cleanup import leaving_nothing
 from ..check.progress import progress_line
 from ..compare.output import printable
 from ..harness.accelerator import DEVICES
-from ..launch.variables import split_names
+from ..patching.variables import split_names
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "not_judged": 2}
 _INTERRUPTED = 130

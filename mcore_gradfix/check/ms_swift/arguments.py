@@ -9,8 +9,9 @@ from typing import Any
 from swift.megatron import arguments as classes
 from swift.utils import parse_args
 
+from ..disclosure import shown_command, without_withheld
 from ..errors import CheckError
-from .command_line import Command, as_words, without_secrets
+from .command_line import Command, as_words
 
 Flags = dict[str, Any]
 
@@ -49,11 +50,13 @@ def read_flags(command: Command) -> Flags:
             parsed, unknown = parse_args(parsed_only, words)
     except SystemExit:
         cause = complaint.getvalue().rpartition("error: ")[2].strip() or "it trains nothing"
-        raise CheckError(f"ms-swift refuses the command: {cause:.400}") from None
+        raise CheckError(
+            f"ms-swift refuses the command: {without_withheld(cause, words):.400}"
+        ) from None
     if parsed.use_ray:
         raise CheckError("the command runs on Ray, which a check never starts; drop --use_ray")
     if unknown and not parsed.ignore_args_error:
-        raise CheckError(f"ms-swift does not know {' '.join(without_secrets(unknown))!r:.200}")
+        raise CheckError(f"ms-swift does not know {' '.join(shown_command(unknown))!r:.200}")
     flags = {name: getattr(parsed, name) for name in names}
     if len(flags.get(_CP_KINDS) or ()) == 1:
         (flags[_CP_KINDS],) = flags[_CP_KINDS]

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..configs.source import MAX_BYTES, read_bytes, read_json
 from ..configs.swift_args import is_saved_run, saved_run_file
+from ..disclosure import shown_command
 from ..errors import CheckError, first_line
 
 PIPELINES = ("sft", "pt", "rlhf")
@@ -20,7 +21,6 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 _SCRIPT = re.compile(rf"(?:.*[/.])?(_megatron|swift[/.]cli)[/.]({'|'.join(PIPELINES)})(?:\.py)?")
 _TORCHRUN_SIZES = re.compile(r"--(nproc[-_]per[-_]node|nnodes)[= ](\S+)")
 _SHELL_OPERATOR = re.compile(r"[12&]?>.*|\|\|?|&&?|;")
-_SECRET = re.compile(r"(--hub[-_]token[= ]+|\b\w*(?:_TOKEN|_KEY|SECRET|PASSWORD)=)\S+")
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,15 @@ class Command:
     """Or "swift", which trains with transformers' `Trainer`."""
 
 
-def read_command(command: str | Sequence[str]) -> Command:
+def words_of(command: str | Sequence[str]) -> list[str]:
     words = [command] if isinstance(command, str) else [*map(os.fspath, command)]
     if len(words) == 1 and not os.path.exists(words[0]):
         words = _split(words[0])
-    words = [word for word in words if word.strip() != "\\"]  # of a line break, pasted with a blank
-    if not words:
+    return [word for word in words if word.strip() != "\\"]  # of a line break, pasted with a blank
+
+
+def read_command(command: str | Sequence[str]) -> Command:
+    if not (words := words_of(command)):
         raise CheckError("check needs a command after --, as in: megatron sft --model MODEL ...")
     if len(words) > MAX_WORDS:
         raise CheckError(f"the command has over {MAX_WORDS} words")
@@ -77,15 +80,6 @@ def as_words(config: Mapping[str, Any]) -> list[str]:
     return [word for key, value in config.items() for word in (f"--{key}", *spelled(value))]
 
 
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """For a report, which people attach to bug reports."""
-    pairs = itertools.pairwise(["", *words])
-    return [
-        "***" if before in ("--hub_token", "--hub-token") else _SECRET.sub(r"\1***", word)
-        for before, word in pairs
-    ]
-
-
 def _split(text: str) -> list[str]:
     """No shell reads it, so nothing in it is expanded or run."""
     lines = re.sub(r"\\[ \t]*(\r?\n|\Z)", " ", text).splitlines()
@@ -112,7 +106,7 @@ def _around_the_trainer(words: list[str]) -> tuple[str, str, list[str], list[str
     raise CheckError(
         "check takes the commands megatron sft, pt and rlhf, the same of swift with --deepspeed, "
         "or a run's args.json, and "
-        f"{shlex.join(without_secrets(words)[:4])!r:.80} is none of them. To compare two runs of "
+        f"{shlex.join(shown_command(words)[:4])!r:.80} is none of them. To compare two runs of "
         "any script without a GPU, use `mcore-gradfix record --cpu` and `diff`"
     )
 

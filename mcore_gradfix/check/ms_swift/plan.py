@@ -21,6 +21,7 @@ from ..configs import fields as f
 from ..configs.source import read_json
 from ..configs.swift_args import EDGE_STAGES, OTHER_SPLITS, model_of_saved_run
 from ..configs.validation import validate_split
+from ..disclosure import shown_value
 from ..errors import CheckError
 from ..options import CommandOptions
 from ..report import Change
@@ -100,7 +101,11 @@ def plan(command: Command, options: CommandOptions, folder: Path) -> Plan:
         tiny=tiny,
         folder=folder,
         shrunk=tiny.shrunk + teacher_shrunk,
-        changed=tuple(Change(k, given[k], v) for k, v in new.items() if given[k] != v),
+        changed=tuple(
+            Change(k, shown_value(k, given[k]), shown_value(k, v))
+            for k, v in new.items()
+            if given[k] != v
+        ),
         left_out=(*_left_out(given, model, options), about_samples),
     )
 

@@ -14,4 +14,5 @@ FRAMEWORK = Framework(
     gradients=reduced_gradients,
     packages=("megatron-core", "mcore-bridge", "megatron-bridge"),
     updates=UPDATES,
+    synchronize=models.synchronize,
 )

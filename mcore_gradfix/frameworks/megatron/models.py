@@ -5,10 +5,9 @@ layers around it, and adapters and their copies come later.
 """
 
 import sys
-import weakref
 from typing import Any
 
-from ...patching import agreement, declaration
+from ...patching import declaration
 from ...patching.context import Context
 from ...patching.declaration import Hook, Patch, Unsupported
 from ...patching.framework import Lifecycle
@@ -57,6 +56,17 @@ def groups(model: Any) -> dict[str, Any]:
     }
 
 
+def _groups_of_one_stage(model: Any) -> list[Any]:
+    """A later stage is still waiting for its input. None, if the stage's ranks are not known."""
+    own = [group for axis, group in groups(model).items() if axis != "pp"]
+    is_staged = getattr(model.config, "pipeline_model_parallel_size", 1) > 1
+    return [] if is_staged and any(group is None for group in own) else own
+
+
+def synchronize() -> None:
+    sys.modules["torch"].cuda.synchronize()
+
+
 def lifecycle(stages: Lifecycle) -> Patch:
     def on_build(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> None:
         stages.before_building()
@@ -75,14 +85,11 @@ def lifecycle(stages: Lifecycle) -> Patch:
         with averages_in_the_sum(model, config, args[0] if args else kwargs.get("tp_group")):
             return wrapped(model, config, *args, **kwargs)
 
-    def on_forward(context: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Some patches add collectives to the forward pass, where ranks that differ would hang."""
-        if model not in compared and sys.modules["torch"].is_grad_enabled():
-            compared.add(model)
-            agreement.compare_with_neighbours(context, groups(model).values())
+    def on_forward(_: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if sys.modules["torch"].is_grad_enabled():
+            stages.before_forward(model, lambda: _groups_of_one_stage(model))
         return wrapped(model, *args, **kwargs)
 
-    compared: weakref.WeakSet[Any] = weakref.WeakSet()
     return service(
         "all patches",
         probe=_probe,

@@ -1,0 +1,1 @@
+"""A folder of its own, because `run` puts it on `PYTHONPATH`."""
