@@ -112,8 +112,8 @@ def _about_the_switch() -> str | None:
     if not any(Path(folder, "mcore_gradfix.pth").exists() for folder in folders):
         return (
             "MCORE_GRADFIX=1 does nothing in this environment, whose site-packages lacks "
-            "mcore_gradfix.pth, as after `pip install --editable` or `--target`. Start your command "
-            "with `mcore-gradfix run --`, or call apply()"
+            "mcore_gradfix.pth, as after `pip install --editable` or `--target`. Start your "
+            "command with `mcore-gradfix run --`, or call apply()"
         )
     if set_variables() and not asks_for_patches():
         return "with these variables the patches stay off, unless the script calls apply()"

@@ -1,4 +1,7 @@
-"""Import any DeepSpeed release on its own CPU accelerator. It needs no emulated device."""
+"""Import any DeepSpeed release on its own CPU accelerator, made to answer as a GPU does.
+
+DeepSpeed then takes the branches for streams and events that every real job takes.
+"""
 
 import contextlib
 import functools
@@ -8,10 +11,16 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from wrapt import register_post_import_hook
+
+_COLLECTIVES = (
+    *("all_gather", "all_gather_into_tensor", "all_reduce", "broadcast"),
+    *("reduce", "reduce_scatter", "reduce_scatter_tensor"),
+)
 
 
 def install() -> None:
@@ -59,12 +68,41 @@ def _supply_socket(api: ModuleType) -> None:
 def _leave_reductions_to_gloo(comm: ModuleType) -> None:
     """Its shared-memory all-reduce would compile for minutes."""
     vars(comm).update(build_shm_op=lambda: None)
+    for name in _COLLECTIVES:
+        setattr(comm.TorchBackend, name, _in_order(getattr(comm.TorchBackend, name)))
+
+
+def _in_order(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL ends a group's collectives in their order, so ZeRO-3 waits for only its last gather.
+
+    gloo runs them on several threads, and would leave weights that are still being written.
+    """
+
+    @functools.wraps(collective)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (work := collective(*args, **kwargs)) is not None:
+            work.wait()
+        return work
+
+    return run
 
 
 def _answer_as_a_gpu(module: ModuleType) -> None:
     import torch
 
+    from .device import Event, Stream
+
     accelerator = module.CPU_Accelerator
+    for name in (
+        "is_synchronized_device",
+        "resolves_data_dependency",
+        "handles_memory_backpressure",
+    ):
+        setattr(accelerator, name, lambda _: False)
+    accelerator.use_host_timers = lambda _: True
+    accelerator.Stream, accelerator.Event = property(lambda _: Stream), property(lambda _: Event)
+    accelerator.current_stream = accelerator.default_stream = lambda *_, **__: Stream()
+    torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]
     accelerator.current_device = lambda _: "cpu"  # or its rank, which names no device
     accelerator.is_fp16_supported = lambda _: True
     accelerator.supported_dtypes = lambda _: [torch.float, torch.half, torch.bfloat16]

@@ -126,7 +126,7 @@ def _returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-class _Event:
+class Event:
     """CPU work is done when its call returns, so there is never anything to wait for."""
 
     __init__ = record = wait = synchronize = _returning(None)
@@ -134,10 +134,10 @@ class _Event:
     elapsed_time = _returning(1.0)  # scripts divide by it
 
 
-class _Stream:
+class Stream:
     __init__ = wait_stream = wait_event = synchronize = _returning(None)
     query = _returning(True)
-    record_event = _returning(_Event())
+    record_event = _returning(Event())
     cuda_stream = 0
 
 
@@ -158,10 +158,10 @@ def _replace_torch_cuda() -> None:
         "get_device_properties": _returning(ampere),
         "get_device_capability": _returning((ampere.major, ampere.minor)),
         "is_current_stream_capturing": _returning(False),
-        "Event": _Event,
-        "Stream": _Stream,
-        "current_stream": _returning(_Stream()),
-        "default_stream": _returning(_Stream()),
+        "Event": Event,
+        "Stream": Stream,
+        "current_stream": _returning(Stream()),
+        "default_stream": _returning(Stream()),
         "stream": no_context,
         "device": _OnDevice,
         **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _returning(0)),

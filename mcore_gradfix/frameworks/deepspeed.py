@@ -1,5 +1,7 @@
 """DeepSpeed: its engine, that engine's groups, and where each ZeRO stage keeps gradients."""
 
+import bisect
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,8 +17,6 @@ from ..patching.framework import (
     Outcome,
     Updates,
 )
-from ..patching.introspection import installed_version
-from ..patching.releases import is_older
 from .pytorch import without_wrappers
 
 _MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
@@ -74,21 +74,49 @@ def _reduced_gradients(engine: Any) -> Iterator[GradientPart]:
         for group in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
             yield from (GradientPart(p, 0, grad.view(-1)) for p, grad in zip(*group, strict=True))
         return
+    partitioned = {each for group in _flat_groups(engine.optimizer) for each in group}
+    if partitioned:
+        yield from _partitioned_gradients(engine.optimizer)
     for parameter in engine.module.parameters():
-        if not parameter.requires_grad:
+        if not parameter.requires_grad or parameter in partitioned:
             continue
         if hasattr(parameter, "ds_id"):  # ZeRO-3 pads the last ranks' parts
             values = engine.optimizer.get_local_fp32_grad_for_param(parameter).reshape(-1)
             start = parameter.ds_process_group.rank() * len(values)
             yield GradientPart(parameter, start, values[: max(0, parameter.ds_numel - start)])
-        elif hasattr(parameter, "_hp_mapping"):  # ZeRO-1 and ZeRO-2
-            if (fragment := parameter._hp_mapping) is not None:
-                kept = "offload_gradient_dict" if fragment.use_offload else "gradient_dict"
-                of_group = getattr(fragment, kept)[fragment.param_group_index]
-                values = of_group[parameter._index_in_param_group].reshape(-1)
-                yield GradientPart(parameter, fragment.lp_fragment_address.start, values)
         elif parameter.grad is not None:
             yield GradientPart(parameter, 0, parameter.grad.to_dense().reshape(-1))
+
+
+def _flat_groups(optimizer: Any) -> list[list[Any]]:
+    """Of ZeRO-1 and ZeRO-2, which flatten each group of parameters and cut it over the ranks."""
+    return [*optimizer.bit16_groups] if "params_in_partition" in vars(optimizer) else []
+
+
+def fragments(optimizer: Any, group: int) -> Iterator[tuple[Any, int, range]]:
+    """Each parameter in this rank's partition of a group, its first element there, and where.
+
+    Not from `_hp_mapping`, which is of another order under `round_robin_gradients`.
+    """
+    rank = optimizer.real_dp_process_group[group].rank()
+    starts = optimizer.grad_start_offset[group][rank]
+    places = optimizer.grad_partition_insertion_offset[group][rank]
+    for parameter in optimizer.params_in_partition[group]:
+        start, place = (int(each[optimizer.get_param_id(parameter)]) for each in (starts, places))
+        end = min(place + parameter.numel() - start, int(optimizer.partition_size[group]))
+        yield parameter, start, range(place, end)
+
+
+def _partitioned_gradients(optimizer: Any) -> Iterator[GradientPart]:
+    for group, masters in enumerate(optimizer.single_partition_of_fp32_groups):
+        held = masters.grad if optimizer.cpu_offload else optimizer.averaged_gradients[group]
+        pieces = held if isinstance(held, list) else [held]  # end to end, they are the partition
+        bounds = [0, *itertools.accumulate(piece.numel() for piece in pieces)]
+        for parameter, start, at in fragments(optimizer, group):
+            if at:
+                number = bisect.bisect_right(bounds, at.start) - 1
+                values = pieces[number].reshape(-1).narrow(0, at.start - bounds[number], len(at))
+                yield GradientPart(parameter, start, values)
 
 
 def loss_scale(engine: Any) -> float:
@@ -177,11 +205,6 @@ def why_unreadable(engine: Any) -> str | None:
     is_one_bit = hasattr(own.get("basic_optimizer"), "comm_backend_name")
     has_own_way = own.get("zenflow") or kind.startswith(("SuperOffload", "MiCS", "Reflow"))
     mends_later = own.get("_replicated_kv_reducers") or optimizer.get("autoep_folding_tp_group")
-    is_misplaced = (
-        own.get("has_moe_layers")
-        and "bit16_groups" in optimizer
-        and is_older(installed_version("deepspeed") or "", "0.14.5")
-    )
     reasons = {
         "it has no optimizer": own.get("basic_optimizer") is None,
         "its optimizer is swapped to NVMe": optimizer.get("swap_optimizer"),
@@ -189,7 +212,6 @@ def why_unreadable(engine: Any) -> str | None:
         "ZenFlow, SuperOffload, Reflow or MiCS has its gradients": has_own_way,
         "DeepCompile has its gradients": own.get("_deepcompile_active"),
         "it reduces replicated heads or folded experts by itself": mends_later,
-        "DeepSpeed before 0.14.5 misplaces experts in its map of the partitions": is_misplaced,
     }
     return next((why for why, holds in reasons.items() if holds), None)
 

@@ -9,7 +9,7 @@ parameters under Muon.
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,12 +46,14 @@ class EngineCheck:
         self._named = trained(engine)
         self._stage = engine.stage_id if engine.pipeline_parallelism else None
         self._observed: list[Observation] = []
+        self._hooks = contextlib.ExitStack()
         # For each parameter: weights, the reduced gradient, and where this rank holds that.
         shape = 3, len(self._named), SAMPLE_SIZE
         self._samples = torch.zeros(shape, dtype=torch.float32, device=engine.device)
         self._squares = torch.zeros((), dtype=torch.float32, device=engine.device)
         self._norm, self._scale = math.nan, framework.loss_scale(engine)
-        self._before_clipping: list[tuple[Tensor, Tensor]] = []
+        self._around_clipping: list[Tensor] = []
+        """The size of the gradients before and after, where the engine clips them in place."""
 
     @contextlib.contextmanager
     def _catching_errors(self) -> Iterator[None]:
@@ -97,10 +99,22 @@ class EngineCheck:
                 norm = torch.linalg.vector_norm(values, dtype=torch.float32)
                 self._squares += share * norm.square().to(self._squares)
         if framework.clips_unwrapped(self._engine):
-            grads = (
-                each.grad for each in rows if each.grad is not None and not each.grad.is_sparse
-            )
-            self._before_clipping = [(grad, grad.norm()) for grad in grads]
+            self._measure_clipping(each.grad for each in rows if each.grad is not None)
+
+    def _measure_clipping(self, gradients: Iterable[Tensor]) -> None:
+        """Not after the update: an optimizer may work in the gradient's memory, as Muon does."""
+        dense = [each for each in gradients if not each.is_sparse]
+        if not dense or not isinstance(self._engine.optimizer, torch.optim.Optimizer):
+            return
+
+        def measure(*_: Any) -> None:
+            self._around_clipping.append(torch.stack([each.norm().float() for each in dense]).sum())
+
+        measure()
+        self._hooks.enter_context(self._engine.optimizer.register_step_pre_hook(measure))
+
+    def close(self) -> None:
+        self._hooks.close()
 
     def _replicas(self) -> Iterator[tuple[str, Any, list[int]]]:
         by_group: dict[str, list[int]] = {"": []}
@@ -180,9 +194,8 @@ class EngineCheck:
             return []
         with self._catching_errors():
             used, true = framework.clipping_norm(engine, self._scale), self._norm
-            if used is None and (before := sum(float(norm) for _, norm in self._before_clipping)):
-                # It reports none, but the gradients were scaled in place.
-                after = sum(float(grad.norm()) for grad, _ in self._before_clipping)
+            before, after = [*map(float, self._around_clipping), 0.0, 0.0][:2]
+            if used is None and after:  # it reports none, but the gradients were scaled in place
                 used, true = threshold * before / after, max(true, threshold)
             if used is not None and abs(used / true - 1) > _NORM_TOLERANCE:
                 ratio = f"{used / true:.2f}"

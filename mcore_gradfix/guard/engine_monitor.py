@@ -26,6 +26,7 @@ class EngineMonitor(ModelMonitor):
         super().__init__(context, findings)
         self._groups = self._world = _World()
         self._micro_batches: MicroBatches | None = None
+        self._check: EngineCheck | None = None
         self._foreign: set[str] = set()
         self._is_watched: bool | None = None
         """Whether the coming step is to be checked. `None` until that is decided."""
@@ -44,6 +45,9 @@ class EngineMonitor(ModelMonitor):
     def stop(self) -> None:
         if self._micro_batches:
             self._micro_batches.stop()
+        if self._check:
+            self._check.close()
+            self._check = None
 
     def before_update(self, engine: Any) -> EngineCheck | None:
         self.stop()
@@ -59,10 +63,12 @@ class EngineMonitor(ModelMonitor):
             return None
         check = EngineCheck(engine, micro_batches, self._foreign)
         self._findings.steps.append(self._step)
+        self._check = check
         self._share_with_all("gradients", check.judge_gradients(len(self._findings.steps) == 1))
         return check
 
     def after_update(self, check: EngineCheck) -> None:
+        self.stop()
         self._share_with_all("norm", check.judge_norm())
 
     def _share_with_all(self, phase: str, observed: list[Observation]) -> None:

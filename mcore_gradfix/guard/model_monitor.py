@@ -44,6 +44,7 @@ class ModelMonitor:
         self._missed = 0
         self._step = 0
         self._disabled = False
+        self._has_said_so = False
         self._summarised_steps = 0
         self._summary: list[str] = []
 
@@ -120,6 +121,10 @@ class ModelMonitor:
             raise GuardError(findings)
         for finding in findings if announce else ():
             logger.warning("WARNING: guard: %s", finding)
+        if phase == "norm" and announce and not self._has_said_so and not self._findings.reported:
+            self._has_said_so = True
+            rest = ", in what it could judge so far" if self._findings.unjudged() else ""
+            logger.info("guard: step %d passed%s", self._step, rest)
 
     def _disable(self, reason: str) -> None:
         self._disabled = True

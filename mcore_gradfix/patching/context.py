@@ -150,6 +150,6 @@ def _describe(changes: Counter[str]) -> list[str]:
 def own_rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.getown_rank())
+        return int(distributed.get_rank())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0

@@ -78,7 +78,7 @@ class Patch:
     """The patch is unsupported before this release. A framework's folder sets it, as `OLDEST`."""
     opt_in: bool = False
     """Off unless named, because sound jobs may rely on the fault. While it is off by default its
-    hooks still run, to tell an affected job: they must heed `context.is_on`."""
+    hooks still run, to stop a job that has to choose: they must heed `context.is_on`."""
     found_by_feature: bool = False
     """Versions say nothing about this package, so a missing module means that it has no fault."""
     acts_on_sound_jobs: bool = False

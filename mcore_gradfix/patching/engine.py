@@ -44,10 +44,9 @@ class Engine:
         atexit.register(self.announce)  # for a job that never takes a training step
 
     def _lifecycle_of(self, framework: Framework) -> Installation:
-        stages = (functools.partial(each, framework) for each in (self._visit, self._in_step))
-        return Installation(
-            framework.lifecycle(Lifecycle(self._restore, *stages, self._gate.before_forward))
-        )
+        ready, step = (functools.partial(each, framework) for each in (self._visit, self._in_step))
+        stages = Lifecycle(self._restore, ready, step, self._gate.before_forward)
+        return Installation(framework.lifecycle(stages))
 
     @functools.cached_property
     def patches(self) -> dict[str, Patch]:

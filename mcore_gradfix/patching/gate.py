@@ -1,7 +1,7 @@
 """Keep a job that is known to be wrong from making an update, and tell all its ranks why.
 
 The ranks of a model meet twice in its first step, through torch's store. Before the forward pass
-they compare their patches, since some patches add collectives in which ranks that differ would hang.
+they compare their patches, since ranks that differ would hang in the collectives that some add.
 Before the update they also learn of each other's stops. Later steps ask nothing of other ranks.
 """
 

@@ -52,6 +52,8 @@ class Loss:
     micro_batch_size: int = 2
     mtp_depths: int = 0
     """The router is that of a repeated MTP layer, and this is one of its depths."""
+    ragged: bool = False
+    """A micro-batch ends where its layout lets it, and has a mask only if it has padding."""
 
     @property
     def valid(self) -> Tensor:
@@ -90,13 +92,16 @@ class Loss:
             parallel_state.get_tensor_model_parallel_group(),
         )
         hidden, valid = (
-            whole.split(self.micro_batch_size, 1)[number].chunk(cp.size())[cp.rank()]
-            for whole in (HIDDEN, self.valid)
+            whole.split(self.micro_batch_size, 1)[number] for whole in (HIDDEN, self.valid)
         )
+        longest = int(valid.sum(0).max())
+        length = longest + -longest % (cp.size() * tp.size()) if self.ragged else LENGTH
+        has_mask = self.padded and not (self.ragged and valid[:length].all())
+        hidden, valid = (whole[:length].chunk(cp.size())[cp.rank()] for whole in (hidden, valid))
         hidden, padding = (
             part.chunk(tp.size())[tp.rank()].contiguous() for part in (hidden, ~valid)
         )
-        probs = model(hidden, padding if self.padded else None)
+        probs = model(hidden, padding if has_mask else None)
         return (0 * probs.sum()).expand(int(valid.sum()))
 
     def closed_form(self, dp: int) -> Tensor:

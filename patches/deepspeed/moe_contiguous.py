@@ -30,10 +30,7 @@ def _configure(context: Context, wrapped: Any, optimizer: Any) -> Any:
 
 def _catch_up(context: Context) -> None:
     if any(map(_mixes_experts, live_instances(target(ZERO_MODULE, ZERO)))):
-        context.warn(
-            "apply() came too late, so different experts' gradients are averaged; call it before "
-            "deepspeed.initialize, or set contiguous_gradients"
-        )
+        context.too_late("different experts' gradients are averaged", before="deepspeed.initialize")
 
 
 PATCH = Patch(

@@ -5,14 +5,15 @@ data-parallel ranks, and gradients over those and the Ulysses ranks. Each rank t
 part of a parameter with some other part of the gradient.
 
 The patch partitions both alike. If your own `zero.Init` has a group without the Ulysses ranks, it
-can only warn. **An affected job's checkpoint does not load into a patched job**, because its
-partitions have another size. Start again from the initial weights.
+stops the job. **It refuses an affected job's checkpoint**, whose weights were updated with the
+gradients of other elements. Start again from the initial weights.
 """
 
 from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    GradfixError,
     Hook,
     Patch,
     Releases,
@@ -22,6 +23,8 @@ from mcore_gradfix.patching import (
     live_instances,
     target,
 )
+
+from ._engine import ZERO3, ZERO3_MODULE
 
 _MODULE, _CLASS = "deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload"
 
@@ -59,9 +62,9 @@ def _convert(context: Context, wrapped: Any, offload: Any, *args: Any, **kwargs:
     is_ours_to_partition = not any(hasattr(p, "ds_id") for p in module.parameters())
     call_with(wrapped, {"mpu": _WithSequenceRanks(mpu)}, offload, *args, **kwargs)
     if count := _count_misfits(module, mpu):
-        context.warn(
-            f"{count} parameters were partitioned without the Ulysses ranks, so ranks will "
-            "diverge; give zero.Init the sequence-data-parallel group"
+        context.stop(
+            f"{count} parameters were partitioned without the Ulysses ranks, so ranks would "
+            "diverge. Give zero.Init the sequence-data-parallel group"
         )
     elif is_ours_to_partition:
         what = "partitioned over Ulysses ranks too (ranks would diverge)"
@@ -82,10 +85,23 @@ def _catch_up(context: Context) -> None:
     mpu = target("deepspeed.utils.groups", "mpu")
     for offload in live_instances(target(_MODULE, _CLASS)):
         if _groups_differ(mpu) and (count := _count_misfits(offload.module, mpu)):
-            context.warn(
-                f"apply() came too late for {count} parameters that are partitioned without the "
-                "Ulysses ranks, so ranks will diverge; call it before deepspeed.initialize"
-            )
+            what = f"{count} parameters are partitioned without the Ulysses ranks"
+            context.too_late(what, before="deepspeed.initialize")
+
+
+def _load(
+    context: Context, wrapped: Any, optimizer: Any, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    saved = [each.numel() for each in state_dict.get("fp32_flat_groups") or ()]
+    own = [each.numel() for each in optimizer.fp32_partitioned_groups_flat]
+    if context.changes and sum(saved) > 1.5 * sum(own):  # they were cut for half the ranks or fewer
+        raise GradfixError(
+            f"{context.name}: this checkpoint was written without the patch, so its weights were "
+            "updated with the gradients of other elements, and its partitions have another size. "
+            "Start again from the initial weights. To go on with the fault, use "
+            f"apply(skip={context.name!r}) or MCORE_GRADFIX_SKIP={context.name}"
+        )
+    return wrapped(optimizer, state_dict, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -98,6 +114,7 @@ PATCH = Patch(
     affected=Releases("0.14.2", "0.20.4"),
     hooks=(
         Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert, takes=("module", "mpu")),
+        Hook(ZERO3_MODULE, f"{ZERO3}._rigid_load_state_dict", _load, takes=("state_dict",)),
     ),
     catch_up=_catch_up,
 )

@@ -1,13 +1,16 @@
 """Sum over Ulysses ranks in ZeRO-3's reduce-scatter, as every other ZeRO path does.
 
-Through 0.19.9, the default reduce-scatter divides gradients by the number of those ranks, SP. The
-patch is opt-in, because a common way to build the loss cancels this fault.
+Through 0.19.9, the default reduce-scatter divides gradients by the number of those ranks, SP.
+Whether that is wrong depends on the loss, so the patch is opt-in, and looks at the job.
 
-- If each rank calls `backward` on its own part of the loss, pass `enable="ulysses_zero3_scale"`.
-- If a differentiable all-gather or all-reduce joins the parts, your gradients are already
-  multiplied by SP, so leave the patch off. From 0.20 on, divide such a loss by SP yourself.
+- If torch's differentiable all-gather or all-reduce joins the parts of the loss, as in
+  transformers' `Trainer`, that cancels the fault. The patch sees this, and leaves the job alone.
+  From 0.20 on, divide such a loss by SP yourself.
+- Any other job stops until you have chosen. If the ranks' losses add up to the sequence's, pass
+  `enable="ulysses_zero3_scale"`. If their mean is the sequence's, pass `skip=` that name.
 """
 
+import weakref
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -17,13 +20,19 @@ from mcore_gradfix.patching import (
     Releases,
     Symptom,
     Unsupported,
+    arguments,
     parameter_names,
     target,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
+from ._engine import BACKWARD, ENGINE_MODULE
+
 _MODULE, _CLASS = "deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3"
 _METHOD = f"{_CLASS}._{_CLASS}__avg_scatter_grads"
+_JOINS = [f"torch.distributed.nn.functional.{name}" for name in ("_AllGather", "_AllReduce")]
+
+_with_a_joined_loss: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(_MODULE, _METHOD)
@@ -54,17 +63,50 @@ def _not_needed(method: Any) -> str | None:
     return "this release sums over Ulysses ranks" if factor == 2 else None
 
 
+def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer, sp = engine.optimizer, engine.sequence_parallel_size
+    is_hit = sp > 1 and not context.is_on and engine.zero_optimization_stage() == 3
+    is_open = is_hit and optimizer not in _with_a_joined_loss
+    if is_open and _is_joined(arguments(wrapped, engine, *args, **kwargs)["loss"], sp):
+        _with_a_joined_loss.add(optimizer)
+    return wrapped(engine, *args, **kwargs)
+
+
+def _is_joined(loss: Any, ranks: int) -> bool:
+    """Whether its whole gradient passes a collective that sums it over that many ranks."""
+    import torch.distributed as dist
+
+    pending = [loss.grad_fn]
+    seen: set[Any] = set()
+    for node in pending:
+        function = getattr(node, "_forward_cls", None)
+        if f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}" in _JOINS:
+            is_sum = getattr(node, "op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
+            if not is_sum or dist.get_world_size(node.group) != ranks:
+                return False
+        elif node is None or hasattr(node, "variable"):  # a weight
+            return False
+        else:
+            found = {before for before, _ in node.next_functions} - seen - {None}
+            seen |= found
+            pending += found
+    return True
+
+
 def _avg_scatter(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     partitions = wrapped(optimizer, *args, **kwargs)
     sp = getattr(optimizer, "sequence_parallel_size", 1)
     if sp == 1:
         return partitions
     if not context.is_on:
-        context.note(
-            f"ZeRO-3 divides this job's gradients by {sp}, the sequence-parallel size. Unless "
-            f"your loss makes up for that, use apply(enable={context.name!r})",
-            log=True,
-        )
+        if optimizer in _with_a_joined_loss:
+            context.note(f"left gradients divided by {sp}, which the gathered loss makes up for")
+        else:
+            context.stop(
+                f"ZeRO-3 divides this job's gradients by {sp}, the sequence-parallel size. That is "
+                "right only if the mean of the ranks' losses is the sequence's. If their sum is, "
+                f"use apply(enable={context.name!r}) or MCORE_GRADFIX_ENABLE={context.name}"
+            )
         return partitions
     what = f"summed over Ulysses ranks, not averaged (removed /{sp})"
     context.changed_in(optimizer, what, optimizer.module.parameters())
@@ -80,6 +122,9 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases("0.14.2", "0.19.9"),
     not_needed=_not_needed,
-    hooks=(Hook(_MODULE, _METHOD, _avg_scatter),),
+    hooks=(
+        Hook(_MODULE, _METHOD, _avg_scatter),
+        Hook(ENGINE_MODULE, BACKWARD, _backward, takes=("loss",)),
+    ),
     opt_in=True,
 )

@@ -85,9 +85,9 @@ def _report(context: Context, optimizer: Any, was_at_the_boundary: bool) -> None
     parameters = (each for group in optimizer.bit16_groups for each in group)
     context.changed_in(optimizer, "kept in the sum over a step's backward passes", parameters)
     if was_at_the_boundary and "muon" in type(optimizer.optimizer).__name__.lower():
-        context.warn(
+        context.stop(
             "Muon orthogonalises at each backward pass that is at the accumulation boundary, so "
-            "this step is wrong; call set_gradient_accumulation_boundary(False) before all but "
+            "this step is wrong. Call set_gradient_accumulation_boundary(False) before all but "
             "the last"
         )
 

@@ -117,7 +117,9 @@ def _settle(context: Context, optimizer: Any) -> None:
     device, dtype = accelerator.current_device_name(), optimizer.gradient_accumulation_dtype
     for parameter in left_out.values():
         zeros = torch.zeros(parameter.partition_numel(), dtype=dtype, device=device)
+        parameter.grad = torch.empty_like(parameter)  # on a GPU, upstream records its stream
         optimizer.partition_grads([parameter], [zeros])
+        parameter.grad = None
     for key in stale:  # or it would be zeroed again in every step
         del sums.started[key]
     if not accelerator.resolves_data_dependency():  # the test for an overflow runs on that stream

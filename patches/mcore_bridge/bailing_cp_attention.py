@@ -87,9 +87,7 @@ def _attend(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: An
     if layer.config.context_parallel_size == 1 or len(query) > (_own_tokens.get() or len(query)):
         return wrapped(layer, *args, **kwargs)
     if getattr(layer.config, "cp_partition_mode", "zigzag") != "zigzag":
-        context.give_up(
-            "linear attention sees only this CP rank's tokens; use the zigzag partition"
-        )
+        context.stop("linear attention sees only this CP rank's tokens. Use the zigzag partition")
         return wrapped(layer, *args, **kwargs)
 
     group = layer.pg_collection.cp

@@ -12,19 +12,21 @@ from typing import Any
 
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
 
+from ._loading import loaded_before
+
+_TYPE = "qwen3_vl_moe"
 _UP, _DOWN = "gate_up_proj", "down_proj"
 
 
 def _set_mlp_state(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: Any) -> Any:
-    if bridge.model_type != "qwen3_vl_moe":
+    if bridge.model_type != _TYPE:
         return wrapped(bridge, *args, **kwargs)
     given = arguments(wrapped, bridge, *args, **kwargs)
     saved, prefix = given["hf_state_dict"], given["hf_prefix"]
     if not given["to_mcore"] or not {prefix + _UP, prefix + _DOWN} <= saved.keys():
         return wrapped(bridge, *args, **kwargs)
 
-    width, inner = bridge.config.hidden_size, bridge.config.moe_ffn_hidden_size
-    name, rows = (_DOWN, width) if inner != width else (_UP, 2 * inner)  # one that is not square
+    name, rows = _telling(bridge.config)
     telling = saved[prefix + name]
     tensor, lazy = telling.load(), type(telling)
     saved = {**saved, prefix + name: lazy(tensor)}  # so that it is read once
@@ -34,6 +36,20 @@ def _set_mlp_state(context: Context, wrapped: Any, bridge: Any, *args: Any, **kw
             if key in saved:
                 saved[key] = lazy(loader=functools.partial(_transposed, saved[key]))
     return call_with(wrapped, {"hf_state_dict": saved}, bridge, *args, **kwargs)
+
+
+def _telling(config: Any) -> tuple[str, int]:
+    """A weight that is not square, and its rows as transformers 5 saves it."""
+    width, inner = config.hidden_size, config.moe_ffn_hidden_size
+    return (_DOWN, width) if inner != width else (_UP, 2 * inner)
+
+
+def _catch_up(context: Context) -> None:
+    for bridge, tensors in loaded_before(_TYPE):
+        name, rows = _telling(bridge.config)
+        first = next((tensors[key] for key in tensors if key.endswith(f".experts.{name}")), None)
+        if first is not None and first.load().shape[1] == rows:
+            context.too_late("the experts were loaded transposed", before="the model is loaded")
 
 
 def _transposed(lazy: Any) -> Any:
@@ -55,4 +71,5 @@ PATCH = Patch(
             takes=("hf_state_dict", "hf_prefix", "to_mcore"),
         ),
     ),
+    catch_up=_catch_up,
 )

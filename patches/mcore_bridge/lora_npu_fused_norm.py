@@ -56,7 +56,10 @@ def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: A
     if not is_fused or any(hasattr(base, name) for name in _NORMS.values()):
         return wrapped(layer, *args, **kwargs)
     if base.config.normalization not in _NORMS:
-        context.give_up(f"cannot compute {base.config.normalization} for an adapter")
+        context.stop(
+            f"an adapter needs the output of {base.config.normalization}, which we cannot compute. "
+            "Leave layers with a fused norm out of target_modules"
+        )
         return wrapped(layer, *args, **kwargs)
     context.changed_in(
         layer, "of adapters given their fused norm's output (was a crash)", layer.parameters()

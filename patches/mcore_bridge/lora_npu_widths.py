@@ -69,7 +69,7 @@ def _update_layer(
     if (built := _width(layer, factor, adapter_name)) == needed:
         context.changed(f"of {factor.name} built as wide as the base (removed {removed})", 1)
     else:
-        context.warn(f"could not make {factor.name} {needed} wide like its base: it is {built}")
+        context.stop(f"could not make {factor.name} {needed} wide like its base: it is {built}")
 
 
 def _catch_up(context: Context) -> None:
@@ -79,10 +79,7 @@ def _catch_up(context: Context) -> None:
             factor, needed = found
             misfits += sum(_width(layer, factor, adapter) != needed for adapter in layer.lora_A)
     if misfits:
-        context.warn(
-            f"apply() came too late for {misfits} LoRA factors that have the wrong width; "
-            "call it before adding the adapter"
-        )
+        context.too_late(f"{misfits} LoRA factors have the wrong width", "the adapter is added")
 
 
 PATCH = Patch(

@@ -8,52 +8,46 @@ To see it, run `megatron sft --tuner_type lora` at TP=1 and at TP=2, and compare
 `grad_norm`.
 """
 
-import re
-import sys
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.names import globally_named
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
+from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, live_instances, target
 
-from ._seeded import generator_for
+from . import _lora
 
-_MODULE = "mcore_bridge.tuners.lora"
+_ROUNDING = 1.01
 
 
 def _inject(context: Context, wrapped: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     result, given = wrapped(tuner, *args, **kwargs), arguments(wrapped, tuner, *args, **kwargs)
     model, adapter = given["model"], given["adapter_name"]
     how = getattr(tuner.peft_config[adapter], "init_lora_weights", None)
-    parallel = sys.modules[_MODULE].LoraParallelLinear
-    layers = [m for m in model.modules() if isinstance(m, parallel) and adapter in m.lora_A]
-    if not layers or str(how).lower() not in ("true", "gaussian"):
+    if not _lora.layers_of(model, adapter) or str(how).lower() not in ("true", "gaussian"):
         return result
-    cut = {p: m.tp_size for m in layers if m.is_parallel_a for p in m.lora_A[adapter].parameters()}
-    is_first_factor = re.compile(rf"\.lora_A\.{re.escape(adapter)}\.weight\d*$").search
-    for name, weight in globally_named([model]):
-        if is_first_factor(name) and weight.dim() == 2:
-            _draw(name, weight, cut.get(weight, 1), is_gaussian=how is not True)
+    for weight, drawn in _lora.draws(model, adapter, is_gaussian=how is not True):
+        weight.data.copy_(drawn)
     context.note("drew the new adapter alike for every layout", log=True)
     return result
 
 
-def _draw(name: str, weight: Any, shards: int, is_gaussian: bool) -> None:
-    """From PEFT's own distributions."""
-    import torch
-    from megatron.core import parallel_state
+def _catch_up(context: Context) -> None:
+    """Another draw is as good as ours, unless it has a shard's scale. It may yet be loaded over."""
 
-    whole = torch.empty(
-        weight.shape[0], weight.shape[1] * shards, dtype=torch.float32, device="cpu"
-    )
-    generator, bound = generator_for(name, weight), whole.shape[1] ** -0.5
-    if is_gaussian:
-        whole.normal_(std=1 / len(whole), generator=generator)
-    else:
-        whole.uniform_(-bound, bound, generator=generator)
-    with torch.no_grad():
-        weight.copy_(
-            whole.chunk(shards, 1)[parallel_state.get_tensor_model_parallel_rank() % shards]
-        )
+    def judge(layer: Any, _: Any) -> None:
+        handles.pop(layer).remove()
+        if layer.training and context.is_on and any(_is_too_large(layer, a) for a in layer.lora_A):
+            what = "a new adapter starts the square root of TP too large in row-parallel layers"
+            context.too_late(what, before="the adapter is added")
+
+    layers = live_instances(target(_lora.MODULE, "LoraParallelLinear"))
+    rows = (layer for layer in layers if layer.is_parallel_a and layer.tp_size > 1)
+    handles = {layer: layer.register_forward_pre_hook(judge) for layer in rows}
+
+
+def _is_too_large(layer: Any, adapter: str) -> bool:
+    first, second = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    largest, of_a_shard = float(first.detach().abs().max()), first.shape[1] ** -0.5
+    is_new = first.requires_grad and not second.any()
+    return bool(is_new and of_a_shard / layer.tp_size**0.5 < largest / _ROUNDING <= of_a_shard)
 
 
 PATCH = Patch(
@@ -64,13 +58,7 @@ PATCH = Patch(
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
     acts_on_sound_jobs=True,
-    modules=(_MODULE,),
-    hooks=(
-        Hook(
-            "peft.tuners.tuners_utils",
-            "BaseTuner.inject_adapter",
-            _inject,
-            takes=("model", "adapter_name"),
-        ),
-    ),
+    modules=(_lora.MODULE,),
+    hooks=(Hook(_lora.PEFT, _lora.INJECT, _inject, takes=("model", "adapter_name")),),
+    catch_up=_catch_up,
 )

@@ -9,7 +9,7 @@ unsummed, so its replicas drift apart. A replicated factor sees the same tokens 
   sequence shards, and complete if it runs on the whole sequence.
 
 The patch also covers `lora_bias`, and a copy for `modules_to_save` takes its original's policy. One
-case only gets a warning: with `moe_shared_expert_overlap`, a `lora_bias` on the shared expert's
+case is stopped: with `moe_shared_expert_overlap`, a `lora_bias` on the shared expert's
 `linear_fc2` is added TP times. Turn one of those two settings off.
 """
 
@@ -69,9 +69,9 @@ def _factor_needs(
         if not layer.is_parallel_a:
             sharded, replicated = replicated, sharded
         elif _bias_is_added_on_every_rank(layer, replicated):
-            context.warn(
+            context.stop(
                 "lora_bias on a shared expert's linear_fc2 is added TP times in the forward pass "
-                "under moe_shared_expert_overlap; turn one of the two off"
+                "under moe_shared_expert_overlap. Turn one of the two off"
             )
         # The sharded factor repeats the base layer's collectives, so it tells how the base runs.
         on_shards = getattr(sharded, "sequence_parallel", sequence_parallel)
@@ -92,7 +92,7 @@ def _has_sharded_base(layer: Any) -> bool:
 
 def _bias_is_added_on_every_rank(row_layer: Any, lora_b: Any) -> bool:
     reduced_by_caller = getattr(row_layer.get_base_layer(), "parallel_mode", "row") is None
-    return reduced_by_caller and "bias" in dict(lora_b.named_parameters())
+    return reduced_by_caller and row_layer.tp_size > 1 and "bias" in dict(lora_b.named_parameters())
 
 
 def _on_new_adapter(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:

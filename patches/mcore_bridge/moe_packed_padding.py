@@ -9,7 +9,11 @@ Qwen3-30B-A3B, with `--moe_aux_loss_coeff 1e-3` and `--context_parallel_size 2`.
 
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.packing import counts_tokens, padding_mask
+from mcore_gradfix.frameworks.megatron.packing import (
+    MASK_FOR_ANY_ROUTER,
+    counts_tokens,
+    padding_mask,
+)
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
 
 _MASK = "padding_mask"
@@ -58,5 +62,6 @@ PATCH = Patch(
             _forward,
             takes=("position_ids", "packed_seq_params", "extra_block_kwargs"),
         ),
+        MASK_FOR_ANY_ROUTER,
     ),
 )

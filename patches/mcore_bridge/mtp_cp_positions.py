@@ -81,11 +81,13 @@ def _roll(name: str, context: Context, wrapped: Any, layer: Any, *args: Any, **k
     import torch
     from megatron.core import parallel_state
 
-    is_zigzag = getattr(config, "cp_partition_mode", "zigzag") == "zigzag"
-    if not isinstance(table, torch.Tensor) or not is_zigzag:
+    if not isinstance(table, torch.Tensor):
         context.give_up(
             "MTP's rotary table has an unknown form, so its positions may change with CP"
         )
+        return wrapped(layer, *args, **kwargs)
+    if getattr(config, "cp_partition_mode", "zigzag") != "zigzag":
+        context.stop("MTP rolls its positions within each CP rank. Use the zigzag partition")
         return wrapped(layer, *args, **kwargs)
     depth = given.get("depth") or given.get("layer_number") or layer.layer_number
     group = parallel_state.get_context_parallel_group()

@@ -10,6 +10,8 @@ from typing import Any
 
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
 
+from ._loading import loaded_before
+
 _NORM = "mlp.linear_fc1.layer_norm_weight"
 
 
@@ -24,6 +26,12 @@ def _convert(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: 
         bridge._set_state_dict(layer, _NORM, tensors, bridge.hf_input_layernorm_key, is_loading)
         context.note("converted the dense MLP layers (were left out)", log=True)
     return tensors
+
+
+def _catch_up(context: Context) -> None:
+    for _, tensors in loaded_before("nemotron_h"):
+        if any(name.endswith(".mixer.up_proj.weight") for name in tensors):
+            context.too_late("the dense MLP layers were not loaded", before="the model is loaded")
 
 
 PATCH = Patch(
@@ -42,4 +50,5 @@ PATCH = Patch(
             takes=("mg_layer", "layer_idx", "to_mcore"),
         ),
     ),
+    catch_up=_catch_up,
 )

@@ -6,23 +6,22 @@ get Megatron's mark for a copy of another rank's parameter, as a tied embedding'
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
 from mcore_gradfix.patching import Context, Patch, Releases, Symptom
 
 from ._adapters import PACKAGE, is_first_time, on_wrapping, shared_by_experts
 
 
 def _mend(context: Context, root: Any) -> None:
+    marked = set()
     for _, factor, group in shared_by_experts(root):
         if group.size() == 1 or not is_first_time(factor, "counted"):
             continue
-        if hasattr(factor.weight, "main_grad"):  # an optimizer may have copied the marks
-            context.warn(
-                "apply() came too late for the adapters that experts share, which the gradient "
-                "norm may count EP times; call it before the model is wrapped in DDP"
-            )
         if group.rank() > 0:
             factor.weight.shared = True
+            marked.add(factor.weight)
         context.changed(f"counted in the gradient norm once, not {group.size()} times", 1)
+    copy_tag_to_optimizers(marked, "shared")
 
 
 PATCH = Patch(

@@ -34,7 +34,7 @@ def _broadcast(context: Context, wrapper: Any) -> None:
 
     for factor, group in _unequal(wrapper):
         if factor.weight.is_meta:
-            context.warn("adapters on the meta device may start unequal over EP")
+            _compare_before_use(context, factor, group)
             continue
         _say_if_alone(context, group)
         staged = factor.weight.data
@@ -69,11 +69,26 @@ def _say_if_alone(context: Context, group: Any) -> None:
 
 def _fix_model(context: Context, model: Any) -> None:
     """By now the copies may have been loaded, so none is overwritten."""
-    if _unequal(model):
-        context.warn(
-            "apply() came too late for the adapters that experts share, whose copies differ "
-            "unless they were loaded; call it before the adapters are built"
-        )
+    for factor, group in _unequal(model):
+        _compare_before_use(context, factor, group)
+
+
+def _compare_before_use(context: Context, factor: Any, group: Any) -> None:
+    """Every EP rank runs a layer's experts, with or without tokens."""
+    import torch
+
+    def compare(*_: Any) -> None:
+        handle.remove()
+        total = factor.weight.detach().float().abs().sum()
+        extremes = torch.stack([total, -total])
+        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group=group)
+        if extremes.sum() > 0 and context.is_on:
+            context.stop(
+                "the copies of an adapter that all experts share differ between EP ranks. Load a "
+                "saved adapter, or call apply() before the adapters are built on a real device"
+            )
+
+    handle = factor.register_forward_pre_hook(compare)
 
 
 PATCH = Patch(

@@ -6,8 +6,8 @@ that follows the rule of `lora_tp_sync`. On a column-parallel layer the magnitud
 the gradient norm then counts on every rank.
 
 A magnitude that was trained without the patch at TP > 1 is about the square root of TP too small
-for the whole norm, on one rank too. The first forward pass after one is loaded gives a
-warning.
+for the whole norm, on one rank too. Each rank had its own, and one was saved, so it cannot be
+converted: a job that loads one is stopped.
 
 The patch adds an all-reduce of one number for each output row. Megatron-Bridge itself fails with
 DoRA on grouped experts, on MLA with packed batches, and before 0.8 on a replicated layer.
@@ -75,18 +75,17 @@ def _weight_norm(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kw
     whole = squared.sqrt()
     if layer in _just_loaded:
         _just_loaded.remove(layer)
-        _warn_if_of_one_ranks_columns(context, adapter.weight_magnitude, whole, group.size())
+        _stop_if_of_one_ranks_columns(context, adapter.weight_magnitude, whole, group.size())
     return whole.to(norm.dtype)
 
 
-def _warn_if_of_one_ranks_columns(context: Context, magnitude: Any, norm: Any, ranks: int) -> None:
+def _stop_if_of_one_ranks_columns(context: Context, magnitude: Any, norm: Any, ranks: int) -> None:
     """Not as it loads: verl loads the base weights only afterwards."""
     if magnitude.detach().float().norm() * ranks**0.25 < norm.norm():
-        context.warn(
-            "this DoRA adapter seems to have been trained without the patch at TP > 1, so its "
-            "row-parallel layers now give smaller outputs than they did. To go on as before, with "
-            f"the fault, set MCORE_GRADFIX_SKIP={context.name} or apply(skip={context.name!r})",
-            may_raise=False,
+        context.stop(
+            "this DoRA adapter was trained without the patch at TP > 1, by the size of its "
+            "magnitudes, so its row-parallel layers would give smaller outputs than they did. "
+            "Start a new adapter"
         )
 
 
@@ -104,7 +103,7 @@ def _needs(context: Context, model: Any) -> Needs:
         config = adapter.config
         is_split_otherwise = config.expert_tensor_parallel_size != config.tensor_model_parallel_size
         if is_split_otherwise and ".local_experts." in adapter.base_linear_name:
-            context.warn("DoRA shards an expert's adapter over TP, which is wrong unless ETP = TP")
+            context.stop("DoRA shards an expert's adapter over TP, which is wrong. Set ETP = TP")
         elif adapter.input_is_parallel:
             yield from on_sharded_base([magnitude], config.sequence_parallel)
         elif not getattr(magnitude, "tensor_model_parallel", False):

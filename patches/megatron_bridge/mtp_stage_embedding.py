@@ -3,7 +3,7 @@
 By default Megatron ties the first stage to the last. The MTP stage's copy then starts from zero and
 is trained apart, and an untied output layer is summed with the embedding in its place. In
 Megatron-Bridge's own trainer, the patch names the right stages as the groups are made. A trainer
-that makes its own groups, such as verl's, gets a warning.
+that makes its own groups, such as verl's, is stopped.
 """
 
 from typing import Any
@@ -36,7 +36,7 @@ def _fix_model(context: Context, model: Any) -> None:
     for module in model.modules():
         is_apart = getattr(module, "mtp_process", False) and not module.pre_process
         if is_apart and hasattr(module, "_is_in_embd_group") and not module._is_in_embd_group():
-            context.warn(
+            context.stop(
                 "the MTP stage is not in the embedding's process group, so its copy of the "
                 "embedding is not the first stage's. Put the MTP layers on the last stage, or "
                 f"give initialize_model_parallel a {_RANKS} that names their stage"

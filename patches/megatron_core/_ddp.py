@@ -159,7 +159,7 @@ def _take_back_our_choices(context: Context) -> None:
 
 
 def look_at_if_late(context: Context, model: Any) -> None:
-    """A DDP that was built without us has its buffers scaled, so all that is left is to tell."""
+    """A DDP that was built without us has its buffers scaled, so it can only be judged."""
     if not isinstance(model, target(MODULE, CLASS)) or model in _seen:
         return
     if "dp_cp_group" not in vars(model):
@@ -167,10 +167,10 @@ def look_at_if_late(context: Context, model: Any) -> None:
     _seen.add(model)
     problems = misfits(model.config, model.ddp_config, model.module, Groups.of(model))
     flag = getattr(model.ddp_config, _flag.NAME)
-    if context.options.average_in_collective not in (None, flag):
-        problems.append(f"its flag stays {flag}")
     if problems:
-        _flag.warn_too_late(context, "DDP", "; ".join(problems))
+        context.stop(f"{CLASS} computes wrong gradients: {'; '.join(problems)}")
+    elif context.options.average_in_collective not in (None, flag):
+        _flag.warn_that_it_stays(context, "DDP", flag)
     else:
         context.note(
             f"apply() came too late to choose the flag of a DDP model; it stays {flag}, "

@@ -58,5 +58,6 @@ def with_flag(context: Context, ddp_config: Any, value: bool, module: Any) -> An
     return changed
 
 
-def warn_too_late(context: Context, wrapper: str, problem: str) -> None:
-    context.warn(f"apply() came too late for a {wrapper} model: {problem}; call it earlier")
+def warn_that_it_stays(context: Context, wrapper: str, flag: bool) -> None:
+    """The gradient is the same, but the user has asked for the other value."""
+    context.warn(f"apply() came too late for a {wrapper} model: its flag stays {flag}")

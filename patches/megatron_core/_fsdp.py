@@ -4,6 +4,7 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import is_accumulating
 from mcore_gradfix.patching import Context, defined, mentions, target
 
 from . import _flag
@@ -27,11 +28,16 @@ def on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwa
     fsdp.ddp_config = _flag.with_flag(context, fsdp.ddp_config, value, fsdp.module)
     result = wrapped(fsdp, *args, **kwargs)
     if not value and _rescales_what_has_accumulated(fsdp):
-        context.give_up(
-            "without the flag, this Megatron-FSDP scales the accumulated gradient again for each "
-            "micro-batch; reduce gradients in fp32 with gradient_reduce_div_fusion, or set the flag"
-        )
+        fsdp.module.register_forward_pre_hook(lambda *_: _stop_if_accumulating(context))
     return result
+
+
+def _stop_if_accumulating(context: Context) -> None:
+    if is_accumulating():
+        context.stop(
+            "without the flag, this Megatron-FSDP scales the accumulated gradient again for each "
+            "micro-batch. Reduce gradients in fp32 with gradient_reduce_div_fusion, or set the flag"
+        )
 
 
 def reducer() -> Any:
@@ -67,9 +73,9 @@ def finish_wrapper(context: Context, model: Any) -> None:
         return
     flag = getattr(fsdp.ddp_config, _flag.NAME)
     if flag and (reason := _why_true_fails(context, fsdp)):
-        _flag.warn_too_late(context, "Megatron-FSDP", f"its gradients are wrong, because {reason}")
+        context.too_late(f"with the flag, {reason}", before="the model is wrapped in Megatron-FSDP")
     elif context.options.average_in_collective not in (None, flag):
-        _flag.warn_too_late(context, "Megatron-FSDP", f"its flag stays {flag}")
+        _flag.warn_that_it_stays(context, "Megatron-FSDP", flag)
 
 
 def _why_true_fails(context: Context, fsdp: Any) -> str | None:

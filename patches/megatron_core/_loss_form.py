@@ -24,7 +24,10 @@ class LossForm:
         if before == has_count or self.last_stage is None:
             return
         if before is not None:
-            context.give_up("the loss function changed its form, which earlier stages do not learn")
+            context.stop(
+                "the loss function returns a token count for only some batches, so earlier "
+                "pipeline stages weight their auxiliary losses wrongly. Return one for all, or none"
+            )
         try:
             Store().write(self._key, has_count)
         except StoreError as error:

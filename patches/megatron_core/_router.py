@@ -1,10 +1,22 @@
 """Megatron's router: the weight that it gives each auxiliary loss, and giving one another."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Trial, defined, overridden, target
+from mcore_gradfix.patching import (
+    Context,
+    Hook,
+    Trial,
+    Unsupported,
+    defined,
+    mentions,
+    overridden,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Inert
 
 from ._attached import scale_attached_loss
@@ -14,6 +26,7 @@ Z_LOSS = "z_loss"
 BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 _PER_TOKEN = "calculate_per_token_loss"
 _ATTACH = "attach_and_log_load_balancing_loss"
+_COUNT = "get_tokens_per_expert_and_token_count"
 _ROWS = 4  # of each sequence on each rank, in a trial
 
 
@@ -29,6 +42,8 @@ def hook(kind: str, wrapper: Callable[..., Any], optional: bool = False) -> Hook
 def upstream_weight(kind: str, ranks: int, **batch: Any) -> float:
     """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks."""
     code = tuple(defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH))
+    if kind != Z_LOSS and not mentions(code[0], _COUNT):
+        raise Unsupported(f"{CLASS}.{_method(kind)} is not known to count its tokens by {_COUNT}")
     return _weight(code, kind, ranks, **batch)
 
 
@@ -102,17 +117,42 @@ def _weight(
         return round(float(loss) / (int(routed.sum()) * over(group) if per_token else 1), 6)
 
 
-def routed_tokens(router: Any, routing_map: Any, padded: bool) -> Any:
-    """How many of this rank's tokens are not padding."""
-    return routing_map.sum() // router.topk if padded else routing_map.shape[0]
+@dataclass
+class Tokens:
+    """Of the ranks that share a balancing loss, apart from padding."""
+
+    counted: Any = None
+    assumed: Any = None
+    """By upstream. Without a mask it takes every rank to have as many as this one."""
+
+
+@contextlib.contextmanager
+def counting_tokens(router: Any) -> Iterator[Tokens]:
+    """From the sum that upstream makes on every rank, so that no batch decides on a collective."""
+    module, tokens = sys.modules[MODULE], Tokens()
+    count = getattr(module, _COUNT)
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        for_each_expert, _, tokens.assumed = found = count(*args, **kwargs)
+        tokens.counted = for_each_expert.sum() // router.topk
+        return found
+
+    with overridden(module, _COUNT, counted):
+        yield tokens
+
+
+def z_loss_tokens(logits: Any, padding_mask: Any) -> Any:
+    """This rank's, on the device."""
+    import torch
+
+    if padding_mask is not None:
+        return (~padding_mask).sum()
+    return torch.full((), len(logits), dtype=torch.long, device=logits.device)
 
 
 def summed_over(group: Any, tokens: Any) -> Any:
-    """Without padding the count is a plain number, the same on every rank."""
     import torch
 
-    if not isinstance(tokens, torch.Tensor):
-        return tokens * group.size()
     total = tokens.clone()
     if group.size() > 1:
         torch.distributed.all_reduce(total, group=group)
@@ -126,9 +166,12 @@ def record(context: Context, router: Any, what: str) -> None:
         context.note(what, log=True)
 
 
-def with_weight(context: Context, router: Any, attach: Callable[[], Any], weight: Any) -> Any:
+def with_weight(
+    context: Context, router: Any, attach: Callable[[], Any], weight: Callable[[Tokens], Any]
+) -> Any:
     """Upstream's own weight is switched off, so that nothing is corrected twice."""
-    with overridden(router, _PER_TOKEN, False):
+    with overridden(router, _PER_TOKEN, False), counting_tokens(router) as tokens:
         activation = attach()
-    scale_attached_loss(context, activation, lambda: weight)
+    factor = weight(tokens)
+    scale_attached_loss(context, activation, lambda: factor)
     return activation

@@ -60,7 +60,7 @@ def _weights(context: Context, wrapped: Any, attention: Any) -> Any:
             down = copy_to_tensor_model_parallel_region(down, attention.pg_collection.tp)
         weight = weight + (layer.scaling[name] * (up @ down)).to(weight.dtype)
         if layer.lora_bias[name]:
-            context.warn("lora_bias has no effect on linear_kv_up_proj; turn it off")
+            context.stop("lora_bias has no effect on linear_kv_up_proj. Turn it off")
         context.changed_in(layer, "of adapters added to the weight (had no effect)", (down, up))
     with overridden(attention, "linear_kv_up_proj", SimpleNamespace(weight=weight)):
         return wrapped(attention)

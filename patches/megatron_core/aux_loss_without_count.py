@@ -162,28 +162,26 @@ def _average(
 def _router_loss(
     kind: str, context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    activation = wrapped(router, *args, **kwargs)
+    if not router.config.calculate_per_token_loss:
+        return wrapped(router, *args, **kwargs)
+    with _router.counting_tokens(router) as shared:
+        activation = wrapped(router, *args, **kwargs)
     given = arguments(wrapped, router, *args, **kwargs)
-    is_attached = all(activation is not each for each in given.values())
-    if not router.config.calculate_per_token_loss or not is_attached:
+    if any(activation is each for each in given.values()):
         return activation
-    group, replicas = router.tp_cp_group, 1
+    group = router.tp_cp_group
+    own = None
     if kind == _router.Z_LOSS:
-        padding = given.get("padding_mask")
-        own = len(given["logits"]) if padding is None else (~padding).sum()
-    else:
-        own = _router.routed_tokens(
-            router, given["routing_map"], given.get("with_padding_mask", False)
-        )
-    if kind == "global_aux_loss":  # it is weighted by the tokens of all the data-parallel ranks
-        group, replicas = router.tp_dp_cp_group, router.tp_dp_cp_group.size() // group.size()
-    return _average(
-        context,
-        activation,
-        kind,
-        "moe_grad_scale_func",
-        lambda _: _router.summed_over(group, own) / replicas,
-    )
+        own = _router.z_loss_tokens(given["logits"], given.get("padding_mask"))
+
+    def tokens(_: _Step) -> Any:
+        if own is not None:
+            return _router.summed_over(group, own)
+        if kind != "global_aux_loss" or shared.counted is None:
+            return shared.counted
+        return shared.counted * group.size() / router.tp_dp_cp_group.size()  # of one replica
+
+    return _average(context, activation, kind, "moe_grad_scale_func", tokens)
 
 
 def _mtp_loss(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> Any:

@@ -6,11 +6,12 @@ tokens. Under SP the indexer computes on the gathered sequence, yet is summed, w
 gradient by TP. From 0.19 only its adapters are, so no release makes the whole patch needless.
 
 The patch cannot set the scale under MindSpeed's DualPipeV or forward-backward overlap schedules.
-There it warns and becomes `unsupported`.
+There it stops a job that has several micro-batches, or a loss scale.
 """
 
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import is_accumulating
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
@@ -29,6 +30,8 @@ from ._attached import scale_attached_loss
 
 # Like the scale itself, set by the latest forward step and read during backward.
 _weight_by_tokens: bool | None = None
+_is_scaled_by_others: bool | None = None
+_is_in_fp16 = False
 
 
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,15 +68,14 @@ def _last_write(scaler: Any) -> tuple[int, int] | None:
 
 
 def _attach(context: Context, wrapped: Any, output: Any, loss: Any) -> Any:
+    global _is_scaled_by_others
+    if _is_scaled_by_others is None and loss.requires_grad:  # its first backward pass sets 1
+        _is_scaled_by_others = _last_write(target(_dsa.MODULE, _dsa.SCALER)) is not None
     attached, tokens = wrapped(output, loss), _dsa.tokens.get()
 
     def weight() -> int | None:
         if _weight_by_tokens is None:
-            context.give_up(
-                f"the schedule does not call {_schedule.CALC_LOSS} (MindSpeed's DualPipeV "
-                "and forward-backward overlap do not), so the indexer's loss is neither divided by "
-                "the micro-batches nor given the loss scale"
-            )
+            _judge_without_the_schedule(context)
         elif _weight_by_tokens and tokens is None:
             context.give_up("cannot count the tokens of the indexer's loss outside DSAttention")
         return tokens if _weight_by_tokens else None
@@ -83,12 +85,26 @@ def _attach(context: Context, wrapped: Any, output: Any, loss: Any) -> Any:
     return attached
 
 
+def _judge_without_the_schedule(context: Context) -> None:
+    why = (
+        f"the schedule does not call {_schedule.CALC_LOSS} (MindSpeed's DualPipeV and "
+        "forward-backward overlap do not), so the indexer's loss is neither divided by the "
+        "micro-batches nor given the loss scale"
+    )
+    if _is_scaled_by_others:
+        context.give_up(f"{why}, unless the code that sets its scale does so")
+    elif is_accumulating() or _is_in_fp16:
+        context.stop(f"{why}. Use one of Megatron's own schedules")
+
+
 def _fix_model(context: Context, model: Any) -> None:
+    global _is_in_fp16
     for indexer in model.modules():
         if not isinstance(indexer, target(_dsa.MODULE, "DSAIndexer")):
             continue
         if not getattr(config := indexer.config, "dsa_indexer_loss_coeff", None):
             continue  # it has no gradient, and averaging would only add a collective
+        _is_in_fp16 = config.fp16
         summed = [
             p for p in indexer.parameters() if sync_of(p, config.sequence_parallel) is Sync.SUM
         ]

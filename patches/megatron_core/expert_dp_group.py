@@ -4,21 +4,38 @@ Megatron does so only if EP > 1. At EP=1 and ETP=1, every TP rank holds all the 
 its own tokens through them, so each keeps a part of the gradient and the replicas drift.
 
 That is any TP > 1 on ms-swift's defaults. The patch reduces the experts and their adapters as
-megatron-core 0.19 does. **This changes the optimizer's saved state**, so such a job cannot resume
-the optimizer of an unpatched run.
+megatron-core 0.19 does. The experts then have an optimizer of their own. State that was saved
+without the patch is converted as it loads, and every replica goes on from the first one's.
 """
 
+import contextlib
 import sys
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.frameworks.megatron.checkpoints import how_to_load_weights_alone
+from mcore_gradfix.patching import (
+    Context,
+    GradfixError,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
+from . import _joint_state
 from ._experts import is_split_unlike_dense_layers, moe_layers
 from ._fsdp import is_megatron_fsdp
 
 _CHECKPOINTING, _OPTIMIZER = "megatron.core.dist_checkpointing", "megatron.core.optimizer.optimizer"
 _LOADED = ("sharded_state_dict", "checkpoint_dir")
+_OURS = "mcore_gradfix_request"
 _MARK = "mcore_gradfix_moved_to_expert_group"
+
+_latest: Callable[[], Any] = lambda: None  # noqa: E731
 
 
 def _misplaced(layer: Any) -> list[Any]:
@@ -45,44 +62,76 @@ def _fix_model(context: Context, model: Any) -> None:
     layers = list(moe_layers(model))
     misplaced = [parameter for layer in layers for parameter in _misplaced(layer)]
     if too_late := [p for p in misplaced if p.requires_grad and hasattr(p, "main_grad")]:
-        context.warn(
-            f"apply() came too late for {len(too_late)} expert parameters, whose gradients are "
-            "partial; call it before the model is wrapped in DDP"
-        )
+        what = f"{len(too_late)} expert parameters get partial gradients"
+        context.too_late(what, before="the model is wrapped in DDP")
         return
     _move(misplaced)
     moved = (p for layer in layers for p in layer.experts.parameters() if hasattr(p, _MARK))
     context.changed_in(model, "of experts reduced over all their replicas (was partial)", moved)
 
 
+def _on_request(_: Context, wrapped: Any, chain: Any, *args: Any, **kwargs: Any) -> Any:
+    """`load` is given this, and not the optimizer."""
+    global _latest
+    _latest = weakref.ref(chain)
+    return wrapped(chain, *args, **kwargs)
+
+
+def _is_joint(chain: Any, saved: Any) -> bool:
+    """By what all ranks share, since some pipeline stages have no experts."""
+    if not saved or not _joint_state.has_experts_apart(chain):
+        return False
+    config = chain.chained_optimizers[-1].model_chunks[0].config
+    is_ours = config.expert_model_parallel_size == 1 and is_split_unlike_dense_layers(config)
+    return is_ours and _joint_state.count_of(saved) == len(chain.chained_optimizers) - 1
+
+
 def _on_load(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
-    given = arguments(wrapped, *args, **kwargs)
-    if context.changes and _is_chained(given["sharded_state_dict"].get("optimizer")):
-        common = sys.modules[_CHECKPOINTING].load_common_state_dict(given["checkpoint_dir"])
-        _refuse_unless_chained(context, common.get("optimizer"))
-    return wrapped(*args, **kwargs)
+    given, chain = arguments(wrapped, *args, **kwargs), _latest()
+    request, folder = given["sharded_state_dict"], given["checkpoint_dir"]
+    if chain is None or not request.get("optimizer") or not _joint_state.has_experts_apart(chain):
+        return wrapped(*args, **kwargs)
+    common = sys.modules[_CHECKPOINTING].load_common_state_dict(folder).get("optimizer")
+    if not _is_joint(chain, common):
+        return wrapped(*args, **kwargs)
+
+    def load(wanted: dict[Any, Any]) -> Any:
+        """Several ranks read one replica, and none the others, which upstream would refuse."""
+        return wrapped({_OURS: wanted}, folder, validate_access_integrity=False).get(_OURS, {})
+
+    with _converting(context):
+        state = _joint_state.from_distributed_checkpoint(chain, request["optimizer"], common, load)
+    rest = {name: each for name, each in request.items() if name != "optimizer"}
+    result = call_with(wrapped, {"sharded_state_dict": rest}, *args, **kwargs)
+    (result[0] if isinstance(result, tuple) else result)["optimizer"] = state
+    return result
 
 
-def _on_load_optimizer(context: Context, wrapped: Any, optimizer: Any, state_dict: Any) -> Any:
-    if context.changes and len(optimizer.chained_optimizers) > 1:
-        _refuse_unless_chained(context, state_dict)
-    return wrapped(optimizer, state_dict)
+def _on_load_optimizer(context: Context, wrapped: Any, chain: Any, state_dict: Any) -> Any:
+    if not _is_joint(chain, state_dict):
+        return wrapped(chain, state_dict)
+    with _converting(context):
+        result = wrapped(chain, _joint_state.from_state_dict(chain, state_dict))
+        _joint_state.take_the_first_replica(chain)
+    return result
 
 
-def _is_chained(state: Any) -> bool:
-    """With the experts apart there are two optimizers, whose states are numbered."""
-    return isinstance(state, list) or (isinstance(state, dict) and 0 in state)
-
-
-def _refuse_unless_chained(context: Context, saved: Any) -> None:
-    if saved and not _is_chained(saved):
-        raise ValueError(
-            f"this checkpoint's optimizer state was written without the patch {context.name}, so "
-            "it holds the experts with the dense parameters, and their replicas had drifted. To "
-            "resume from its weights with a new optimizer, pass --no_load_optim true. To go on "
-            f"as before, with the fault, set MCORE_GRADFIX_SKIP={context.name} or "
-            f"apply(skip={context.name!r})"
-        )
+@contextlib.contextmanager
+def _converting(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except _joint_state.CannotConvert as why:
+        raise GradfixError(
+            f"{context.name}: this checkpoint's optimizer state holds the experts with the dense "
+            f"parameters, and cannot be converted, since {why}. To resume from its weights with a "
+            f"new optimizer, {how_to_load_weights_alone()}. To go on with the fault, use "
+            f"apply(skip={context.name!r}) or MCORE_GRADFIX_SKIP={context.name}"
+        ) from None
+    context.note(
+        "converted optimizer state that was saved without the patch. Each expert's replicas had "
+        "drifted apart, and all go on from the first one's weights and moments",
+        log=True,
+    )
 
 
 PATCH = Patch(
@@ -96,6 +145,7 @@ PATCH = Patch(
     hooks=(
         Hook("megatron.core.transformer.moe.moe_layer", "MoELayer.__init__", _on_layer_init),
         Hook(_CHECKPOINTING, "load", _on_load, optional=True, takes=_LOADED),
+        Hook(_OPTIMIZER, "ChainedOptimizer.sharded_state_dict", _on_request, optional=True),
         Hook(
             _OPTIMIZER,
             "ChainedOptimizer.load_state_dict",

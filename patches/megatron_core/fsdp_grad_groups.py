@@ -79,7 +79,7 @@ def _catch_up(context: Context) -> None:
     for fsdp in live_instances(target(MODULE, CLASS)):
         _shard_one_rank_buffers(context, fsdp)
         if problem := _mixes_experts(fsdp):
-            context.warn(f"apply() came too late to refuse a Megatron-FSDP model: {problem}")
+            context.stop(f"Megatron-FSDP computes wrong gradients: {problem}")
 
 
 PATCH = Patch(

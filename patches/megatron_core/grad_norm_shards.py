@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.optimizers import parameters_and_copies
+from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
 from mcore_gradfix.patching import (
     Context,
     Patch,
@@ -24,7 +24,6 @@ from mcore_gradfix.patching import (
     Symptom,
     Unsupported,
     defined,
-    live_instances,
     mentions,
     parameter_names,
     target,
@@ -60,8 +59,7 @@ def _fix_model(context: Context, model: Any) -> None:
             retagged.add(parameter)
             counted = f"once, not {tp} times" if dim is None else "on every rank, not on one"
             context.changed(f"counted in the gradient norm {counted}", 1)
-    if any(hasattr(parameter, "main_grad") for parameter in retagged):
-        _retag_optimizers_copies(retagged)
+    copy_tag_to_optimizers(retagged, _TAG)
 
 
 def _optimizers_shards(model: Any) -> dict[Any, Any]:
@@ -133,14 +131,6 @@ def _expert_splits(layer: Any) -> Splits:
         is_replica = is_row and "bias" in name and config.expert_tensor_parallel_size > 1
         if not is_replica and (like_dense or not getattr(parameter, "allreduce", True)):
             yield parameter, int(is_row and parameter.dim() > 1)
-
-
-def _retag_optimizers_copies(retagged: set[Any]) -> None:
-    optimizers = sys.modules.get("megatron.core.optimizer.optimizer")
-    for optimizer in live_instances(optimizers.MixedPrecisionOptimizer) if optimizers else ():
-        for parameter, copy in parameters_and_copies(optimizer):
-            if parameter in retagged and copy is not None:
-                setattr(copy, _TAG, getattr(parameter, _TAG))
 
 
 PATCH = Patch(

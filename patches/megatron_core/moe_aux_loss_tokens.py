@@ -8,6 +8,7 @@ import functools
 import itertools
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron import packing
 from mcore_gradfix.patching import Context, Patch, Releases, Symptom, arguments
 
 from . import _router
@@ -42,12 +43,15 @@ def _apply_loss(
     if factor == 1 or left_to_other_patch:
         return attach()
 
-    if kind == "global_aux_loss" and padded and factor is not None:
-        group = router.tp_dp_cp_group  # as upstream counts here, which happens to be right for DP
-    tokens = _router.summed_over(group, _router.routed_tokens(router, given["routing_map"], padded))
+    replicas = 1
+    if kind == "global_aux_loss":
+        # It stays divided by DP, as the user has asked, unless upstream was to sum it: it does so
+        # for a padded batch, but a mask of ours must not change the loss's weight.
+        is_summed = padded and factor is not None and not packing.has_made_a_mask()
+        replicas = 1 if is_summed else router.tp_dp_cp_group.size() // group.size()
     what = f"{kind} weighted by the micro-batch's tokens ({_describe(factor)})"
     _router.record(context, router, what)
-    return _router.with_weight(context, router, attach, tokens)
+    return _router.with_weight(context, router, attach, lambda tokens: tokens.counted / replicas)
 
 
 def _describe(factor: float | None) -> str:

@@ -1,7 +1,9 @@
 """Sum `global_aux_loss` over data-parallel ranks, which each hold one term of it.
 
 It is already normalised by the tokens of all ranks, and the gradient reduction then averages it
-again. Opt-in, because people have tuned their coefficients to the result.
+again. Without a padding mask, each rank also takes the others to have as many tokens as it has.
+
+To keep a coefficient that was tuned without the patch, divide it by DP.
 """
 
 import functools
@@ -36,23 +38,15 @@ def _apply_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwarg
     everyone, padded = router.tp_dp_cp_group, given.get("with_padding_mask", False)
     dp, per_token = everyone.size() // router.tp_cp_group.size(), router.calculate_per_token_loss
     is_affected = dp > 1 and not (per_token and _sums_over_dp_per_token(padded))
-    if not context.is_on:
-        if is_affected:
-            context.warn(
-                f"global_aux_loss is divided by {dp}, the data-parallel size. To fix it, use "
-                f"apply(enable={context.name!r}) and divide a tuned coefficient by {dp}; to keep "
-                f"it, use apply(skip={context.name!r})",
-                log=everyone.rank() == 0,
-            )
-        return attach()
-
     if is_affected:
         what = f"global_aux_loss summed over DP, not averaged (removed /{dp})"
         _router.record(context, router, what)
-    if not per_token:
-        return _router.with_weight(context, router, attach, dp)
-    tokens = _router.routed_tokens(router, given["routing_map"], padded)
-    return _router.with_weight(context, router, attach, _router.summed_over(everyone, tokens))
+
+    def weight(tokens: _router.Tokens) -> Any:
+        by_the_true_count = (tokens.assumed / tokens.counted.clamp(min=1)) ** 2
+        return by_the_true_count * (tokens.counted if per_token else dp)
+
+    return _router.with_weight(context, router, attach, weight)
 
 
 PATCH = Patch(
@@ -65,5 +59,4 @@ PATCH = Patch(
     affected=Releases("0.16.0", "0.21.0"),
     not_needed=_not_needed,
     hooks=(_router.hook(_KIND, _apply_loss),),
-    opt_in=True,
 )

@@ -1,7 +1,8 @@
 """Make the router's z-loss the mean over a micro-batch's tokens, however they are spread.
 
 Each TP and CP rank takes the mean over its own tokens and divides by the number of ranks. Under
-per-token loss that division has to be undone. Otherwise it is right only if padding is even.
+per-token loss that division has to be undone. Otherwise it is right only if padding is even,
+and the patch adds an all-reduce of one number to each layer.
 """
 
 import functools
@@ -42,18 +43,19 @@ def _apply_z_loss(
         return attach()
     padding_mask = arguments(wrapped, router, logits, *args, **kwargs).get("padding_mask")
     per_token = router.calculate_per_token_loss
-    if _undoes_the_division() if per_token else padding_mask is None:
+    if per_token and _undoes_the_division():
         return attach()
 
-    tokens = logits.shape[0] if padding_mask is None else (~padding_mask).sum()
-    weight = tokens * group.size()
+    weight = (tokens := _router.z_loss_tokens(logits, padding_mask)) * group.size()
     if per_token:
         what = f"z-loss weighted by the micro-batch's tokens (removed /{group.size()})"
-    else:
-        what = "z-loss averaged over tokens, not over ranks (was uneven)"
+        _router.record(context, router, what)
+    else:  # also without a mask, since another rank may have one
         weight = weight / _router.summed_over(group, tokens).clamp(min=1)
-    _router.record(context, router, what)
-    return _router.with_weight(context, router, attach, weight)
+        if padding_mask is not None:
+            what = "z-loss averaged over tokens, not over ranks (was uneven)"
+            _router.record(context, router, what)
+    return _router.with_weight(context, router, attach, lambda _: weight)
 
 
 PATCH = Patch(

@@ -5,7 +5,7 @@ weight can be zero, so its loss cannot be rescaled: it is rebuilt from its parts
 small all-reduce for each MTP layer.
 
 A coefficient that was tuned at CP=1 carries over. One that was tuned under CP with uneven masks has
-no exact equivalent. The patch is `unsupported` with `hybrid_context_parallel`.
+no exact equivalent. The patch stops a job with `hybrid_context_parallel` that it would change.
 """
 
 import weakref
@@ -44,10 +44,9 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
         group = parallel_state.get_context_parallel_group(check_initialized=False)
     if model is not None and (not losses.requires_grad or _has_the_fix(model)):
         return wrapped(hidden_states, loss)
-    if any(getattr(getattr(model, "config", None), flag, False) for flag in _CP_BY_BATCH):
-        context.give_up("each batch has its own CP group, so the MTP loss may change with that")
-        return wrapped(hidden_states, loss)
-    if group is None or group.size() == 1 or not torch.is_grad_enabled():
+    is_by_batch = any(getattr(getattr(model, "config", None), flag, False) for flag in _CP_BY_BATCH)
+    has_cp = is_by_batch or (group is not None and group.size() > 1)
+    if not has_cp or not torch.is_grad_enabled():
         return wrapped(hidden_states, loss)
     formula = _mtp.formula_of(loss.grad_fn)
     if formula is None or formula.losses is not getattr(losses, "grad_fn", None):
@@ -57,6 +56,12 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
         return wrapped(hidden_states, loss)
     if formula.ratio is None and formula.count is None:
         return wrapped(hidden_states, loss)  # as in 0.16 under per-token loss: no layout changes it
+    if is_by_batch:
+        context.stop(
+            "each batch has its own CP group, and the MTP loss changes with that group's size. "
+            "Use a fixed CP size, or megatron-core 0.21"
+        )
+        return wrapped(hidden_states, loss)
 
     context.note("normalised the MTP loss by the tokens of all CP ranks (was uneven)", log=True)
     return wrapped(

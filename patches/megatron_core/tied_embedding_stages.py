@@ -12,7 +12,7 @@ import itertools
 import weakref
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE, WRAPPER, WRAPPER_MODULE
+from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE
 from mcore_gradfix.patching import (
     Context,
     Hook,
@@ -33,6 +33,7 @@ _OUTPUT = "output_layer"
 _numbers = itertools.count()
 """The stages that share an embedding wrap their models in the same order."""
 _unchecked: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
+_published: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(REDUCTION_MODULE, _SUM)
@@ -112,10 +113,12 @@ def _key(rank: int, number: int) -> str:
     return f"tied_copy_trains/{rank}/{number}"
 
 
-def _on_wrap(_: Context, wrapped: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+def _publish(_: Context, wrapper: Any) -> None:
     import torch.distributed as dist
 
-    wrapped(wrapper, *args, **kwargs)
+    if wrapper in _published:
+        return
+    _published.add(wrapper)
     if dist.is_initialized() and (found := _holder(wrapper)):
         trains, number = found[1].shared_embedding_or_output_weight().requires_grad, next(_numbers)
         with contextlib.suppress(StoreError):
@@ -159,7 +162,6 @@ PATCH = Patch(
     affected=Releases("0.16.0", "0.21.0"),
     not_needed=_not_needed,
     hooks=(
-        Hook(WRAPPER_MODULE, f"{WRAPPER}.__init__", _on_wrap),
         Hook(REDUCTION_MODULE, _SUM, _on_sum, takes=("model", "embd_group")),
         Hook(
             "peft.tuners.tuners_utils",
@@ -169,4 +171,5 @@ PATCH = Patch(
             takes=("model", "adapter_name"),
         ),
     ),
+    fix_model=_publish,
 )

@@ -41,7 +41,12 @@ def _update_layer(
     if not _takes_a_pair_from_a_factor():
         parallel.register_forward_hook(_drop_bias)
     if getattr(base, "is_expert", False):
-        context.warn("PEFT builds LoRA on an expert as if it were dense, so its gradient is wrong")
+        sizes = ("tensor_model", "expert_model", "expert_tensor")
+        if any((getattr(base.config, f"{axis}_parallel_size") or 1) > 1 for axis in sizes):
+            context.stop(
+                "PEFT builds LoRA on an expert as if it were dense, so under TP or EP its gradient "
+                "is wrong. Leave the experts out of target_modules"
+            )
     elif parallel.sequence_parallel:
         for parameter in plain.parameters():
             if sync_of(parameter, sequence_parallel=True) is not Sync.SUM:

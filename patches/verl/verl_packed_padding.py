@@ -9,7 +9,11 @@ engine.
 
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.packing import counts_tokens, padding_mask
+from mcore_gradfix.frameworks.megatron.packing import (
+    MASK_FOR_ANY_ROUTER,
+    counts_tokens,
+    padding_mask,
+)
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
 
 _SAMPLES, _MASK = "mcore_gradfix_samples", "padding_mask"
@@ -76,5 +80,6 @@ PATCH = Patch(
             _expert_bias,
             takes=(_MASK,),
         ),
+        MASK_FOR_ANY_ROUTER,
     ),
 )

@@ -21,10 +21,10 @@ def _on_init(
     import torch.distributed as dist
 
     if not getattr(loss_cfg, flag, True) and dist.is_initialized() and dist.get_world_size() > 1:
-        context.warn(
+        context.note(
             f"{flag}=False makes the router's gradient depend on the world size, so it is "
             "treated as True",
-            log=dist.get_rank() == 0,
+            log=True,
         )
         loss_cfg = loss_cfg.model_copy(update={flag: True})  # the model's config shares it
     wrapped(loss, loss_cfg, *args, **kwargs)

@@ -15,6 +15,7 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from deepspeed.ops.adam import FusedAdam
 from torch import Tensor
 
+from ...frameworks.deepspeed import fragments
 from ...harness.accelerator import on_device
 from .job import LR, STEPS, Job, Place
 from .reference import Tensors
@@ -109,7 +110,7 @@ class Training:
 
 
 def _masters_on_this_rank(optimizer: Any) -> dict[Tensor, Tensor]:
-    """DeepSpeed's getter does not know its fp16 wrappers, and up to 0.14.4 misplaces experts."""
+    """DeepSpeed's getter does not know its fp16 wrappers, and may misplace ZeRO's partitions."""
     own, unflatten = vars(optimizer), torch._utils._unflatten_dense_tensors
     groups = own.get("fp16_groups", own.get("bit16_groups"))
     pairs: Iterable[tuple[Any, Any]] = ()
@@ -118,10 +119,18 @@ def _masters_on_this_rank(optimizer: Any) -> dict[Tensor, Tensor]:
     elif "fp32_groups_flat" in own:
         pairs = zip(groups, map(unflatten, own["fp32_groups_flat"], groups), strict=True)
     elif "single_partition_of_fp32_groups" in own:
-        parts = own["single_partition_of_fp32_groups"], own["real_dp_process_group"]
-        pairs = (
-            (group, unflatten(partition, group))
-            for group, partition, ranks in zip(groups, *parts, strict=True)
-            if ranks.size() == len(group) == 1
-        )
+        return {p: w for group in range(len(groups)) for p, w in _gathered(optimizer, group)}
     return {low: master for pair in pairs for low, master in zip(*pair, strict=True)}
+
+
+def _gathered(optimizer: Any, group: int) -> Iterator[tuple[Tensor, Tensor]]:
+    partition = optimizer.single_partition_of_fp32_groups[group].detach()
+    wholes = {
+        each: each.new_zeros(each.numel(), dtype=partition.dtype)
+        for each in optimizer.bit16_groups[group]
+    }
+    for parameter, start, at in fragments(optimizer, group):
+        wholes[parameter][start : start + len(at)] = partition[at.start : at.stop]
+    for parameter, whole in wholes.items():
+        dist.all_reduce(whole, group=optimizer.real_dp_process_group[group])
+        yield parameter, whole.view_as(parameter)

@@ -5,6 +5,7 @@ layers around it, and adapters and their copies come later.
 """
 
 import sys
+from collections import Counter
 from typing import Any
 
 from ...patching import declaration
@@ -24,6 +25,13 @@ REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
 REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
 # The last helper that it calls, before it divides by the number of tokens.
 AFTER_REDUCTIONS = "reset_model_temporary_tensors"
+
+_passes: Counter[tuple[int, int]] = Counter()
+
+
+def is_accumulating() -> bool:
+    """Whether this step has come to a second micro-batch."""
+    return any(count > 1 for count in _passes.values())
 
 
 def unwrapped(model: Any) -> Any:
@@ -81,12 +89,14 @@ def lifecycle(stages: Lifecycle) -> Patch:
     ) -> Any:
         if not are_whole_chunks(model):
             return wrapped(model, config, *args, **kwargs)
+        _passes.clear()
         stages.in_step(model)
         with averages_in_the_sum(model, config, args[0] if args else kwargs.get("tp_group")):
             return wrapped(model, config, *args, **kwargs)
 
     def on_forward(_: Context, wrapped: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if sys.modules["torch"].is_grad_enabled():
+            _passes[id(stages), id(model)] += 1  # `record` has hooks of its own
             stages.before_forward(model, lambda: _groups_of_one_stage(model))
         return wrapped(model, *args, **kwargs)
 

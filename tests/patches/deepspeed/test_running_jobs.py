@@ -94,15 +94,6 @@ def test_three_micro_batches_count_a_third_each():
     assert is_right(on_deepspeed(job, plain_torch(job), ON))
 
 
-def test_mixed_experts_are_warned_about_if_apply_comes_too_late():
-    def work():
-        engine = Training(accumulation.job_of("zero1 moe scattered"), 0.0).engine(1)
-        return mcore_gradfix.apply()["moe_contiguous"].warnings, engine is not None
-
-    (warning,), _ = run_patched(work, 2, None)[0]
-    assert "call it before deepspeed.initialize" in warning
-
-
 class HostSyncs(TorchDispatchMode):
     count = 0
 

@@ -1,7 +1,9 @@
 """Both ZeRO-3 patches: the group that parameters are partitioned over, and the scale."""
 
 import deepspeed
+import pytest
 import torch
+from torch.distributed.nn import functional
 
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
@@ -24,7 +26,6 @@ def weights_after_a_step(patched):
     engine = JOB.engine(LR)
     JOB.backward(engine, 0)
     engine.step()
-    torch.distributed.barrier()  # 0.14.2 waits for only the last of its gathers, as a GPU may
     with deepspeed.zero.GatheredParameters(engine.module.head.weight):
         return engine.module.head.weight.detach().clone()
 
@@ -71,13 +72,13 @@ def test_zero_init_with_the_right_group_is_unchanged():
     assert not changes
 
 
-def test_zero_init_with_the_wrong_group_is_warned_about():
-    with raises_on_a_rank(r"give zero\.Init the sequence-data-parallel group"):
+def test_zero_init_with_the_wrong_group_is_stopped():
+    with raises_on_a_rank(r"Give zero\.Init the sequence-data-parallel group"):
         run_ranks(lambda: step_under_zero_init("data", True), 4)
 
 
 def test_apply_after_initialize_says_that_it_came_too_late():
-    with raises_on_a_rank("came too late for 4 parameters"):
+    with raises_on_a_rank("came too late: 4 parameters"):
         run_applied_late(JOB)
 
 
@@ -91,19 +92,39 @@ def test_a_checkpoint_of_the_diverged_job_is_refused(tmp_path, monkeypatch):
         return engine.load_checkpoint(tmp_path) if resume else engine.save_checkpoint(tmp_path)
 
     run_ranks(lambda: work(resume=False), 4)
-    with raises_on_a_rank("must match the size"):
+    with raises_on_a_rank("GradfixError: .*written without the patch.*initial weights"):
         run_ranks(lambda: work(resume=True), 4)
 
 
 @parametrize(["sp2_dp2"], sp2_dp2=Job(2, 2, zero=3), sp4=Job(4, zero=3))
-def test_reduce_scatter_divides_by_sp_unless_opted_in(job):
-    default, enabled = job.run(STRICT), job.run({**STRICT, "enable": SCALE})
+def test_reduce_scatter_divides_by_sp_so_the_user_has_to_choose(job):
+    skipped, enabled = job.run({"skip": SCALE}), job.run({**STRICT, "enable": SCALE})
     assert not enabled.wrong
     if older_than("deepspeed", "0.20"):
-        assert all_scaled_by(default, 1 / job.sp)
-        assert f"apply(enable='{SCALE}')" in default.status[SCALE].notes[0]
+        assert all_scaled_by(skipped, 1 / job.sp)
         assert enabled.status[SCALE].changes[0].endswith(f"(removed /{job.sp})")
+        with raises_on_a_rank(f"GradfixError: .*enable='{SCALE}'.*skip='{SCALE}'"):
+            job.run({})
     else:
-        assert enabled.is_identical_to(default)
+        assert enabled.is_identical_to(job.run({}))
         assert enabled.status[SCALE].state == "not_needed"
-        assert not default.status[SCALE].notes
+
+
+@pytest.mark.stack("deepspeed-0.14.2", "deepspeed-0.19.9")
+@pytest.mark.parametrize("join", ["all_gather", "all_reduce"])
+def test_a_loss_that_makes_up_for_it_trains_as_it_is(join):
+    job = Job(2, zero=3)
+
+    def build():
+        engine = job.engine(LR)
+        collective = getattr(functional, join)
+        engine.module.register_forward_hook(
+            lambda _, __, loss: sum(
+                collective(loss[None], group=engine.mpu.get_sequence_parallel_group())
+            ).sum()
+        )
+        return engine
+
+    run = job.run({}, build)
+    assert not run.wrong
+    assert "makes up for" in run.status[SCALE].notes[0]

@@ -15,7 +15,7 @@ from tests.guard.gpt import token_losses
 from tests.patches.runs import full, one_rank, spot
 
 NAME, SP2 = "aux_loss_without_count", Layout(2, sp=True)
-ALL = {"strict": True, "enable": "moe_global_aux_loss_dp"}
+ALL = {"strict": True}
 KINDS = ("aux_loss", "seq_aux_loss", "global_aux_loss", "z_loss")
 LOSSES = {f"{k}, {padded=}": Loss(k, padded=padded) for k in KINDS for padded in (False, True)}
 MTP = {per_token: gpt_mtp_job(per_token) for per_token in (False, True)}

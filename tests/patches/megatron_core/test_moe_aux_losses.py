@@ -8,7 +8,6 @@ import pytest
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.rigs import routers
 from mcore_gradfix.rigs.routers import Loss
-from tests.patches.failures import raises_on_a_rank
 from tests.patches.ratios import scaled_by
 from tests.patches.runs import full, spot
 from tests.support import older_than
@@ -68,13 +67,24 @@ def test_aux_seq_aux_and_z_loss(layout):
 
 
 @pytest.mark.parametrize("layout", [SP2, spot(DP2), *OTHER_LAYOUTS], ids=str)
-def test_global_aux_loss_is_right_when_opted_in(layout):
-    assert not run(GLOBAL_LOSSES, layout, {"strict": True, "enable": GLOBAL}).wrong
+def test_global_aux_loss(layout):
+    assert not run(GLOBAL_LOSSES, layout, {"strict": True}).wrong
+
+
+@pytest.mark.parametrize(
+    "layout", [spot(DP2), spot(Layout(2, True, dp=2)), full(Layout(cp=2, dp=2))], ids=str
+)
+def test_ranks_whose_batches_differ_in_length_and_in_having_a_mask(layout):
+    kinds = ("aux_loss", "z_loss", "global_aux_loss")
+    losses = [
+        Loss(k, per_token, True, 1, ragged=True) for k in kinds for per_token in (True, False)
+    ]
+    assert not run(losses, layout, {"strict": True}).wrong
 
 
 @pytest.mark.parametrize("layout", [SP2, DP2, *OTHER_LAYOUTS], ids=str)
-def test_by_default_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
-    before, after = unpatched(layout), run(GLOBAL_LOSSES, layout, {})
+def test_with_its_patch_skipped_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
+    before, after = unpatched(layout), run(GLOBAL_LOSSES, layout, {"skip": GLOBAL})
     for loss in GLOBAL_LOSSES:
         name = str(loss)
         if loss.per_token and loss.padded and layout.dp > 1 and not BEFORE_0_20:
@@ -84,21 +94,6 @@ def test_by_default_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
         dp_factor = 1 if loss.per_token and loss.padded else 1 / layout.dp
         assert name in scaled_by(before, dp_factor * upstream_factor(loss, layout))
         assert name in scaled_by(after, dp_factor)
-
-
-@pytest.mark.parametrize(
-    ("layout", "patch", "warnings"),
-    [(Layout(dp=2), {}, 1), (Layout(dp=2), {"skip": GLOBAL}, 0), (Layout(2, True), {}, 0)],
-    ids=["affected", "skipped", "not affected"],
-)
-def test_a_job_that_the_opt_in_would_change_gets_one_warning(layout, patch, warnings, capfd):
-    run(GLOBAL_LOSSES, layout, patch)
-    assert capfd.readouterr().err.count("global_aux_loss is divided by 2") == warnings
-
-
-def test_that_warning_is_an_error_in_strict_mode():
-    with raises_on_a_rank(r"GradfixError: .*apply\(enable="):
-        run(GLOBAL_LOSSES[:1], Layout(dp=2), {"strict": True})
 
 
 def test_the_factor_that_was_removed_is_reported():
