@@ -30,7 +30,6 @@ _STEPS_SHOWN = (1, 2, 50, 100)
 def _tally() -> tuple[list[Pair], int, int, float]:
     """The results, how many are wrong with the patch off and on, and the largest error with it."""
     ran = [pair for pair in saved.every_pair() if not pair.tp and not pair.cannot_run]
-    ran = [pair for pair in ran if not pair.case.warning]  # such a patch mends nothing
     largest = max(pair.on.error(name) for pair in ran for name in pair.on.quantities)
     return ran, sum(pair.has_fault for pair in ran), len([*wrong_when_on(ran)]), largest
 

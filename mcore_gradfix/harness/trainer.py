@@ -48,6 +48,8 @@ class Job:
     """More fields of the DDP config."""
     finalize: Callable[..., None] | None = None
     """What its trainer calls in the place of Megatron's `finalize_model_grads`."""
+    summed: Callable[[Tensor, int], tuple[Tensor, Tensor]] | None = None
+    """Given the token losses and the micro-batch's number, its trainer's own sum and count."""
 
 
 class Trainer:
@@ -110,12 +112,15 @@ class Trainer:
         return float(total[0] / total[1])
 
     def _forward(self, numbers: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+        number = next(numbers)
+
         def loss_func(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            loss, tokens = losses.float().sum(), losses.new_tensor(losses.numel(), dtype=torch.int)
-            return loss, tokens, torch.stack((loss.detach(), tokens))
+            plain = losses.float().sum(), losses.new_tensor(losses.numel(), dtype=torch.int)
+            loss, tokens = self.job.summed(losses, number) if self.job.summed else plain
+            return loss, tokens, torch.stack(plain).detach()
 
         with model.register_forward_pre_hook(lambda _, *call: on_device(call), with_kwargs=True):
-            return self.job.token_losses(model, next(numbers)), loss_func
+            return self.job.token_losses(model, number), loss_func
 
 
 def whole_gradients(ddps: list[Any], chunks: list[Any]) -> dict[str, Tensor]:

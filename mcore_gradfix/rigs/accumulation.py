@@ -25,6 +25,7 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "offload": ("zero_optimization", {"offload_optimizer": {"device": "cpu"}}),
     "overlap": ("zero_optimization", {"overlap_comm": True}),
     "scattered": ("zero_optimization", {"contiguous_gradients": False}),
+    "round_robin": ("zero_optimization", {"round_robin_gradients": True}),
     "bf16": ("bf16", {"enabled": True}),
     "immediate": ("bf16", {"immediate_grad_update": True}),
     "fp16": ("fp16", {"enabled": True, "initial_scale_power": 8}),
@@ -141,11 +142,11 @@ def pairwise() -> list[str]:
         ("", "logits", "penalty", "bypass"),
         *(("", word) for word in ("offload", "overlap", "moe", "unused")),
     )
-    jobs = [job for job in itertools.product(*axes) if _can_go_together({*" ".join(job).split()})]
+    jobs = [job for job in itertools.product(*axes) if can_go_together({*" ".join(job).split()})]
     return [" ".join(filter(None, job)) for job in covering(jobs)]
 
 
-def _can_go_together(words: set[str]) -> bool:
+def can_go_together(words: set[str]) -> bool:
     never = (
         *({"zero0", word} for word in ("offload", "overlap", "direct", "fp32sum")),
         *({"zero3", word} for word in ("moe", "bypass", "no_sync")),

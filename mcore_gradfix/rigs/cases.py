@@ -79,8 +79,6 @@ class Case:
     """One rank has the fault too."""
     refused_with: str | None = None
     """As `Crash.error`, of the releases that cannot run the case, whatever the patch."""
-    warning: str | None = None
-    """The patch mends nothing, but gives a warning with these words."""
     grows: bool = False
     """The benchmark runs it at each of `TP_SIZES` too."""
 

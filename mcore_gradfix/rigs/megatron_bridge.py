@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import megatron.bridge
 import torch
@@ -143,6 +144,20 @@ def new_shared_adapter(layout: Layout, patches: Patches) -> Run:
         return {name: 1 + own[name] - first[name] for name in own}
 
     return compared(lambda: first_factors(layout), lambda: first_factors(Layout()), layout, patches)
+
+
+def new_adapter_scale(layout: Layout, patches: Patches) -> Run:
+    """Each draw is replaced by its standard deviation, so that a shard can be compared."""
+
+    def scales(where: Layout) -> dict[str, Tensor]:
+        def deviation(tensor: Tensor, mean: float = 0.0, std: float = 1.0, **_: Any) -> Tensor:
+            return tensor.fill_(std)
+
+        with mock.patch.object(Tensor, "normal_", deviation):
+            named = parameters_by_global_name(adapted_job("qwen3").build(where)).items()
+        return {name: each.detach().max()[None] for name, each in named if ".linear_in." in name}
+
+    return compared(lambda: scales(layout), lambda: scales(Layout()), layout, patches)
 
 
 def mtp_before_the_last_stage(layout: Layout, patches: Patches) -> Run:

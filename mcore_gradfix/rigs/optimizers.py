@@ -1,5 +1,7 @@
-"""What Megatron's optimizers make of right gradients: their norm under FSDP, and an update."""
+"""What Megatron's optimizers make of right gradients: their norm, an update, and its rate."""
 
+import copy
+import dataclasses
 from typing import Any
 
 import torch
@@ -101,3 +103,26 @@ def embedding_update(layout: Layout, patches: Patches) -> Run:
         return {"embedding": (weight.detach() - before).abs().max()[None]}
 
     return compared(largest_move, lambda: {"embedding": torch.tensor([0.1])}, layout, patches)
+
+
+def two_rate_trainer(layout: Layout, distributed: bool = True) -> Trainer:
+    """As ms-swift builds its groups for `vit_lr`: they differ in nothing but their rates."""
+    job = dataclasses.replace(gpt_job(num_layers=1), distributed_optimizer=distributed)
+    trainer = Trainer(job, layout, None)
+    config = optimizers.OptimizerConfig(lr=1e-3, use_distributed_optimizer=distributed)
+    slower = {optimizers.ParamKey(name="*.mlp.*"): {"max_lr": 1e-5}}
+    trainer.optimizer = optimizers.get_megatron_optimizer(
+        config, trainer.ddps, slower, use_gloo_process_groups=False
+    )
+    return trainer
+
+
+def resumed_rates(layout: Layout, patches: Patches, distributed: bool = True) -> Run:
+    def rates(is_resumed: bool) -> dict[str, Tensor]:
+        trainer = two_rate_trainer(Layout(), distributed)
+        trainer.step()
+        if is_resumed:
+            trainer.optimizer.load_state_dict(copy.deepcopy(trainer.optimizer.state_dict()))
+        return {"rates": torch.tensor([each["max_lr"] for each in trainer.optimizer.param_groups])}
+
+    return compared(lambda: rates(True), lambda: rates(False), layout, patches)

@@ -1,10 +1,11 @@
 """A model of Megatron-Bridge's under verl's own packing and forward pass."""
 
 import dataclasses
+import types
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from verl.models.mcore import model_forward
 
@@ -37,3 +38,32 @@ def packed_job(model_type: str, **overrides: Any) -> Job:
     fields: dict[str, Any] = {"attention_dropout": 0.0, "moe_aux_loss_coeff": 0.1, **overrides}
     job = bridge_job(config, batches=Batches(config.vocab_size), own_trainer=False, **fields)
     return dataclasses.replace(job, token_losses=token_losses)
+
+
+def counted_job(model_type: str) -> Job:
+    """Under per-token loss, with the sum and the count that verl's engine gives to Megatron."""
+    from tensordict import TensorDict
+    from verl.utils.tensordict_utils import assign_non_tensor
+    from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
+
+    tokens = sum(map(sum, _SAMPLES))
+
+    def summed(losses: Tensor, number: int) -> tuple[Tensor, Tensor]:
+        engine = object.__new__(MegatronEngineWithLMHead)
+        engine.tf_config = types.SimpleNamespace(calculate_per_token_loss=True)
+        engine.engine_config = types.SimpleNamespace(
+            context_parallel_size=parallel_state.get_context_parallel_world_size(),
+            dynamic_context_parallel=False,
+            use_remove_padding=True,
+        )
+        samples = [losses.new_zeros(length) for length in _SAMPLES[number]]
+        ids = torch.nested.as_nested_tensor(samples, layout=torch.jagged)
+        data = TensorDict({"input_ids": ids}, batch_size=len(samples))
+        assign_non_tensor(data, routed_num_tokens=tokens, num_micro_batch=len(_SAMPLES))
+        loss, count, _ = engine.postprocess_micro_batch_func(
+            {}, data, False, lambda **_: (losses.sum() / tokens, {})
+        )
+        return loss, count
+
+    job = packed_job(model_type, calculate_per_token_loss=True)
+    return dataclasses.replace(job, summed=summed)

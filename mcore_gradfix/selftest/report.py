@@ -15,7 +15,6 @@ SCHEMA_VERSION = 1
 _WORDS = {
     "fixed": "fixed",
     "no_fault": "no fault here",
-    "warned": "only warned of",
     "wrong": "WRONG",
     "not_run": "not run",
 }

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..rigs.cases import Case
 
-Verdict = Literal["fixed", "no_fault", "warned", "wrong", "not_run"]
+Verdict = Literal["fixed", "no_fault", "wrong", "not_run"]
 
 
 @dataclass(frozen=True)
@@ -26,4 +26,4 @@ class Result:
     off: Measured | None = None
     on: Measured | None = None
     why: str | None = None
-    """It did not run, or what the patch warned of."""
+    """It did not run."""

@@ -5,7 +5,7 @@ import re
 import textwrap
 
 from ..cpu import RankError
-from ..harness.runs import Patches, Run
+from ..harness.runs import Patches
 from ..rigs.cases import Case, Crash
 from ..rigs.runner import ALL_ON, all_but, run_case
 from .results import Measured, Result
@@ -16,15 +16,13 @@ _NO_KERNEL = "No dot product attention backend is available"
 
 
 def tried(case: Case, tolerance: float) -> Result:
-    run, on = _measured(case, ALL_ON, tolerance)
+    on = _measured(case, ALL_ON, tolerance)
     if on.crash and _is_not_our_doing(case, on.crash, tolerance):
         return Result(case, "not_run", why=on.crash)
-    _, off = _measured(case, all_but(case.patch), tolerance)
+    off = _measured(case, all_but(case.patch), tolerance)
     if on.ok:
         return Result(case, "no_fault" if off.ok else "fixed", off, on)
-    warnings = run.status[case.patch].warnings if run and case.warning else ()
-    warning = next((each for each in warnings if str(case.warning) in each), None)
-    return Result(case, "warned" if warning else "wrong", off, on, warning)
+    return Result(case, "wrong", off, on)
 
 
 def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
@@ -33,18 +31,17 @@ def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
         return True
     if isinstance(case.wrong, Crash) and re.search(case.wrong.error, crash):
         return False
-    return _measured(case, None, tolerance)[1].crash == crash
+    return _measured(case, None, tolerance).crash == crash
 
 
-def _measured(case: Case, patches: Patches, tolerance: float) -> tuple[Run | None, Measured]:
+def _measured(case: Case, patches: Patches, tolerance: float) -> Measured:
     try:
-        run = run_case(case, patches)
-        found = run.comparison
+        found = run_case(case, patches).comparison
     except Exception as error:  # an untried release can raise anything, on a rank or before
-        return None, Measured(False, crash=cause_of(error))
+        return Measured(False, crash=cause_of(error))
     every = {**found.grads, "loss": found.loss, "gradient norm": found.grad_norm}
     name = max(every, key=lambda each: (math.isnan(every[each].error), every[each].error))
-    return run, Measured(every[name].error <= tolerance, name, every[name].error, every[name].ratio)
+    return Measured(every[name].error <= tolerance, name, every[name].error, every[name].ratio)
 
 
 def cause_of(error: Exception) -> str:

@@ -19,11 +19,11 @@ if __name__ == "__main__":
 
     from mcore_gradfix.rigs.runner import outcome
 
-    from .rows import import_targets, is_handled
+    from .rows import import_targets, is_right
 
     def took_hold(case):
         if "--rows" in sys.argv or case.prepare:
-            return is_handled(case, outcome(case, lambda: None))
+            return is_right(outcome(case, lambda: None))
         import_targets(case)
         return mcore_gradfix.status()[case.patch].state == "active"
 

@@ -22,7 +22,7 @@ from tests.support import run
 
 from .host_syncs import counting_syncs
 from .regression import assert_has_its_fault
-from .rows import PATCHES, Rows, import_targets, is_handled, is_right, outcome_after, with_the_fix
+from .rows import PATCHES, Rows, import_targets, is_right, outcome_after, with_the_fix
 
 
 def plain(inner):
@@ -90,7 +90,7 @@ class Contract(Rows):
 
     @pytest.mark.full  # the test with other people's wrappers applies twice too
     def test_applied_twice_after_the_import(self, first):
-        assert is_handled(first, outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
+        assert is_right(outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
 
     @pytest.mark.full  # `tests/patching` reverts too, and the engine does it alike for all
     def test_reverted(self, first):
@@ -113,7 +113,7 @@ class Contract(Rows):
             apply(**ALL_ON)
             assert targets(first) == theirs
 
-        assert is_handled(first, outcome_after(first, patching))
+        assert is_right(outcome_after(first, patching))
 
     @pytest.mark.full  # slow, and `test_host_syncs.py` has the patches that come nearest to one
     def test_it_does_not_make_the_host_wait(self, first, monkeypatch):
@@ -124,15 +124,15 @@ class Contract(Rows):
 
         def patching():
             apply(**ALL_ON)  # which holds the trials, on the host
-            counting.enter_context(counting_syncs(None if first.warning else refuse))
+            counting.enter_context(counting_syncs(refuse))
 
         counting = contextlib.ExitStack()
-        assert is_handled(first, outcome_after(first, patching))
+        assert is_right(outcome_after(first, patching))
 
     @pytest.mark.full  # `tests/selftest` runs a few rows in this way
     def test_with_the_host_and_the_device_apart(self, case, monkeypatch):
         two_devices.emulate(monkeypatch.setattr)
-        assert is_handled(case, outcome(case, ALL_ON))
+        assert is_right(outcome(case, ALL_ON))
 
     def test_on_a_release_that_has_the_fix(self, fixed):
         assert is_right(with_the_fix(fixed, True))

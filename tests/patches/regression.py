@@ -11,7 +11,7 @@ from mcore_gradfix.rigs.cases import Crash, Norm
 from mcore_gradfix.rigs.runner import recorded_reference
 from tests.record.support import replayed, unjudged, wrong
 
-from .rows import PATCHES, Rows, is_handled, is_right, off, on, recording, with_the_fix
+from .rows import PATCHES, Rows, is_right, off, on, recording, with_the_fix
 
 
 def assert_has_its_fault(case, run):
@@ -40,10 +40,10 @@ class Regression(Rows):
         assert_has_its_fault(case, off(case))
 
     def test_on_nothing_is_wrong_and_the_patch_says_that_it_acted(self, case):
-        assert is_handled(case, on(case))
+        assert is_right(on(case))
         statuses = [each[case.patch] for each in on(case).statuses]
         assert all(each.state == "active" for each in statuses)
-        assert any(each.changes or each.notes or each.warnings for each in statuses)
+        assert any(each.changes or each.notes for each in statuses)
 
     def test_diff_gives_these_verdicts_tensor_by_tensor(self, case):
         live = recorded_reference(case)
@@ -56,7 +56,7 @@ class Regression(Rows):
                 name for name, grad in run.reference.grads.items() if not grad.any()
             }
             is_unseen = isinstance(case.wrong, Norm) and not live  # a replay has no norm
-            assert report.ok == ((is_on and not case.warning) or is_unseen)
+            assert report.ok == (is_on or is_unseen)
             if live:
                 assert any(case.patch in row.patches for row in report.rows) != is_on
 
@@ -70,7 +70,7 @@ class Regression(Rows):
         patch = PATCHES[on_stack[0].patch]
         # A release that cannot run a case crashes alike with the patch and without.
         can_run = [c for c in on_stack if not (c.refused_with and isinstance(off(c), Crash))]
-        assert all(is_handled(case, on(case)) for case in can_run)
+        assert all(is_right(on(case)) for case in can_run)
         shows = any(not is_right(off(case)) for case in can_run)
         is_declared = importlib.metadata.version(patch.package) in patch.affected
         assert shows == (is_declared and bool(can_run))

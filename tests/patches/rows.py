@@ -6,7 +6,7 @@ import importlib
 import pytest
 
 import stacks
-from mcore_gradfix import apply, status
+from mcore_gradfix import _engine, apply, status
 from mcore_gradfix.frameworks import discover as frameworks
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching.engine import Engine
@@ -33,7 +33,7 @@ class Rows:
     def pytest_generate_tests(self, metafunc):
         cases = cases_of(*self.suites)
         firsts = [case for case in cases if case is first_case(case.patch)]
-        fixed = [case for case in cases if (case in firsts or case.fixed_on) and not case.warning]
+        fixed = [case for case in cases if case in firsts or case.fixed_on]
         parameters = {
             "case": [_on(case.faulty_stack, case, case.name) for case in cases],
             "first": [_on(case.faulty_stack, case, case.name) for case in firsts],
@@ -84,13 +84,6 @@ def is_right(run):
     return not (isinstance(run, Crash) or run.wrong or run.comparison.grad_norm.is_off)
 
 
-def is_handled(case, run):
-    """Mended, or warned about if that is all that the patch does."""
-    if case.warning and not isinstance(run, Crash):
-        return any(case.warning in each for each in run.status[case.patch].warnings)
-    return is_right(run)
-
-
 def import_targets(case):
     for module in PATCHES[case.patch].required_modules:
         importlib.import_module(module)
@@ -125,5 +118,5 @@ def with_the_fix(case, is_on):
 def _apply_a_copy(name):
     """With the patches that it builds on, which would otherwise act too late for it."""
     engine = Engine(PATCHES.values, frameworks())
-    only = [name, *PATCHES[name].after]
-    engine.apply(parse_options(engine.patches, only, None, None, False, None))
+    engine._choices = lambda _: _engine._choices(_engine._options)  # a rank has one set of them
+    engine.apply(parse_options(engine.patches, only=[name, *PATCHES[name].after]))

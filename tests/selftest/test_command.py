@@ -23,12 +23,11 @@ def test_the_manuals_example_prints_what_it_shows():
 
 def test_json_has_each_kind_of_result_that_passes():
     torch.ones(512, 512).square().sum()  # starts threads, which a fork does not inherit
-    report = selftest(f"{QUICK},mamba_packed_samples", "ernie_router_bias", "mtp_repeated_z_loss")
+    report = selftest(f"{QUICK},mamba_packed_samples", "mtp_repeated_z_loss")
     assert verdicts(report) == {
         QUICK: "fixed",
         "mtp_repeated_z_loss": "not_run",
         "mamba_packed_samples": "no_fault",
-        "ernie_router_bias": "warned",
     }
     assert (report["schema_version"], report["verdict"], report["tolerance"]) == (1, "passed", 1e-4)
     assert (report["hardware"]["device"], report["versions"]["megatron-core"]) == ("cpu", "0.16.1")

@@ -1,6 +1,6 @@
 """A small DeepSpeed job, as data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,13 @@ class Job:
     fused: bool = False
     """The optimizer passes for FusedAdam, which gets another wrapper without ZeRO."""
     clips: bool = True
+    last_window: int | None = None
+    """The micro-batches of the last step, if the data ends early. Not every driver can do that."""
+    takes_part: Callable[[str, "Place"], bool] | None = None
+    """Whether the linear model's "target" counts, and each of its `OPTIONAL` weights is used."""
+
+    def window(self, step: int) -> int:
+        return (step == STEPS - 1 and self.last_window) or self.micro_batches
 
     @property
     def dtype(self) -> str:

@@ -23,6 +23,7 @@ from .job import Job, Place
 
 _WIDTH = 37  # which no number of ranks divides, so that partitions are padded and cut weights
 _UNIT = 2.0**-6
+OPTIONAL = ("image", "audio", "tool")
 _WHEN: dict[str, Callable[[Place, int], bool]] = {
     "early": lambda place, _: place.micro_batch == 0,
     "late": lambda place, last: place.micro_batch == last,
@@ -51,6 +52,7 @@ class _Model(nn.Module):
         self._job = job
         sometimes = ["early", "late"] * bool(job.traits & {"sometimes", "unused"})
         sometimes += ["once"] * ("unused" in job.traits)
+        sometimes += OPTIONAL if job.takes_part else ()
         self._names = ["first", *sometimes, *job.traits & {"uneven"}, "last"]
         for name in self._names:
             self.add_module(name, _Term())
@@ -66,6 +68,8 @@ class _Model(nn.Module):
     def forward(self, place: Place) -> Tensor | dict[str, Tensor]:
         last, ep = self._job.micro_batches - 1, self._job.layout.ep
         used = [name for name in self._names if name not in _WHEN or _WHEN[name](place, last)]
+        if takes_part := self._job.takes_part:
+            used = [name for name in used if name not in OPTIONAL or takes_part(name, place)]
         terms = [self.get_submodule(name)(_inputs(place, name)) for name in used]
         if self.moe is not None:
             terms += [self.moe.deepspeed_moe.experts.deepspeed_experts[0](_inputs(place, "expert"))]
@@ -113,7 +117,8 @@ class Linear:
         loss: Tensor = output["loss"] if isinstance(output, dict) else output
         if "penalty" in self._job.traits:
             loss = loss + model.last(_inputs(place, "penalty")).sum()
-        return loss * place.weight
+        has_target = not self._job.takes_part or self._job.takes_part("target", place)
+        return loss * place.weight * has_target
 
     def pipeline_batch(self, place: Place) -> tuple[Tensor, Tensor]:
         rows = [_inputs(place, str(stage)) for stage in range(self._job.layout.pp)]

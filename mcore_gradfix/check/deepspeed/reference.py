@@ -60,12 +60,12 @@ def plain_torch(job: Job, **limits: Any) -> Reference:
 
         def gradient(place: Place) -> Tensors:
             losses.append(loss := subject.loss(model, model, place))
-            share = loss / job.micro_batches
+            share = loss / job.window(place.step)
             found = torch.autograd.grad(share, [*trained.values()], materialize_grads=True)
             return {name: g.cpu().double() / dp for name, g in zip(trained, found, strict=True)}
 
         for step in range(STEPS):
-            places = [[Place(step, n, r) for r in range(dp)] for n in range(job.micro_batches)]
+            places = [[Place(step, n, r) for r in range(dp)] for n in range(job.window(step))]
             parts.append([_added_up([*map(gradient, replicas)]) for replicas in places])
             for name, grad in _added_up(parts[-1]).items():
                 trained[name].data.copy_(masters[name].sub_(grad.float(), alpha=LR))

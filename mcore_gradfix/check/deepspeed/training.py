@@ -75,7 +75,7 @@ class Training:
         return deepspeed.initialize(model=self.model, optimizer=self.optimizer(), config=config)[0]
 
     def places(self, step: int) -> list[Place]:
-        return [Place(step, number, self.replica) for number in range(self.job.micro_batches)]
+        return [Place(step, number, self.replica) for number in range(self.job.window(step))]
 
     def steps(self, engine: Any) -> Iterator[list[Place]]:
         """The caller trains on each list, and updates the weights once."""

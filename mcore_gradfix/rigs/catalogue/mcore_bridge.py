@@ -160,7 +160,6 @@ CASES = (
     Case(
         "ernie_router_bias", "ERNIE 4.5 MoE, as transformers saves it†",
         loading(model_type="ernie4_5_moe"), Layout(), Values("the logits"), Harm.ANOTHER_START,
-        warning="tokens go to other experts",
     ),
     Case(
         "deepstack_tp_sum", "Qwen3-VL with an image, TP=2+SP",

@@ -99,6 +99,11 @@ CASES = (
         Values("the starting weights"), Harm.DRIFT, faulty_on=_OLDER, fixed_on=_BASE,
     ),
     Case(
+        "adapter_init_scale", "A new adapter, TP=2+SP†", rig("megatron_bridge.new_adapter_scale"),
+        SP2, Values("the starting scales", "*.linear_proj.*", "*.linear_fc2.*"),
+        Harm.ANOTHER_START, fixed_on=_NEWEST, state_with_the_fix="not_needed",
+    ),
+    Case(
         "dora_tp", "Qwen3 with DoRA, TP=2+SP", adapted(model_type="qwen3", kind="dora"), SP2,
         _EVERYTHING, Harm.WRONG_GRADIENTS, backport=backports.dora_takes_whole_rows,
     ),

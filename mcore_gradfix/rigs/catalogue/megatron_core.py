@@ -146,6 +146,17 @@ CASES = (
         Rig(CORE, "optimizers.embedding_update"), Layout(pp=2),
         Values("the embedding's updates"), Harm.DRIFT, fixed_on=NEWEST_CORE,
     ),
+    Case(
+        "resumed_group_rates", "GPT with two rates, saved and loaded†",
+        Rig(CORE, "optimizers.resumed_rates"), Layout(),
+        Values("the learning rates"), Harm.ANOTHER_START,
+        fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
+    ),
+    Case(
+        "resumed_group_rates", "The same without the distributed optimizer†",
+        Rig(CORE, "optimizers.resumed_rates", distributed=False), Layout(),
+        Values("the learning rates"), Harm.ANOTHER_START, variant="plain",
+    ),
     # PEFT
     Case(
         "peft_megatron_lora", "GPT with LoRA, TP=2+SP",

@@ -1,0 +1,1 @@
+"""Seeded jobs whose ranks and steps get unlike batches, as in real training."""

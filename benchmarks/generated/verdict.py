@@ -1,0 +1,78 @@
+"""What must hold of every generated job. It imports no framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from mcore_gradfix import GradfixError, GuardReport
+from mcore_gradfix.cpu import RankError
+from mcore_gradfix.harness.runs import Patches
+
+STEPS = 3
+IDLE_SECONDS = 8
+HOLDS = {
+    "matches": "Matches one rank",
+    "stops": "Stops with the cause, and is wrong unpatched",
+    "cannot run": "Does not finish without the patches either",
+}
+FAILS = {
+    "wrong": "Differs from one rank",
+    "harmed": "Finishes only without the patches",
+    "stopped though sound": "Stops, though it is right unpatched",
+    "blamed": "Is right, and the guard blames it",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    off: dict[str, float]
+    """The relative errors that are past the tolerance, by step and name."""
+    report: GuardReport
+    """The guard's."""
+
+
+class Job(Protocol):
+    def run(self, patches: Patches) -> Finished:
+        """All its steps, on real ranks, against one rank. Raises `RankError`."""
+
+
+class Verdict(NamedTuple):
+    kind: str
+    """A key of `HOLDS` or of `FAILS`."""
+    why: str = ""
+    unpatched: str | None = None
+    """ "right", "wrong" or "fails", if that was tried."""
+
+
+def verdict_of(job: Job, tries_unpatched: bool = False, **options: object) -> Verdict:
+    """`options` go to `apply()`. The guard has a run of its own, since its collectives could hold
+    ranks together that would otherwise part."""
+    kind, why = "matches", ""
+    for guard in ({}, {"guard": "warn", "guard_every": 1}):
+        found = _attempt(lambda: job.run({**options, **guard}))  # noqa: B023
+        if isinstance(found, RankError):
+            is_stop = isinstance(found.exception, GradfixError)
+            kind, why = "stops" if is_stop else "cannot run", str(found.raised or found.summary)
+        elif found.off:
+            name = max(found.off, key=found.off.__getitem__)
+            kind, why = "wrong", f"{len(found.off)} are off, {name} by {found.off[name]:.2g}"
+        elif found.report.findings:
+            kind, why = "blamed", str(found.report.findings[0])
+        if kind != "matches":
+            break
+    if not tries_unpatched and kind not in ("stops", "cannot run"):
+        return Verdict(kind, why)
+    plain = _attempt(lambda: job.run(None))
+    unpatched = "fails" if isinstance(plain, RankError) else "wrong" if plain.off else "right"
+    if kind == "cannot run" and unpatched != "fails":
+        kind = "harmed"
+    elif kind == "stops" and unpatched == "right":
+        kind = "stopped though sound"
+    return Verdict(kind, why, unpatched)
+
+
+def _attempt(run: Callable[[], Finished]) -> Finished | RankError:
+    try:
+        return run()
+    except RankError as error:
+        return error
