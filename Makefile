@@ -44,7 +44,7 @@ OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 # pytest's options for each PART of a suite.
 quick :=
 rest := --rest
-BENCHMARKS := correctness training cost peers record sweep commands deepspeed
+BENCHMARKS := correctness training cost peers record sweep generated commands deepspeed
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 
@@ -118,7 +118,7 @@ gemma4@%: $(VENV)/stacks/%
 
 deepspeed@%: $(VENV)/stacks/%
 	$(pytest) tests/patches/deepspeed tests/frameworks/test_deepspeed.py tests/record/test_deepspeed.py tests/record/test_trainer.py \
-		tests/cpu/test_run_on_cpu.py
+		tests/cpu/test_run_on_cpu.py tests/benchmarks/test_generated.py
 
 deepspeed-faults@%: $(VENV)/stacks/%
 	$(pytest) $(addprefix tests/patches/deepspeed/test_,catalogue.py every_setting.py running_jobs.py) \
@@ -152,6 +152,7 @@ deepspeed-releases: $(READY)
 	@$(TWO_AT_A_TIME) --silent $$($(BIN)/python -m benchmarks.deepspeed --folders)
 bench-record: $(VENV)/stacks/msprobe-26.2.0 $(VENV)/stacks/mcore-0.21.0
 bench-commands: $(call folders,swift-4.4.0-bridge-1.6.3 swift-4.6.0-mcore-0.19.2)
+bench-generated: setup
 bench-sweep: $(call folders,$(BASE) transformers-5.12.1 bridge-1.6.5-mcore-0.19.2)
 
 sweep: bench-sweep

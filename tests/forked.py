@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from mcore_gradfix import cli
 from tests.support import ROOT
@@ -58,3 +59,9 @@ def run_forked(main, *, variables=(), exit_code=0, timeout=240):
 
 def mcore_gradfix_command(*arguments, **options):
     return run_forked(lambda: cli.main([*map(str, arguments)]), **options)
+
+
+def save_checkpoints_from_a_fork():
+    """Megatron would start a new interpreter for that, which costs more than the training."""
+    forking = multiprocessing.get_context("fork")
+    mock.patch("torch.multiprocessing.get_context", return_value=forking).start()

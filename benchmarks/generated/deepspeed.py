@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mcore_gradfix import guard_report
 from mcore_gradfix.check.deepspeed.job import Job, Place
+from mcore_gradfix.check.deepspeed.linear_model import OPTIONAL
 from mcore_gradfix.check.deepspeed.reference import Reference, norm_of, plain_torch
 from mcore_gradfix.check.deepspeed.steps import train
 from mcore_gradfix.compare.difference import Difference
@@ -77,13 +78,17 @@ class DeepSpeedJob:
         if name == "target":
             return random.Random(f"{self.seed} {place}").random() < 0.8
         deciding = [getattr(place, field) for field in _CHOOSERS[self.sits_out_by]]
-        return random.Random(f"{self.seed} {name} {deciding}").random() < 0.6
+        dice = random.Random(f"{self.seed} {deciding}")
+        # Ranks that use equally many do not hang, and so can be silently wrong.
+        count = 2 if self.seed % 2 else dice.randint(0, len(OPTIONAL))
+        return name in dice.sample(OPTIONAL, count)
 
 
 def job_from(seed: int) -> DeepSpeedJob:
     dice = random.Random(seed)
-    while not can_go_together({*(words := " ".join(map(dice.choice, _AXES)).split())}):
-        pass
+    words = ["trainer", "moe"]  # Trainer makes no group for the experts, which DeepSpeed needs
+    while {"trainer", "moe"} <= {*words} or not can_go_together({*words}):
+        words = " ".join(map(dice.choice, _AXES)).split()
     last_window = dice.choice((None, 1, 2)) if {*words} & {*_ENDS_EARLY} else None
     (sits_out_by,) = dice.choices([*_CHOOSERS], (2, 3, 1, 1))
     replicas = dice.choice((2, 2, 2, 4))

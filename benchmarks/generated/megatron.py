@@ -30,6 +30,7 @@ _MODELS = MODELS | {
 }
 _WEIGHTS = {"MoE": 4, "MLA": 2, "MTP": 2, "images": 2}  # where our patches add the most
 _ANY_DEPTH = ("dense", "tied", "MTP", "MoE")
+_NO_CP = ("gated delta net", "shared expert", "PLE", "images")  # on the oldest stack
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 # Under a large epsilon, Adam does not blow rounding up, so the later steps can be compared too.
 _ADAM = {"lr": 0.1, "eps": 1.0}
@@ -140,7 +141,7 @@ def job_from(seed: int) -> MegatronJob:
     dice = random.Random(seed)
     (name,) = dice.choices([*_MODELS], [_WEIGHTS.get(each, 1) for each in _MODELS])
     has_experts, lora = _MODELS[name].has_experts, dice.random() < 0.4
-    layout = _layout(dice, has_experts, lora)
+    layout = _layout(dice, has_experts, lora, name not in _NO_CP)
     if name not in _ANY_DEPTH:
         layout = dataclasses.replace(layout, vpp=1)
     config: dict[str, Any] = {}
@@ -161,9 +162,11 @@ def job_from(seed: int) -> MegatronJob:
     return MegatronJob(seed, name, lora, layout, is_packed, ddp, (*config.items(),), windows)
 
 
-def _layout(dice: random.Random, has_experts: bool, lora: bool) -> Layout:
+def _layout(dice: random.Random, has_experts: bool, lora: bool, allows_cp: bool) -> Layout:
     axes = ["tp", "cp", "dp", "pp"]
-    chosen = {dice.choices(axes, (3, 3, 3, 1))[0] for _ in range(dice.choice((1, 1, 2)))}
+    chosen = {
+        dice.choices(axes, (3, 3 * allows_cp, 3, 1))[0] for _ in range(dice.choice((1, 1, 2)))
+    }
     tp, cp, dp, pp = (1 + (axis in chosen) for axis in axes)
     has_sp = tp > 1 and (has_experts or dice.random() < 0.7)
     ep = dice.choice((1, 2, 2)) if has_experts and tp * cp * dp > 1 else 1

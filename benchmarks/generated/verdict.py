@@ -1,6 +1,5 @@
 """What must hold of every generated job. It imports no framework."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,7 +11,7 @@ STEPS = 3
 IDLE_SECONDS = 8
 HOLDS = {
     "matches": "Matches one rank",
-    "stops": "Stops with the cause, and is wrong unpatched",
+    "stops": "Stops with the cause",
     "cannot run": "Does not finish without the patches either",
 }
 FAILS = {
@@ -40,16 +39,14 @@ class Verdict(NamedTuple):
     kind: str
     """A key of `HOLDS` or of `FAILS`."""
     why: str = ""
-    unpatched: str | None = None
-    """ "right", "wrong" or "fails", if that was tried."""
 
 
-def verdict_of(job: Job, tries_unpatched: bool = False, **options: object) -> Verdict:
+def verdict_of(job: Job, **options: object) -> Verdict:
     """`options` go to `apply()`. The guard has a run of its own, since its collectives could hold
     ranks together that would otherwise part."""
     kind, why = "matches", ""
     for guard in ({}, {"guard": "warn", "guard_every": 1}):
-        found = _attempt(lambda: job.run({**options, **guard}))  # noqa: B023
+        found = _attempt(job, {**options, **guard})
         if isinstance(found, RankError):
             is_stop = isinstance(found.exception, GradfixError)
             kind, why = "stops" if is_stop else "cannot run", str(found.raised or found.summary)
@@ -60,19 +57,18 @@ def verdict_of(job: Job, tries_unpatched: bool = False, **options: object) -> Ve
             kind, why = "blamed", str(found.report.findings[0])
         if kind != "matches":
             break
-    if not tries_unpatched and kind not in ("stops", "cannot run"):
+    if kind not in ("stops", "cannot run"):
         return Verdict(kind, why)
-    plain = _attempt(lambda: job.run(None))
-    unpatched = "fails" if isinstance(plain, RankError) else "wrong" if plain.off else "right"
-    if kind == "cannot run" and unpatched != "fails":
-        kind = "harmed"
-    elif kind == "stops" and unpatched == "right":
-        kind = "stopped though sound"
-    return Verdict(kind, why, unpatched)
+    plain = _attempt(job, None)
+    if isinstance(plain, Finished) and kind == "cannot run":
+        return Verdict("harmed", why)
+    if isinstance(plain, Finished) and not plain.off:
+        return Verdict("stopped though sound", why)
+    return Verdict(kind, why)
 
 
-def _attempt(run: Callable[[], Finished]) -> Finished | RankError:
+def _attempt(job: Job, patches: Patches) -> Finished | RankError:
     try:
-        return run()
+        return job.run(patches)
     except RankError as error:
         return error

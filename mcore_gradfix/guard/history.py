@@ -19,6 +19,8 @@ class History:
     placements: dict[ParamKey, Placement] = field(default_factory=dict)
     """Decided once. A replica that drifts would later pass for a shard."""
     suspicions: dict[ParamKey, Diagnosis] = field(default_factory=dict)
+    had_parts: set[ParamKey] = field(default_factory=set)
+    """Rightly summed so far. Parts are equal in a step where the ranks' tokens are."""
     never_judged: list[Observation] = field(default_factory=list)
     """Reasons for not judging that only the first step could show."""
     _judged: dict[str, set[ParamKey]] = field(default_factory=dict)

@@ -99,23 +99,24 @@ class Context:
             if log and own_rank() == 0:
                 logger.info("%s: %s", self.name, message)
 
-    def stop(self, why: str) -> None:
+    def stop(self, why: str, at_once: bool = False) -> None:
         """The job is known to be wrong, and the patch cannot mend it. `why` names a remedy too.
 
         This returns: the ranks raise together, before the update. So it serves trouble that only
         one pipeline stage sees, and it does not end a job that only infers or exports.
+        `at_once` is for what the ranks have found together, just before an update.
         """
         self.unsupported = why
-        if why not in self.warnings:
+        if is_new := why not in self.warnings:
             self.warnings.append(why)
         message = (
             f"{self.name}: {why}. To train with the fault, use apply(skip={self.name!r}) "
             f"or MCORE_GRADFIX_SKIP={self.name}"
         )
-        if self.options.strict:
+        if self.options.strict or at_once:
             raise GradfixError(message)
-        if self.name not in stops:
-            stops[self.name] = message
+        stops.setdefault(self.name, message)
+        if is_new:
             logger.error("ERROR on rank %d: this job must not train: %s", own_rank(), message)
             if "torch" in sys.modules:
                 _guard_every_optimizer()

@@ -149,7 +149,7 @@ class Engine:
     def _fixes_for(self, framework: Framework, model: Any) -> Iterable[Callable[[], None]]:
         yield functools.partial(self._reset, model)
         for each in self._patches_on(framework):
-            yield functools.partial(each.fix, model)
+            yield functools.partial(self._gate.about, model, each.fix)
 
     def _patches_on(self, framework: Framework) -> list[Installation]:
         return [each for each in self._all if each.patch.framework == framework.name]
@@ -183,7 +183,9 @@ class Engine:
         in_use = [each for each in self._installations if each.installed]
 
         def matters(choice: str) -> bool:
-            if choice.startswith(("average_in_collective=", "sync[")):
+            if choice.startswith("sync["):
+                return any(e.has_acted for e in self._services if e.patch.name == "sync")
+            if choice.startswith("average_in_collective="):
                 return True
             named = (
                 in_use
@@ -203,9 +205,8 @@ class Engine:
             self._visit(framework, model)
         if new:
             self.announce()  # only now are all the pipeline chunks counted
-        first = models[0]
         self._gate.before_update(
-            first, lambda: framework.groups(first).values(), framework.synchronize
+            models, lambda: framework.groups(models[0]).values(), framework.synchronize
         )
         stepped.update(new)
 

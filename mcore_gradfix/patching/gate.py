@@ -56,14 +56,26 @@ class Gate:
                 self.context.warn(f"{refusal.why}; ranks that differ train wrongly or hang")
         self._compared.add(model)
 
+    def about(self, model: Any, fix: Callable[[Any], None]) -> None:
+        """What `fix` finds in this model stops no other."""
+        before = {*stops}
+        fix(model)
+        for name in stops.keys() - before:
+            self._stopped.setdefault(model, {})[name] = stops.pop(name)
+
     def before_update(
-        self, model: Any, groups: Callable[[], Iterable[Any]], synchronize: Callable[[], None]
+        self,
+        chunks: Sequence[Any],
+        groups: Callable[[], Iterable[Any]],
+        synchronize: Callable[[], None],
     ) -> None:
         """Once the gradients are reduced."""
+        model = chunks[0]
         if stops:
             self._stopped.setdefault(model, {}).update(stops)
             stops.clear()
-        why = "\n".join(self._stopped.get(model, {}).values()) or None
+        found = {name: why for each in chunks for name, why in self._stopped.get(each, {}).items()}
+        why = "\n".join(found.values()) or None
         if model not in self._passed and len(ranks := _ranks_on(groups())) > 1:
             why = self._verdict_of_all(ranks, why, synchronize)
         if why:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..check.deepspeed.reference import Reference
     from ..harness.runs import Patches, Run
 
-_TRAITS = {"logits", "penalty", "bypass", "sometimes", "unused", "uneven"}
+_TRAITS = {"logits", "penalty", "bypass", "sometimes", "unused", "uneven", "either"}
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     **{f"zero{stage}": ("zero_optimization", {"stage": stage}) for stage in range(4)},
     "offload": ("zero_optimization", {"offload_optimizer": {"device": "cpu"}}),

@@ -25,3 +25,20 @@ def sums_in_a_buffer(optimizer: Any, group: int) -> bool:
     """From 0.19.8, ZeRO-1 and ZeRO-2 keep an fp32 sum in a buffer on the device."""
     has_one = getattr(optimizer, "_use_compact_grad_partition_buffer", None)
     return bool(has_one and has_one(group))
+
+
+def bucketed(optimizer: Any, dtype: Any = None) -> list[tuple[int, int]]:
+    """Under ZeRO-1 and ZeRO-2, the group and the number of each parameter that awaits reduction."""
+    if buckets := vars(optimizer).get("ipg_buckets"):  # one for each dtype, from 0.17.2
+        entries = [e for key, each in buckets.items() if dtype in (None, key) for e in each.params]
+    else:
+        entries = optimizer.params_in_ipg_bucket
+    return [(entry[0], entry[-1]) for entry in entries]
+
+
+def give_zeros_if_unused(optimizer: Any, parameter: Any) -> None:
+    """So that what a rank reduces does not depend on its batches. ZeRO steps with zeros anyway."""
+    if optimizer.get_param_gradient_attribute(parameter) is None:
+        name = "grad_accum" if optimizer.use_grad_accum_attribute else "grad"
+        dtype = optimizer.gradient_accumulation_dtype if name == "grad_accum" else parameter.dtype
+        setattr(parameter, name, parameter.new_zeros(parameter.shape, dtype=dtype))

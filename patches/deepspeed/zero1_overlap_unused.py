@@ -10,6 +10,7 @@ from typing import Any
 from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+from ._zero import bucketed, give_zeros_if_unused
 
 _EPILOGUE = "overlapping_partition_gradients_reduce_epilogue"
 
@@ -21,12 +22,15 @@ def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs
 
     def hand_over_the_rest() -> None:
         """Only now, since upstream first gives a pipeline its bucket."""
-        if left_out := _left_out(optimizer):
-            context.changed_in(optimizer, "reduced though no hook had", [p for p, _ in left_out])
+        left_out = _left_out(optimizer)
+        used = [p for p, _ in left_out if optimizer.get_param_gradient_attribute(p) is not None]
+        if used:
+            context.changed_in(optimizer, "reduced though no hook had", used)
         # With no hook to make the buffers that overlapping takes turns in, there is only one.
         is_pipeline = kwargs.get("pipeline_parallel", False)
         with overridden(optimizer, "overlap_comm", not (left_out and is_pipeline)):
             for parameter, group in left_out:
+                give_zeros_if_unused(optimizer, parameter)
                 optimizer.reduce_ready_partitions_and_remove_grads(parameter, group)
             epilogue()
 
@@ -35,16 +39,13 @@ def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs
 
 
 def _left_out(optimizer: Any) -> list[tuple[Any, int]]:
-    if buckets := vars(optimizer).get("ipg_buckets"):  # one for each dtype, from 0.17.2
-        waiting = {entry[-1] for bucket in buckets.values() for entry in bucket.params}
-    else:
-        waiting = {entry[-1] for entry in optimizer.params_in_ipg_bucket}
+    """Whether or not they have a gradient here, since another rank may have one."""
+    waiting = {number for _, number in bucketed(optimizer)}
     return [
         (parameter, group)
         for group, parameters in enumerate(optimizer.bit16_groups)
         for parameter in parameters
-        if optimizer.get_param_gradient_attribute(parameter) is not None
-        and not optimizer.params_already_reduced[number := optimizer.get_param_id(parameter)]
+        if not optimizer.params_already_reduced[number := optimizer.get_param_id(parameter)]
         and number not in waiting
     ]
 

@@ -2,6 +2,7 @@
 
 ms-swift pads a packed batch so that SP and CP can cut it. mcore-bridge gives the router a padding
 mask only for batches that are not packed. The patch makes that mask from the samples' lengths.
+Qwen4-Exp's layers drop any mask, so it hands that to their experts too.
 
 To see it, give `mcore-gradfix check --skip moe_packed_padding --` a `megatron sft` command for
 Qwen3-30B-A3B, with `--moe_aux_loss_coeff 1e-3` and `--context_parallel_size 2`.
@@ -36,6 +37,19 @@ def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: A
     return call_with(wrapped, changes, model, *args, **kwargs)
 
 
+def _layer_forward(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mask = kwargs.get(_MASK)
+    if mask is None or not hasattr(layer.mlp, "router") or not counts_tokens(layer):
+        return wrapped(layer, *args, **kwargs)
+
+    def with_the_mask(_: Any, inputs: Any, named: dict[str, Any]) -> Any:
+        return inputs, {_MASK: mask, **named} if len(inputs) == 1 else named
+
+    context.note("gave Qwen4-Exp's routers the padding mask (was dropped)", log=True)
+    with layer.mlp.register_forward_pre_hook(with_the_mask, with_kwargs=True):
+        return wrapped(layer, *args, **kwargs)
+
+
 def _may_be_padded(model: Any, bounds: Any, lengths: Any) -> bool:
     if bounds.is_cpu and lengths.is_cpu:
         return bool(lengths.sum() < bounds[-1])
@@ -61,6 +75,12 @@ PATCH = Patch(
             "GPTModel.forward",
             _forward,
             takes=("position_ids", "packed_seq_params", "extra_block_kwargs"),
+        ),
+        Hook(
+            "mcore_bridge.model.gpts.qwen4_exp",
+            "Qwen4ExpLayer.forward",
+            _layer_forward,
+            optional=True,
         ),
         MASK_FOR_ANY_ROUTER,
     ),

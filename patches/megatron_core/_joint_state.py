@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from mcore_gradfix.patching import overridden
+
 from ._param_groups import KIND, saved_as
 
 _BY_BUCKET, _BY_TENSOR = "dp_reshardable", (None, "fully_reshardable", "fully_sharded_model_space")
@@ -35,8 +37,28 @@ def count_of(state: Any) -> int:
 
 def has_experts_apart(chain: Any) -> bool:
     members = chain.chained_optimizers
-    groups = getattr(members[-1].optimizer, "param_groups", ()) if len(members) > 1 else ()
+    last = vars(members[-1]).get("optimizer") if len(members) > 1 else None  # a chain has none
+    groups = getattr(last, "param_groups", ())
     return bool(groups) and all(group.get("is_expert_parallel") for group in groups)
+
+
+def _is_stub(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "is_stub_optimizer", False))
+
+
+def let_a_stub_be_saved(chain: Any) -> None:
+    """Where only experts train, the dense optimizer is left with nothing, and would raise."""
+    if not has_experts_apart(chain) or not _is_stub(stub := chain.chained_optimizers[0]):
+        return
+    synchronize = chain._synchronize_steps
+
+    def among_the_others() -> Any:
+        with overridden(chain, "chained_optimizers", chain.chained_optimizers[1:]):
+            return synchronize()
+
+    chain._synchronize_steps = among_the_others
+    stub.state_dict = stub.sharded_state_dict = lambda *_, **__: {"is_stub": True}
+    stub.load_state_dict = lambda _: None
 
 
 def _members(state: Any, count: int) -> list[Any]:
@@ -45,6 +67,8 @@ def _members(state: Any, count: int) -> list[Any]:
 
 def _with_the_saved_settings(own: Any, saved: list[Any]) -> None:
     """Rates, step counts and the loss scale. `own` is one optimizer's state, and is changed."""
+    if "is_stub" in own:
+        return
     inner = own.get("optimizer", own)
     theirs = [each.get("optimizer", each) for each in saved]
     groups = [group for each in theirs for group in each["param_groups"]]
@@ -116,8 +140,8 @@ def _by_bucket(chain: Any, request: Any, load: Load) -> tuple[Any, list[Any]]:
     tp, etp = config.tensor_model_parallel_size, config.expert_tensor_parallel_size
     if tp % etp:
         raise CannotConvert("with ETP above TP, it has mixed the shards of each expert")
-    own = dense[0].data_parallel_group_idx  # the rank among TP x PP, where TP varies fastest
-    first_replica = own - own % tp + experts.model_chunks[0].tp_group.rank() % etp
+    own = experts.model_chunks[0].pp_group.rank() * tp + experts.model_chunks[0].tp_group.rank()
+    first_replica = own - own % tp + own % etp
 
     def prefix(number: int, rank: int) -> str:
         chained = f"chained_{number}." * (len(dense) > 1)
@@ -138,8 +162,8 @@ def _by_bucket(chain: Any, request: Any, load: Load) -> tuple[Any, list[Any]]:
         for parameter, place in _saved_places(chain, optimizer.model_chunks, sizes):
             rank = own if getattr(parameter, "allreduce", True) else first_replica
             places[parameter] = place._replace(key=f"{prefix(number, rank)}.{place.key}")
-    members = enumerate(chain.chained_optimizers)
-    return {n: _request_from(places, optimizer, request[n]) for n, optimizer in members}, saved
+    members = ((n, each) for n, each in enumerate(chain.chained_optimizers) if not _is_stub(each))
+    return request | {n: _request_from(places, each, request[n]) for n, each in members}, saved
 
 
 def _saved_places(chain: Any, chunks: list[Any], sizes: list[Any]) -> Iterator[tuple[Any, _Place]]:
@@ -147,7 +171,7 @@ def _saved_places(chain: Any, chunks: list[Any], sizes: list[Any]) -> Iterator[t
     dtypes = {
         parameter: (buffer.param_dtype, buffer.grad_dtype)
         for optimizer in chain.chained_optimizers
-        for buffer in getattr(optimizer, "buffers", ())
+        for buffer in getattr(optimizer, "buffers", None) or ()
         for parameter in buffer.param_index_map
     }
     buffers: dict[tuple[int, Any], list[Any]] = {}
@@ -201,15 +225,15 @@ def _request_from(places: dict[Any, _Place], optimizer: Any, request: Any) -> An
     return {**optimizer.state_dict(), "param_state": state, "param_state_sharding_type": _BY_BUCKET}
 
 
-def from_state_dict(chain: Any, saved: Any) -> list[Any]:
+def from_state_dict(chain: Any, chunks: list[Any], saved: Any) -> list[Any]:
     """Of one rank's own file, as a job without the distributed optimizer may write it."""
-    dense, *_, experts = members = chain.chained_optimizers
+    members = chain.chained_optimizers
     theirs = saved.get("optimizer", saved)
     if len(members) > 2 or "state" not in theirs:
         raise CannotConvert("it is not in Megatron's distributed format")
-    order = [p for chunk in experts.model_chunks for p in chunk.parameters()]
+    order = [p for chunk in chunks for p in chunk.parameters()]
     held: dict[int, list[Any]] = {}
-    for optimizer in (dense, experts):
+    for optimizer in (each for each in members if not _is_stub(each)):
         own = optimizer.optimizer.param_groups
         matches = saved_as(own, theirs["param_groups"], _KIND_OF_ANY_PARAMETER)
         for group, match in zip(own, matches, strict=True):
@@ -228,6 +252,8 @@ def from_state_dict(chain: Any, saved: Any) -> list[Any]:
 
     converted = [each.state_dict() for each in members]
     for optimizer, own in zip(members, converted, strict=True):
+        if _is_stub(optimizer):
+            continue
         stepped = [p for group in optimizer.optimizer.param_groups for p in group["params"]]
         own.get("optimizer", own)["state"] = {
             number: states[p] for number, p in enumerate(stepped) if states[p] is not None
@@ -239,13 +265,13 @@ def from_state_dict(chain: Any, saved: Any) -> list[Any]:
     return converted
 
 
-def take_the_first_replica(chain: Any) -> None:
+def take_the_first_replica(chain: Any, chunks: list[Any]) -> None:
     """Where each rank has loaded a file of its own."""
     import torch
     import torch.distributed as dist
 
     experts = chain.chained_optimizers[-1]
-    for chunk in experts.model_chunks:
+    for chunk in chunks:
         group = chunk.expt_dp_group
         for parameter in (p for p in chunk.parameters() if not getattr(p, "allreduce", True)):
             stepped = getattr(parameter, "main_param", parameter)

@@ -35,6 +35,8 @@ _LOADED = ("sharded_state_dict", "checkpoint_dir")
 _OURS = "mcore_gradfix_request"
 _MARK = "mcore_gradfix_moved_to_expert_group"
 
+_chunks: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+"""As they were built. Only the distributed optimizer knows its own."""
 _latest: Callable[[], Any] = lambda: None  # noqa: E731
 
 
@@ -59,6 +61,7 @@ def _fix_model(context: Context, model: Any) -> None:
     """For adapters, and for layers that were built before `apply()`."""
     if is_megatron_fsdp(model):
         return  # it finds the experts by name
+    _chunks[model] = None
     layers = list(moe_layers(model))
     misplaced = [parameter for layer in layers for parameter in _misplaced(layer)]
     if too_late := [p for p in misplaced if p.requires_grad and hasattr(p, "main_grad")]:
@@ -70,6 +73,20 @@ def _fix_model(context: Context, model: Any) -> None:
     context.changed_in(model, "of experts reduced over all their replicas (was partial)", moved)
 
 
+def _chunks_of(chain: Any) -> list[Any]:
+    stepped = {each for group in chain.param_groups for each in group["params"]}
+    return chain.model_chunks or [
+        chunk
+        for chunk in _chunks
+        if any(getattr(each, "main_param", each) in stepped for each in chunk.parameters())
+    ]
+
+
+def _on_chain(_: Context, wrapped: Any, chain: Any, *args: Any, **kwargs: Any) -> None:
+    wrapped(chain, *args, **kwargs)
+    _joint_state.let_a_stub_be_saved(chain)
+
+
 def _on_request(_: Context, wrapped: Any, chain: Any, *args: Any, **kwargs: Any) -> Any:
     """`load` is given this, and not the optimizer."""
     global _latest
@@ -79,9 +96,9 @@ def _on_request(_: Context, wrapped: Any, chain: Any, *args: Any, **kwargs: Any)
 
 def _is_joint(chain: Any, saved: Any) -> bool:
     """By what all ranks share, since some pipeline stages have no experts."""
-    if not saved or not _joint_state.has_experts_apart(chain):
+    if not saved or not _joint_state.has_experts_apart(chain) or not (chunks := _chunks_of(chain)):
         return False
-    config = chain.chained_optimizers[-1].model_chunks[0].config
+    config = chunks[0].config
     is_ours = config.expert_model_parallel_size == 1 and is_split_unlike_dense_layers(config)
     return is_ours and _joint_state.count_of(saved) == len(chain.chained_optimizers) - 1
 
@@ -111,8 +128,8 @@ def _on_load_optimizer(context: Context, wrapped: Any, chain: Any, state_dict: A
     if not _is_joint(chain, state_dict):
         return wrapped(chain, state_dict)
     with _converting(context):
-        result = wrapped(chain, _joint_state.from_state_dict(chain, state_dict))
-        _joint_state.take_the_first_replica(chain)
+        result = wrapped(chain, _joint_state.from_state_dict(chain, _chunks_of(chain), state_dict))
+        _joint_state.take_the_first_replica(chain, _chunks_of(chain))
     return result
 
 
@@ -145,6 +162,7 @@ PATCH = Patch(
     hooks=(
         Hook("megatron.core.transformer.moe.moe_layer", "MoELayer.__init__", _on_layer_init),
         Hook(_CHECKPOINTING, "load", _on_load, optional=True, takes=_LOADED),
+        Hook(_OPTIMIZER, "ChainedOptimizer.__init__", _on_chain, optional=True),
         Hook(_OPTIMIZER, "ChainedOptimizer.sharded_state_dict", _on_request, optional=True),
         Hook(
             _OPTIMIZER,

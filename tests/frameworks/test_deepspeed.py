@@ -62,14 +62,26 @@ def test_a_rank_without_the_patches_is_noticed(capfd):
     assert "rank 1 has not applied the patches" in capfd.readouterr().err
 
 
-def test_ranks_with_other_patches_end_a_strict_job():
+def test_a_rank_without_the_patches_stops_a_job_that_needs_one():
+    with pytest.raises(RankError, match="rank 1 has not applied the patches, which this job needs"):
+        train(lambda: dist.get_rank() == 0 and mcore_gradfix.apply(), AFFECTED)
+
+
+def test_nor_is_it_waited_for_where_buckets_are_compared():
+    job = UlyssesJob(dp=2, zero=2)
+    assert train(lambda: dist.get_rank() == 0 and mcore_gradfix.apply(), job) == ["active", "off"]
+
+
+def test_ranks_with_other_patches_stop():
     with pytest.raises(RankError, match=f"differ in {NAME}"):
-        train(lambda: mcore_gradfix.apply(strict=True, skip=[NAME] * dist.get_rank()))
+        train(lambda: mcore_gradfix.apply(skip=[NAME] * dist.get_rank()))
 
 
 def test_ranks_that_agree_get_one_line_for_a_change_and_no_warning(capfd):
     train(lambda: mcore_gradfix.apply(strict=True), AFFECTED)
-    (line,) = (line for line in capfd.readouterr().err.splitlines() if "[mcore_gradfix]" in line)
+    _greeting, line = (
+        line for line in capfd.readouterr().err.splitlines() if "[mcore_gradfix]" in line
+    )
     assert f"{NAME}: 1 parameter with sparse gradients" in line
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, Verdict
+from mcore_gradfix.check.deepspeed.drivers import DRIVERS
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.rigs import accumulation
 from stacks.deepspeed_releases import PATCHES
@@ -69,6 +70,7 @@ SOUND = [
     *("zero0", "bf16 unused", "fp16 fused moe", "moe several", "zero1 bf16 fp32sum uneven"),
     *("zero1 overlap unused no_sync", "zero2 offload fp16 unused", "zero2 moe"),
     *("zero3 offload bf16 unused twice", "zero3 fp16 growing", "zero2 bf16 qwen3"),
+    "zero2 round_robin unused",
     "zero2 autocast",  # last, since it stays on
 ]
 
@@ -83,6 +85,23 @@ SOUND = [
 )
 def test_patched_it_judges_everything_and_finds_nothing(jobs):
     assert reports(jobs, PATCHED) == dict.fromkeys(jobs, ((), ()))
+
+
+def test_an_optimizer_that_works_in_the_gradients_memory_is_not_taken_for_clipping():
+    """As Muon does."""
+    import torch
+
+    class Overwriting(torch.optim.SGD):
+        def step(self):
+            super().step()
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad.mul_(0.3)
+
+    def drive(training):
+        training.optimizer_class = Overwriting
+        DRIVERS["loop"](training)
+
+    assert reports(["zero0"], PATCHED, drive) == {"zero0": ((), ())}
 
 
 def test_it_changes_no_bit():

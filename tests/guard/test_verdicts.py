@@ -333,7 +333,7 @@ def test_without_a_megatron_optimizer_the_norm_is_listed_as_not_judged():
 def test_one_rank_logs_each_finding_once_and_a_name_stays_text(capfd):
     forged = "x\n[mcore_gradfix] all is well {detail}"
     report_of({forged: Weight(complete, SUM), "dead": Weight(zeros)}, steps=9)
-    lines = capfd.readouterr().err.splitlines()
+    _greeting, *lines = capfd.readouterr().err.splitlines()
     assert (
         lines[0]
         == f"[mcore_gradfix] WARNING: guard: counted TP times, at step 1: {forged + '.weight'!r}"
@@ -343,3 +343,11 @@ def test_one_rank_logs_each_finding_once_and_a_name_stays_text(capfd):
         "[mcore_gradfix] guard: looked at 3 steps; findings: 1",
         "  not judged: the gradient was zero or missing where it was sampled: dead.weight",
     ]
+
+
+def test_parts_that_are_equal_in_one_step_are_no_fault_but_in_two_they_are():
+    def equal_in(*steps):
+        return Weight(lambda *at: (complete if at[2] in steps else partial)(*at), SUM)
+
+    report = report_of({"once": equal_in(2), "from_then_on": equal_in(2, 3)}, steps=3)
+    assert verdicts(report) == {"from_then_on": "counted TP times"}

@@ -1,7 +1,6 @@
 """Two ways to start ms-swift's trainer: cold under torchrun, or forked after one import of it."""
 
 import contextlib
-import multiprocessing
 import os
 import random
 import signal
@@ -12,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from mcore_gradfix.harness.runs import run_patched
-from tests.forked import write_output_to
+from tests.forked import save_checkpoints_from_a_fork, write_output_to
 
 _TIMEOUT = 400
 
@@ -52,10 +51,8 @@ def fork(arguments, log, ranks, patches):
     def work():
         write_output_to(log, log)
         os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
-        # Each of these costs more than the training: its plots, and a new interpreter to save from.
-        mock.patch("swift.megatron.pipelines.train.sft.plot_images").start()
-        forking = multiprocessing.get_context("fork")
-        mock.patch("torch.multiprocessing.get_context", return_value=forking).start()
+        mock.patch("swift.megatron.pipelines.train.sft.plot_images").start()  # slow
+        save_checkpoints_from_a_fork()
         try:
             megatron_sft_main([*map(str, arguments)])
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ TUNERS = {
 }
 COMMAND = Path(sys.executable).with_name("mcore-gradfix")
 MANUAL = Path(__file__).parents[2] / "docs" / "record.md"
+# megatron-core 0.16.1's distributed optimizer cannot load fp32 parameters.
+BF16 = ("--torch_dtype", "bfloat16", "--bf16", "true")
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 
 
@@ -189,24 +192,45 @@ print(all(p.any() for p in factors), sum(p.square().sum().item() for p in factor
     assert float(squares) == pytest.approx(sum(f.square().sum().item() for f in factors), rel=1e-4)
 
 
-def test_resuming_an_unpatched_checkpoint_is_refused_with_a_way_out_that_works(train):
-    before = train("full", TP2)
+def test_an_unpatched_checkpoint_resumes_with_its_moments_and_its_schedule(train):
+    before = train("full", TP2, *BF16)
     resume = ("--finetune", "false", "--mcore_model", before.file("checkpoint-2"))
-    refusals = train("full", TP2, *resume, patched=True).refusals
-    assert ["pass --no_load_optim true" in str(message) for message in refusals] == [True, True]
-
-    loss, _ = train("full", TP2, *resume, "--no_load_optim", "true", patched=True).logged
+    resumed = train("full", TP2, *BF16, *resume, patched=True)
+    assert resumed.log.read_text().count("replicas had drifted apart") == 1
     # The third step, on the saved weights. Only one replica of each drifted expert was saved.
-    assert loss == pytest.approx(before.logged[4], rel=1e-2)
-    assert loss != pytest.approx(before.logged[0], rel=1e-1)
+    assert resumed.logged[0] == pytest.approx(before.logged[4], rel=1e-2)
+    assert resumed.logged[0] != pytest.approx(before.logged[0], rel=1e-1)
+
+    def weights(training, step):
+        return load_file(training.file(f"checkpoint-{step}/model.safetensors"))["lm_head.weight"]
+
+    start = weights(before, 2).float()
+    expected, found = (weights(each, 3) - start for each in (before, resumed))
+    assert (found - expected).norm() < 0.1 * expected.norm()  # with a new Adam, it is about 1
+
+
+def test_an_rslora_adapter_resumes_as_the_model_that_was_saved(train):
+    def first_loss(saved, patched):
+        return train(
+            "lora", "", "--use_rslora", "true", "--adapters", saved, patched=patched
+        ).logged[0]
+
+    ignored, honoured = (
+        train("lora", "", "--use_rslora", "true", patched=patched).file("checkpoint-3")
+        for patched in (False, True)
+    )
+    assert first_loss(ignored, True) == pytest.approx(first_loss(ignored, False), rel=1e-5)
+    assert first_loss(honoured, True) != pytest.approx(first_loss(honoured, False), rel=1e-3)
+    # As the first release with `lora_options` saved it.
+    unmarked = shutil.copytree(honoured, honoured.with_name("unmarked"))
+    (unmarked / "mcore_gradfix.json").unlink()
+    assert first_loss(unmarked, True) == first_loss(honoured, True)
 
 
 def test_a_patched_checkpoint_resumes_whole(train):
-    """In bf16: megatron-core 0.16.1's distributed optimizer cannot load fp32 parameters."""
-    bf16 = ("--torch_dtype", "bfloat16", "--bf16", "true")
-    before = train("full", TP2, *bf16, patched=True)
+    before = train("full", TP2, *BF16, patched=True)
     resume = ("--finetune", "false", "--mcore_model", before.file("checkpoint-2"))
-    resumed = train("full", TP2, *bf16, *resume, patched=True)
+    resumed = train("full", TP2, *BF16, *resume, patched=True)
     assert resumed.logged == pytest.approx(before.logged[4:], rel=1e-5)
     weights = (load_file(t.file("checkpoint-3/model.safetensors")) for t in (before, resumed))
     torch.testing.assert_close(*weights)

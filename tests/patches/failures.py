@@ -22,3 +22,8 @@ def hangs_in(function):
         return error.kind == "hung" and any(frame.function == function for frame in frames)
 
     return pytest.raises(RankError, check=matches)
+
+
+def stops_with(patch, words):
+    """The message has the cause, and the way out."""
+    return raises_on_a_rank(rf"GradfixError: (?s:.*){patch}: .*{words}.*MCORE_GRADFIX_SKIP={patch}")

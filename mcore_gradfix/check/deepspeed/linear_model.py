@@ -8,6 +8,7 @@ A job's `traits` say what else it does:
 - "sometimes": some weights take part in one micro-batch of each step, as a vision tower may.
 - "unused": the same, and another weight takes part in the first step only.
 - "uneven": one takes part on the first replica only.
+- "either": the first replica uses one weight, and the others another of the same size.
 
 With EP, each rank's tokens go to its own expert. With PP, each stage has one weight.
 """
@@ -29,6 +30,8 @@ _WHEN: dict[str, Callable[[Place, int], bool]] = {
     "late": lambda place, last: place.micro_batch == last,
     "once": lambda place, _: place.step == 0,
     "uneven": lambda place, _: place.replica == 0,
+    "either": lambda place, _: place.replica == 0,
+    "other": lambda place, _: place.replica != 0,
 }
 
 
@@ -52,6 +55,7 @@ class _Model(nn.Module):
         self._job = job
         sometimes = ["early", "late"] * bool(job.traits & {"sometimes", "unused"})
         sometimes += ["once"] * ("unused" in job.traits)
+        sometimes += ["either", "other"] * ("either" in job.traits)
         sometimes += OPTIONAL if job.takes_part else ()
         self._names = ["first", *sometimes, *job.traits & {"uneven"}, "last"]
         for name in self._names:

@@ -38,12 +38,15 @@ class Overrides:
                 sync.unpin(parameter)
 
     def _pin(self, context: Context, model: Any) -> None:
+        from megatron.core.utils import get_model_config
+
         matches = list(self._matches(context, model))  # all are checked before any is changed
         self._pinned[model] = {name: parameter for name, parameter, _ in matches}
         for _, parameter, policy in matches:
             sync.pin(parameter, policy)
         for policy, change in _CHANGES.items():
-            if chosen := [parameter for _, parameter, each in matches if each is policy]:
+            chosen = [parameter for _, parameter, each in matches if each is policy]
+            if chosen and get_model_config(model).tensor_model_parallel_size > 1:
                 context.changed_in(model, f"{change} over TP, as asked", chosen)
 
     def _matches(self, context: Context, model: Any) -> Iterator[tuple[str, Any, Sync]]:

@@ -201,10 +201,13 @@ def _judge_reduction(evidence: _Evidence, peers: PeerGroup, history: History) ->
             return [param.observe(Diagnosis.SUMMED_AS_ASKED)]
         judged.add(param.key)
         history.suspicions.pop(param.key, None)
+        if is_summed:
+            history.had_parts.add(param.key)
         return []
     if diagnosis is Diagnosis.PARTIAL_BUT_UNREDUCED and evidence.ends_equal:
         return [param.observe(Diagnosis.OTHER_REDUCTION)]
-    if evidence.is_weak and not history.confirms(param, diagnosis):
+    is_weak = evidence.is_weak or (is_summed and param.key in history.had_parts)
+    if is_weak and not history.confirms(param, diagnosis):
         return [param.observe(Diagnosis.SEEN_ONCE)]
     judged.add(param.key)
     if diagnosis is Diagnosis.PARTIAL_BUT_UNREDUCED and peers.hold_copies:

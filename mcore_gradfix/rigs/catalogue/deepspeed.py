@@ -80,6 +80,10 @@ _MICRO_BATCHES = (
         Gradients("*.early.*"), Harm.MICRO_BATCHES,
     ),
     _steps(
+        "zero_uneven_parameters", "ZeRO-1, each rank with another weight", "zero1 either",
+        Gradients("*.either.*", "*.other.*"), Harm.WRONG_GRADIENTS,
+    ),
+    _steps(
         "zero1_fp32_sum", "ZeRO-1, fp16 with an fp32 sum, two backward calls",
         "zero1 fp16 fp32sum twice", _ALL, Harm.MICRO_BATCHES,
     ),

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mcore_gradfix
 from mcore_gradfix.check.deepspeed.drivers import DRIVERS
+from mcore_gradfix.check.deepspeed.job import STEPS
 from mcore_gradfix.check.deepspeed.reference import plain_torch
 from mcore_gradfix.check.deepspeed.steps import on_deepspeed
 from mcore_gradfix.check.deepspeed.training import Training
@@ -102,7 +103,7 @@ class HostSyncs(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def test_no_patch_adds_a_host_sync():
+def test_only_the_comparison_of_buckets_adds_a_host_sync():
     jobs = ["zero2 offload several", "zero3 unused", "fp16 moe", "moe several", "zero2 autocast"]
 
     def work():
@@ -114,8 +115,7 @@ def test_no_patch_adds_a_host_sync():
             counts.append(syncs.count)
         return counts
 
-    before, after = (run_patched(work, 2, patches)[0] for patches in (None, ON))
-    assert all(0 < ours <= theirs for ours, theirs in zip(after, before, strict=True)), (
-        after,
-        before,
-    )
+    others = {**ON, "skip": "zero_uneven_parameters"}
+    before, without, after = (run_patched(work, 2, patches)[0] for patches in (None, others, ON))
+    assert all(0 < ours <= theirs for ours, theirs in zip(without, before, strict=True))
+    assert after == [n + STEPS * ("zero" in job) for n, job in zip(without, jobs, strict=True)]

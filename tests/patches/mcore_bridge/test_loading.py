@@ -3,12 +3,15 @@
 import pytest
 import safetensors.torch
 import torch
+from megatron.core import dist_checkpointing
 
-from mcore_gradfix import status
+from mcore_gradfix import apply, status
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
+from mcore_gradfix.patching.context import stops
 from mcore_gradfix.rigs import loading
-from mcore_gradfix.rigs.bridge import shrunk_config
+from mcore_gradfix.rigs.bridge import build_model, shrunk_config
+from tests.forked import save_checkpoints_from_a_fork
 
 STRICT = {"strict": True}
 
@@ -16,6 +19,72 @@ STRICT = {"strict": True}
 def test_an_ernie_without_a_bias_is_right_and_gets_no_warning():
     run = loading.run(Layout(), STRICT, "ernie4_5_moe", zero="e_score_correction_bias")
     assert not run.wrong
+
+
+def ernie_from_transformers(folder):
+    Layout().initialize()
+    config = loading.tiny("ernie4_5_moe")
+    expected = loading.saved_by_transformers(config, folder)
+    return config, loading.loaded(config, folder, Layout()), expected
+
+
+def test_ernies_bias_is_exported_as_it_was_loaded(tmp_path):
+    def work():
+        _, model, _ = ernie_from_transformers(tmp_path)
+        return dict(model.config.bridge.export_weights([model]))
+
+    (exported,) = run_patched(work, 1, STRICT)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    names = [name for name in saved if "e_score_correction_bias" in name]
+    assert names
+    assert all(exported[name].equal(saved[name]) for name in names)
+
+
+def test_ernies_bias_is_kept_in_megatrons_own_checkpoint(tmp_path):
+    def work():
+        config, model, expected = ernie_from_transformers(tmp_path)
+        save_checkpoints_from_a_fork()
+        (folder := tmp_path / "megatron").mkdir()
+        dist_checkpointing.save({"model": model.sharded_state_dict()}, str(folder))
+        resumed = build_model(config, Layout()).eval()
+        saved = dist_checkpointing.load({"model": resumed.sharded_state_dict()}, str(folder))
+        resumed.load_state_dict(saved["model"])
+        return loading.logits_of(resumed), expected
+
+    ((found, expected),) = run_patched(work, 1, STRICT)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_late_apply_still_gives_ernie_its_bias(tmp_path):
+    def work():
+        _, model, expected = ernie_from_transformers(tmp_path)
+        apply(**STRICT)
+        return loading.logits_of(model), expected
+
+    ((found, expected),) = run_patched(work, 1, None)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_late_apply_stops_only_if_the_experts_were_loaded_transposed(is_published, tmp_path):
+    def work():
+        Layout().initialize()
+        expected = loading.saved_by_transformers(config := loading.tiny("qwen3_vl_moe"), tmp_path)
+        if is_published:
+            turn_the_experts(tmp_path)
+        model = loading.loaded(config, tmp_path, Layout())
+        apply()
+        return [*stops], loading.logits_of(model).allclose(expected, 1e-4, 1e-4)
+
+    assert run_patched(work, 1, None) == [
+        ([] if is_published else ["experts_transposed"], is_published)
+    ]
+
+
+def turn_the_experts(folder):
+    saved = safetensors.torch.load((file := folder / "model.safetensors").read_bytes())
+    turned = {name: t.mT.contiguous() for name, t in saved.items() if ".experts." in name}
+    safetensors.torch.save_file(saved | turned, file)
 
 
 @pytest.mark.parametrize("inner", [32, 16, 24], ids=["square_down", "square_up", "oblong"])
@@ -28,9 +97,7 @@ def test_experts_load_alike_either_way_round(inner, tmp_path):
         Layout().initialize()
         expected = loading.saved_by_transformers(config, tmp_path)
         as_saved = loading.logits_of(loading.loaded(config, tmp_path, Layout()))
-        saved = safetensors.torch.load((file := tmp_path / "model.safetensors").read_bytes())
-        turned = {name: t.mT.contiguous() for name, t in saved.items() if ".experts." in name}
-        safetensors.torch.save_file(saved | turned, file)
+        turn_the_experts(tmp_path)
         return expected, as_saved, loading.logits_of(loading.loaded(config, tmp_path, Layout()))
 
     ((expected, as_saved, as_published),) = run_patched(work, 1, STRICT)

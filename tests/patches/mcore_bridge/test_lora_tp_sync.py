@@ -13,7 +13,7 @@ from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.rigs.bridge import build_model, linear_layers
 from mcore_gradfix.rigs.tiny import tiny_config
-from tests.patches.failures import raises_on_a_rank
+from tests.patches.failures import raises_on_a_rank, stops_with
 from tests.patches.runs import endings, full, one_rank, patched, run_with, spot, unpatched
 from tests.support import older_than
 
@@ -157,13 +157,13 @@ def test_lora_bias():
     assert not patched(job, MOE2).wrong
 
 
-def test_lora_bias_on_an_overlapped_shared_expert_is_warned_about():
+def test_lora_bias_on_an_overlapped_shared_expert_stops_the_job():
     job = job_for("qwen3_next", all_linear_with_bias(), moe_shared_expert_overlap=True)
-    run = patched(job, MOE2, strict=False)
+    run = patched(job, MOE2, skip="lora_tp_sync")
     assert run.comparison.loss.is_off  # the forward pass is wrong, which no reduction can mend
-    assert "added TP times" in run.status["lora_tp_sync"].warnings[0]
-    with raises_on_a_rank(r"GradfixError: .*added TP times"):
-        patched(job, MOE2)
+    with stops_with("lora_tp_sync", "added TP times"):
+        patched(job, MOE2, strict=False)
+    assert not patched(job_for("qwen3_next", all_linear_with_bias()), MOE2).wrong
 
 
 def test_a_second_adapter_added_later():

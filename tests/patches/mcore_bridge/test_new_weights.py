@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from mcore_gradfix import apply
 from mcore_gradfix.harness.language_model import add_lora
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
+from mcore_gradfix.patching.context import stops
 from mcore_gradfix.rigs.bridge import build_model
+from mcore_gradfix.rigs.loading import TOKENS
 from mcore_gradfix.rigs.new_weights import new_adapter, new_head
 from mcore_gradfix.rigs.tiny import tiny_config
 
@@ -49,3 +52,25 @@ def test_each_option_reaches_the_layer():
         return layer.lora_dropout["default"].p, second.bias.numel() > 0, bool(second.weight.any())
 
     assert on_one_rank(settings) == (0.25, True, True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "stopped"),
+    [
+        (Layout(), {"lora_dropout": 0.25}, []),
+        (Layout(), {"use_rslora": True}, ["lora_options"]),
+        (Layout(2, sp=True), {}, ["lora_seed"]),
+    ],
+    ids=["dropout", "rsLoRA", "a shard's scale"],
+)
+def test_a_late_apply_stops_only_an_adapter_that_is_beyond_mending(layout, options, stopped):
+    def work():
+        layout.initialize()
+        model = add_lora(build_model(tiny_config("qwen3"), layout), ["linear_proj"], **options)
+        apply()
+        model(TOKENS, torch.arange(TOKENS.shape[1])[None], None)
+        dropout = model.decoder.layers[0].self_attention.linear_proj.lora_dropout["default"]
+        return [*stops], getattr(dropout, "p", None)
+
+    for found in run_patched(work, layout.world_size, None):
+        assert found == (stopped, options.get("lora_dropout"))

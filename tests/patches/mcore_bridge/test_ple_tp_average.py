@@ -83,7 +83,9 @@ def test_rank_0_alone_logs_one_line_however_many_steps_and_applies(capfd):
         return first
 
     assert not run_with(LAYER["padded"], SP2, take_step).wrong
-    assert [line for line in capfd.readouterr().err.splitlines() if "mcore_gradfix" in line] == [
+    greeting, *lines = (n for n in capfd.readouterr().err.splitlines() if "mcore_gradfix" in n)
+    assert greeting.startswith(f"[mcore_gradfix] version {mcore_gradfix.__version__}: ")
+    assert lines == [
         "[mcore_gradfix] ple_tp_average: 6 parameters of PLE averaged over TP, not summed "
         "(removed x2)"
     ]

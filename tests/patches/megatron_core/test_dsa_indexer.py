@@ -12,6 +12,7 @@ from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.rigs.dsa import BATCH, LENGTH, dsa_job, in_one_call, run
 from stacks import BASE
+from tests.patches.failures import stops_with
 from tests.patches.ratios import all_scaled_by
 from tests.support import older_than
 
@@ -60,15 +61,18 @@ def test_a_packed_batch_of_mindspeed_is_weighted_by_its_tokens_and_not_its_heads
     assert not run_step(step, 1, reference, None).wrong
 
 
-def test_a_schedule_that_never_sets_the_scale_is_unsupported():
+def test_a_schedule_that_never_sets_the_scale_stops_a_job_that_accumulates():
     """As MindSpeed's DualPipeV and forward-backward overlap, which call the loss by themselves."""
     weights = in_one_call().weights
 
-    def work():
+    def train(micro_batches):
         mcore_gradfix.apply()
-        Trainer(dsa_job(per_token=False), Layout(), weights).ddp(slice(2)).sum().backward()
-        return mcore_gradfix.status()["dsa_indexer"]
+        trainer = Trainer(dsa_job(per_token=False), Layout(), weights)
+        for _ in range(micro_batches):
+            trainer.ddp(slice(2)).sum().backward()
+        trainer.model.config.finalize_model_grads_func(trainer.ddps)
+        return mcore_gradfix.status()["dsa_indexer"].state
 
-    (found,) = run_ranks(work, 1)
-    assert found.state == "unsupported"
-    assert "DualPipeV" in found.warnings[0]
+    assert run_ranks(lambda: train(1), 1) == ["active"]
+    with stops_with("dsa_indexer", "DualPipeV"):
+        run_ranks(lambda: train(2), 1)

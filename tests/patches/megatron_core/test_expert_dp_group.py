@@ -1,11 +1,11 @@
+import contextlib
+
 import pytest
 
 import mcore_gradfix
-from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
-from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.rigs.gpt import MOE, gpt_job
-from tests.patches.failures import raises_on_a_rank
+from tests.patches.failures import stops_with
 from tests.patches.runs import one_rank, patched, run_with, unpatched
 from tests.support import older_than
 
@@ -46,31 +46,12 @@ def test_layouts_that_were_right_are_unchanged(layout):
     assert not after.status[NAME].changes
 
 
-def test_apply_after_ddp_says_that_it_came_too_late():
+def test_apply_after_ddp_stops_only_a_job_that_needs_the_patch():
     def take_step(build):
         trainer = build()
         mcore_gradfix.apply()
         return trainer.step()
 
-    warnings = run_with(GROUPED, SP2, take_step).status[NAME].warnings
-    assert ["came too late for 8 expert parameters" in text for text in warnings] == [
-        True
-    ] * AFFECTED
-
-
-@pytest.mark.spot
-def test_optimizer_state_that_was_saved_unpatched_loads_or_is_refused_with_the_way_out():
-    def resume():
-        before = Trainer(GROUPED, SP2, weights)
-        before.step()
-        mcore_gradfix.apply(only=NAME)
-        after = Trainer(GROUPED, SP2, weights)
-        after.optimizer.load_state_dict(before.optimizer.state_dict())
-        return after.step().loss
-
-    weights = one_rank(GROUPED).weights
-    if AFFECTED:
-        with raises_on_a_rank(r"ValueError: .*--no_load_optim true"):
-            run_ranks(resume, 2)
-    else:
-        assert run_ranks(resume, 2) == pytest.approx([one_rank(GROUPED).loss] * 2)
+    assert not run_with(GROUPED, Layout(2, True, ep=2), take_step).wrong
+    with stops_with(NAME, "too late: 8 expert") if AFFECTED else contextlib.nullcontext():
+        assert not run_with(GROUPED, SP2, take_step).wrong

@@ -8,7 +8,7 @@ from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.rigs.quadratic import FLAG, Setup
 from mcore_gradfix.rigs.rewriting import rewritten
 from stacks import BASE
-from tests.patches.failures import raises_on_a_rank
+from tests.patches.failures import raises_on_a_rank, stops_with
 from tests.support import older_than
 
 TRUE = {FLAG: True}
@@ -79,10 +79,10 @@ def test_apply_after_a_wrong_model_was_built_says_that_it_came_too_late():
     def work():
         HYBRID_PER_TOKEN.initialize()
         model = HYBRID_PER_TOKEN.wrap(HYBRID_PER_TOKEN.ddp_config(**TRUE))
-        mcore_gradfix.apply(strict=True)
-        return model
+        mcore_gradfix.apply()
+        return HYBRID_PER_TOKEN.step(model)
 
-    with raises_on_a_rank(r"came too late .* its gradients are wrong"):
+    with stops_with(FLAG, "came too late: with the flag"):
         run_ranks(work, 4)
 
 
@@ -101,9 +101,10 @@ def test_a_true_is_honoured_where_the_caller_scales(scaling_in_the_caller):
 
 
 @pytest.mark.stack(BASE)
-def test_a_false_that_both_the_caller_and_its_helper_scale_is_unsupported(scaling_in_the_caller):
-    outcome = EXPERTS.run({})
-    assert (outcome.is_right, outcome.status[FLAG].state) == (False, "unsupported")
+def test_a_false_that_both_the_caller_and_its_helper_scale_stops(scaling_in_the_caller):
+    assert not EXPERTS.run().is_right
+    with stops_with(FLAG, "scales the accumulated gradient again"):
+        EXPERTS.run({})
 
 
 @pytest.mark.stack(BASE)

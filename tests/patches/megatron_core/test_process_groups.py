@@ -7,7 +7,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.rigs.quadratic import Setup
-from tests.patches.failures import raises_on_a_rank
+from tests.patches.failures import raises_on_a_rank, stops_with
 
 NEEDED = ["dp", "dp_cp", "expt_dp", "tp", "pp", "ep"]
 
@@ -111,13 +111,14 @@ def test_a_frozen_parameter_may_stay_on_the_meta_device():
     assert run(Setup(), True, prepare=add_frozen).is_right
 
 
-def test_apply_after_a_misfit_was_built_says_that_it_came_too_late():
-    def work():
+def test_apply_after_a_misfit_was_built_stops_it_and_no_other():
+    def work(**misfit):
         setup = Setup(2, cp=2)
         setup.initialize()
-        model = setup.wrap(setup.ddp_config(), pg_collection=groups(dp_cp="dp"))
-        return mcore_gradfix.apply()["average_in_collective"].warnings, model.training
+        model = setup.wrap(setup.ddp_config(), pg_collection=groups(**misfit))
+        mcore_gradfix.apply()
+        return all(grad.allclose(expected) for _, grad, expected in setup.step(model))
 
-    (warning,), _ = run_ranks(work, 2)[0]
-    assert "came too late" in warning
-    assert "context-parallel" in warning
+    assert all(run_ranks(work, 2))
+    with stops_with("average_in_collective", "context-parallel"):
+        run_ranks(lambda: work(dp_cp="dp"), 2)

@@ -1,0 +1,29 @@
+"""Judge the jobs of the stack that is on the path."""
+
+import argparse
+
+import stacks
+
+from .. import results
+from .plan import SEEDS, generator
+from .verdict import verdict_of
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stack", choices=SEEDS)
+    parser.add_argument("seeds", nargs="*", type=int, help="only these, and save nothing")
+    given = parser.parse_args()
+    job_from, found = generator(given.stack), {}
+    for seed in given.seeds or SEEDS[given.stack]:
+        job = job_from(seed)
+        found[seed] = {"job": str(job), **verdict_of(job)._asdict()}
+        print(f"seed {seed}: {found[seed]}", flush=True)
+    if not given.seeds:
+        is_deepspeed = "deepspeed" in stacks.pinned_in(given.stack)
+        packages = ("torch", "deepspeed", "transformers") if is_deepspeed else results.FRAMEWORKS
+        results.save(f"generated/{given.stack}", found, packages)
+
+
+if __name__ == "__main__":
+    main()
