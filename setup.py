@@ -49,6 +49,7 @@ setup(
         "npu": ["torch-npu"],
         # Never for a training image: without its compiled parts, Transformer Engine makes
         # `import megatron.core` fail unless the CPU stack was installed first.
+        # Our `.pth` file hides exactly this release of it from PEFT.
         "cpu": [
             *MEGATRON,
             *BRIDGE,

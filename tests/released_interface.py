@@ -1,4 +1,4 @@
-"""What programs may rely on. `python -m tests.released_interface` pins it for a release."""
+"""What the users' pages show. `python -m tests.released_interface` pins it for a release."""
 
 import argparse
 import dataclasses
@@ -11,21 +11,20 @@ import re
 from pathlib import Path
 
 import mcore_gradfix
-from mcore_gradfix import check, cli, cpu
+from mcore_gradfix import check, cli, cpu, harness
 
 PINNED = Path(__file__).with_suffix(".json")
-MODULES = {
-    "mcore_gradfix": None,
-    "mcore_gradfix.check": None,
-    "mcore_gradfix.cpu": None,
-    "mcore_gradfix.patching": None,
-    "mcore_gradfix.fsdp2": ["reduce_sum"],
-    "mcore_gradfix.sync": ["Sync", "set_sync", "sync_of"],
-    "mcore_gradfix.check.layout": ["Layout"],
-    "mcore_gradfix.check.language_model": ["language_model_job"],
-    "mcore_gradfix.check.options": ["Options", "RunOptions"],
-}
-"""`None` stands for the module's `__all__`."""
+ROOT = Path(__file__).parents[1]
+MODULES = [f"mcore_gradfix{part}" for part in ("", ".check", ".cpu", ".diff", ".fsdp2")]
+_FOR_CONTRIBUTORS = ("adding-a-patch.md", "development.md", "stacks.md")
+
+
+@functools.cache
+def shown():
+    """Every word that the users' pages set as code."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/patches/*.md")]
+    text = "".join(page.read_text() for page in pages if page.name not in _FOR_CONTRIBUTORS)
+    return {*re.findall(r"--[\w-]+|\w+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL)))}
 
 
 def parameters(function):
@@ -41,13 +40,13 @@ def parameters(function):
 def names():
     """A function's parameters, an enum member's value, or `None` for what only has to exist."""
     found = {}
-    for path, listed in MODULES.items():
+    for path in MODULES:
         module = importlib.import_module(path)
-        for name in listed or module.__all__:
+        for name in getattr(module, "__all__", ["reduce_sum"]):
             value, key = getattr(module, name), f"{path}.{name}"
-            is_plain = isinstance(value, enum.EnumMeta) or not callable(value)
-            is_error = isinstance(value, type) and "__init__" not in vars(value)
-            found[key] = None if is_plain or is_error else parameters(value)
+            # Users get the other classes from us, and build none.
+            is_called = value is check.Layout or not isinstance(value, type)
+            found[key] = parameters(value) if is_called else None
             if isinstance(value, type):
                 found |= {f"{key}.{member}": shape for member, shape in members(value)}
     return found
@@ -75,10 +74,7 @@ def flags():
 
 
 def variables():
-    from mcore_gradfix.launch import variables as module
-
-    source = Path(module.__file__).parents[2] / "docs" / "launchers.md"
-    return sorted(set(re.findall(r"MCORE_GRADFIX\w*", source.read_text())))
+    return sorted(word for word in shown() if word.startswith("MCORE_GRADFIX"))
 
 
 def json_fields(value, path=""):
@@ -98,7 +94,7 @@ def json_fields(value, path=""):
 @functools.cache
 def example_report():
     """It has a fault that a patch mends, so that every part has something in it."""
-    config = Path(mcore_gradfix.__file__).parents[1] / "examples" / "qwen3_5.json"
+    config = ROOT / "examples" / "qwen3_5.json"
     return check.check_model(config, check.Layout(2, sp=True))
 
 
@@ -108,10 +104,14 @@ def report_fields():
 
 
 if __name__ == "__main__":
-    cpu.preload(*check.STACK)
+    cpu.preload(*harness.STACK)
     pinned = {
-        "names": names(),
-        "flags": flags(),
+        "names": {
+            name: shape
+            for name, shape in names().items()
+            if shown() & {name.split(".")[-1], str(shape)}
+        },
+        "flags": [each for each in flags() if each.split()[-1] in shown()],
         "variables": variables(),
         "patches": sorted(mcore_gradfix.status()),
         "check --json": report_fields(),

@@ -29,7 +29,7 @@ ON = {"": "1"}
 
 def test_without_the_variable_nothing_is_imported():
     code = "import sys; print('mcore_gradfix' in sys.modules)"
-    assert run_python(code, env=with_variables(_STRICT="1")).stdout == "False\n"
+    assert run_python(code, env=with_variables()).stdout == "False\n"
 
 
 @pytest.mark.parametrize(
@@ -40,11 +40,53 @@ def test_without_the_variable_nothing_is_imported():
         ({"": "0"}, "off"),
         ({**ON, "_SKIP": "lora_tp_sync, ple_tp_average"}, "off"),
         ({**ON, "_ONLY": ""}, "waiting"),
+        ({"_GUARD": "raise"}, "waiting"),
+        ({"": "0", "_GUARD": "raise"}, "off"),
+        ({"_SKIP": "lora_tp_sync"}, "off"),
     ],
 )
 def test_the_variable_applies_at_start_up(variables, state):
     done = run_python(STATE, env=with_variables(**variables))
     assert (done.stdout, done.stderr) == (f"{state}\n", "")
+
+
+OPTIONS = """
+import mcore_gradfix
+mcore_gradfix.apply({})
+options = mcore_gradfix._engine._options
+print(options.strict, options.guard, "lora_seed" in options.off)"""
+
+
+def test_a_bare_apply_keeps_what_run_was_given():
+    options = ("--strict", "--guard", "raise", "--skip", "lora_seed")
+    done = run(COMMAND, "run", *options, "--", sys.executable, "-c", OPTIONS.format(""))
+    assert (done.stdout, done.stderr) == ("True raise True\n", "")
+
+
+def test_an_argument_wins_over_its_variable_and_the_user_is_told():
+    variables = with_variables(_GUARD="raise", _SKIP="lora_seed")
+    done = run_python(OPTIONS.format("guard='off'"), env=variables)
+    assert done.stdout == "False None True\n"
+    assert "MCORE_GRADFIX_GUARD does not hold" in done.stderr
+
+
+def test_a_job_that_heeded_no_variable_is_told():
+    code = "import sys; sys.modules['deepspeed'] = sys"
+    done = run_python(code, env={**with_variables(_STRICT="1"), "RANK": "0"})
+    assert "MCORE_GRADFIX_STRICT had no effect" in done.stderr
+
+
+def test_record_fails_if_nothing_was_recorded(tmp_path):
+    done = run(COMMAND, "record", tmp_path / "out", "--", sys.executable, "-c", "0", exit_code=2)
+    assert "recorded" in done.stderr
+
+
+def test_status_into_a_closed_pipe_is_quiet():
+    with subprocess.Popen(
+        [COMMAND, "status"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as each:
+        each.stdout.close()
+        assert each.stderr.read() == b""
 
 
 def test_every_argument_has_a_variable():
@@ -119,15 +161,13 @@ def test_run_passes_its_options_on():
     assert run(COMMAND, "run", *options, "--", sys.executable, "-c", STATE).stdout == "off\n"
 
 
-def test_run_has_a_flag_for_the_guard_and_for_sync(monkeypatch):
-    monkeypatch.setattr(run_command, "become", lambda command, options, **_: (command, options))
+def test_run_has_a_flag_for_the_guard_and_for_sync():
     run_command.add_arguments(parser := argparse.ArgumentParser())
     flags = "--guard raise --guard-every 50 --sync *.a=sum --sync b=none -- train --guard"
     arguments = parser.parse_args(flags.split())
-    assert arguments.action(arguments) == (
-        ["train", "--guard"],
-        {"guard": "raise", "guard_every": "50", "sync": "*.a=sum,b=none"},
-    )
+    assert arguments.command == ["--", "train", "--guard"]
+    expected = {"guard": "raise", "guard_every": "50", "sync": "*.a=sum,b=none"}
+    assert run_command.apply_options(arguments) == expected
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGPIPE])

@@ -21,6 +21,8 @@ VARIABLES = {
     "GUARD": "warn",
     "GUARD_EVERY": "10",
     "SYNC": "*.weight=sum",
+    "RECORD": "folder",
+    "RECORD_STEPS": "2",
 }
 
 
@@ -68,9 +70,11 @@ def test_flags():
 
 
 def test_variables():
-    assert {"MCORE_GRADFIX", *(f"MCORE_GRADFIX_{name}" for name in VARIABLES)} == {
-        *RELEASED["variables"]
-    }
+    assert {
+        "MCORE_GRADFIX",
+        "MCORE_GRADFIX_CPU",
+        *(f"MCORE_GRADFIX_{name}" for name in VARIABLES),
+    } == {*RELEASED["variables"]}
     for name, value in VARIABLES.items():
         assert name.lower() in read_arguments({f"MCORE_GRADFIX_{name}": value})
 

@@ -17,7 +17,7 @@ _BLOCK = re.compile(
 
 
 def pages() -> Iterator[Path]:
-    yield ROOT / "README.md"
+    yield from (ROOT / "README.md", ROOT / "CHANGELOG.md")
     yield from sorted((ROOT / "docs").rglob("*.md"))
 
 

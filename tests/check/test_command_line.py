@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mcore_gradfix.check import CheckError, Layout
 from mcore_gradfix.check.layout import validate
-from mcore_gradfix.check.ms_swift.command_line import read_command, without_secrets
+from mcore_gradfix.check.ms_swift.command_line import read_command
 from mcore_gradfix.check.ms_swift.layouts import real_layout, shrunk_layout
 
 from .inputs import parametrize, run_check
@@ -75,11 +75,6 @@ def test_our_flags_for_a_job_cannot_go_with_a_command(capfd):
     assert (
         "--tp cannot go with a command" in run_check(capfd, "--tp", 2, "--", "megatron", "sft")[2]
     )
-
-
-def test_secrets_stay_out_of_a_report():
-    words = ["HF_TOKEN=a1", "WANDB_API_KEY=a1", "--hub_token", "a1", "--hub_token=a1", "--lr", "2"]
-    assert "a1" not in (shown := " ".join(without_secrets(words))) and shown.endswith("--lr 2")
 
 
 def test_ranks_that_the_layout_does_not_divide():

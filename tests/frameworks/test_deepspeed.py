@@ -1,11 +1,15 @@
 """What `frameworks.deepspeed` says of a real engine, and the services that follow from it."""
 
+import importlib
+import sys
+
 import pytest
 import torch.distributed as dist
 
 import mcore_gradfix
 from mcore_gradfix.cpu import RankError, run_ranks
 from mcore_gradfix.frameworks.deepspeed import FRAMEWORK
+from mcore_gradfix.launch.switch import follow_the_job
 from mcore_gradfix.patching import agreement
 from mcore_gradfix.rigs.ulysses import UlyssesJob, step_and_measure
 
@@ -108,3 +112,12 @@ def test_a_patch_that_another_library_displaced_is_restored():
         assert mcore_gradfix.status()[NAME].state == "displaced"
 
     assert train(displace) == ["active"] * 2
+
+
+def test_the_launcher_forwards_our_variables_to_other_hosts():
+    def work():
+        sys.modules.pop("deepspeed.launcher.runner", None)
+        follow_the_job()
+        return importlib.import_module("deepspeed.launcher.runner").EXPORT_ENVS
+
+    assert any(map("MCORE_GRADFIX_GUARD".startswith, *run_ranks(work, 1)))

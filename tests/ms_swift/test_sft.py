@@ -205,8 +205,10 @@ def test_an_unpatched_checkpoint_resumes_with_its_moments_and_its_schedule(train
         return load_file(training.file(f"checkpoint-{step}/model.safetensors"))["lm_head.weight"]
 
     start = weights(before, 2).float()
-    expected, found = (weights(each, 3) - start for each in (before, resumed))
-    assert (found - expected).norm() < 0.1 * expected.norm()  # with a new Adam, it is about 1
+    anew = train("full", TP2, *BF16, *resume, "--no_load_optim", "true", patched=True)
+    expected, *updates = (weights(each, 3) - start for each in (before, resumed, anew))
+    with_the_moments, with_a_new_adam = ((each - expected).norm() for each in updates)
+    assert with_the_moments < with_a_new_adam / 4
 
 
 def test_an_rslora_adapter_resumes_as_the_model_that_was_saved(train):

@@ -16,6 +16,7 @@ from tests.support import run
 from .environment import BORROWED, new_environment
 
 LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
+STATE = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
 # The README's commands install from a folder too.
 COPIES = ["wheel", "sdist", "git URL", pytest.param("folder", marks=pytest.mark.full)]
 
@@ -91,15 +92,24 @@ def test_the_wheel_installs_on_python_3_12(install, tmp_path):
 
 def test_the_variable_works_though_our_dependencies_come_later_on_the_path(install, tmp_path):
     python, _ = install("wheel")
-    code = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
-    done = run(python, "-c", code, cwd=tmp_path, env={**os.environ, "MCORE_GRADFIX": "1"})
+    done = run(python, "-c", STATE, cwd=tmp_path, env={**os.environ, "MCORE_GRADFIX": "1"})
     assert (done.stdout, done.stderr) == ("waiting\n", "")
 
 
-def test_run_refuses_an_install_that_cannot_reach_the_command(install, tmp_path):
+def test_without_the_pth_file_run_works_and_status_says_that_the_variable_does_not(
+    install, tmp_path
+):
     python, _ = install("editable")
-    done = run(python.with_name("mcore-gradfix"), "run", "--", "true", cwd=tmp_path, exit_code=2)
-    assert "would run unpatched" in done.stderr
+    command, is_on = python.with_name("mcore-gradfix"), {**os.environ, "MCORE_GRADFIX": "1"}
+    assert run(command, "run", "--", python, "-c", STATE, cwd=tmp_path).stdout == "waiting\n"
+    assert "MCORE_GRADFIX" in run(command, "status", cwd=tmp_path, env=is_on).stderr
+
+
+def test_run_refuses_a_python_that_lacks_the_package(install, tmp_path):
+    command = install("wheel")[0].with_name("mcore-gradfix"), "run", "--"
+    other, _ = new_environment(tmp_path / "other")
+    for start in ([other, "-c", "0"], ["sh", "-c", f"{other} -c 'import torch'"]):
+        assert "would run unpatched" in run(*command, *start, cwd=tmp_path, exit_code=2).stderr
 
 
 @pytest.mark.parametrize("kind", ["wheel", pytest.param("git URL", marks=pytest.mark.full)])

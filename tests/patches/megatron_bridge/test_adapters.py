@@ -1,4 +1,4 @@
-"""What a row cannot say: new and saved adapters, warnings, and layers of a user's own."""
+"""What a row cannot say: new and saved adapters, stops, and layers of a user's own."""
 
 import dataclasses
 import importlib
@@ -16,8 +16,9 @@ from mcore_gradfix.harness.batches import Batches
 from mcore_gradfix.harness.jobs import present_weights, run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer
+from mcore_gradfix.patching.context import stops
 from mcore_gradfix.rigs.suites import MEGATRON_BRIDGE
-from tests.patches.failures import raises_on_a_rank
+from tests.patches.failures import stops_with
 from tests.patches.rows import is_right
 from tests.patches.runs import full, patched, unpatched
 
@@ -73,18 +74,31 @@ def test_doras_replicated_magnitudes_start_equal():
     assert torch.equal(*built(job, SP, {}, magnitude))
 
 
-@pytest.mark.parametrize("is_old", [True, full(False)])
-def test_a_dora_adapter_trained_without_the_patch_is_warned_about_once_loaded(is_old):
+@pytest.mark.parametrize("is_old", [True, False])
+def test_a_dora_adapter_trained_without_the_patch_stops_once_loaded(is_old):
     def load(model):
         layer = model.decoder.layers[0].mlp.linear_fc2
         own_columns = layer.to_wrap.weight.norm(dim=1)
         saved = own_columns if is_old else layer.adapter.weight_magnitude.detach().clone()
         layer.load_state_dict({"adapter.weight_magnitude": saved}, strict=False)
         layer(torch.ones(4, 1, layer.to_wrap.weight.shape[1]))
-        return status()["dora_tp"].warnings
+        return [*stops]
 
-    for warnings in built(adapted_job("qwen3", "dora"), SP, {}, load):
-        assert any("MCORE_GRADFIX_SKIP=dora_tp" in each for each in warnings) == is_old
+    assert built(adapted_job("qwen3", "dora"), SP, {}, load) == [["dora_tp"] * is_old] * 2
+
+
+@pytest.mark.parametrize("stack", [pytest.param(OLDER, marks=pytest.mark.stack(OLDER)), None])
+def test_a_rank_without_a_routed_token_still_sums_the_shared_adapter(stack, monkeypatch):
+    from megatron.core.transformer.moe.router import TopKRouter
+
+    def to_the_first_rank(router, hidden):
+        logits = gating(router, hidden)
+        return logits - 100 * (torch.arange(logits.shape[-1]) >= logits.shape[-1] // 2)
+
+    gating = TopKRouter.gating
+    monkeypatch.setattr(TopKRouter, "gating", to_the_first_rank)
+    job = adapted_job("qwen3_moe", peft={"target_modules": ["linear_fc1", "linear_fc2"]})
+    assert is_right(run_on_layout(job, Layout(dp=2, ep=2), {}, idle=10))
 
 
 def with_a_plain_linear(policy):
@@ -208,13 +222,13 @@ def test_images_spread_over_cp_ranks_train_the_tower_as_one_rank_does():
 
 
 @pytest.mark.full
-def test_a_trainer_that_leaves_the_mtp_stage_out_of_the_embeddings_group_is_warned():
+def test_a_trainer_that_leaves_the_mtp_stage_out_of_the_embeddings_group_is_stopped():
     config, layout = hf_config("qwen3"), Layout(pp=3)
     fields = {"batches": Batches(128, layout=layout), "mtp_num_layers": 1}
     weights = run_on_one_rank(bridge_job(config, **fields)).weights
     job = bridge_job(config, **fields, pipeline_model_parallel_layout="Et|tm|L")
-    with raises_on_a_rank("GradfixError: mtp_stage_embedding: the MTP stage is not in"):
-        run_patched(lambda: Trainer(job, layout, weights).step(), 3, {"strict": True})
+    with stops_with("mtp_stage_embedding", "the MTP stage is not in"):
+        run_patched(lambda: Trainer(job, layout, weights).step(), 3, {})
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.rigs.gpt import gpt_job, native_mlp, with_peft_lora
 from tests.patches.failures import raises_on_a_rank
 from tests.patches.runs import endings, spot
-from tests.support import older_than
+from tests.support import older_than, run_python
 
 JOB = gpt_job(native_mlp, with_peft_lora)
 STRICT = {"strict": True}
@@ -50,3 +50,8 @@ def test_both_adapters_match_one_rank(sp):
     wrong = {name.replace(".second.", ".") for name in run_step(untagged, 2, whole, STRICT).wrong}
     partial = {"linear_fc1.lora_A.weight", "linear_fc2.lora_B.weight"}
     assert endings(wrong, 3) == (partial if sp else set())
+
+
+@pytest.mark.stack("peft-0.22.0")
+def test_peft_imports_outside_the_cpu_stack_beside_the_empty_transformer_engine():
+    assert run_python("import peft; print('imported')").stdout == "imported\n"
