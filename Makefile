@@ -121,7 +121,7 @@ deepspeed@%: $(VENV)/stacks/%
 		tests/cpu/test_run_on_cpu.py tests/benchmarks/test_generated.py
 
 deepspeed-faults@%: $(VENV)/stacks/%
-	$(pytest) $(addprefix tests/patches/deepspeed/test_,catalogue.py every_setting.py running_jobs.py) \
+	$(pytest) $(addprefix tests/patches/deepspeed/test_,catalogue.py every_setting.py running_jobs.py stops.py) \
 		tests/guard/test_deepspeed.py tests/check/test_deepspeed.py
 
 # XTuner v1 is not on PyPI.

@@ -62,6 +62,7 @@ OTHERS = (
     Setting(
         "ZeRO-1, bf16 with an fp32 sum, ranks use different parameters", "zero1 bf16 fp32sum uneven"
     ),
+    Setting("ZeRO-1, ranks use different parameters of one size", "zero1 either"),
     Setting("ZeRO-3, fp16, the step in which the loss scale doubles", "zero3 fp16 growing"),
     Setting("ZeRO-3, `torch_autocast` in fp16", "zero3 autocast"),
     Setting("The pipeline engine, ZeRO-1", "zero1 pipeline"),

@@ -58,7 +58,7 @@ class MegatronJob:
         expected = self._on_one_rank
         weights = expected[0].weights
         ranks = run_patched(
-            lambda: self._train(self.layout, weights),
+            lambda: self.train(self.layout, weights),
             self.layout.world_size,
             patches,
             idle=IDLE_SECONDS,
@@ -76,9 +76,11 @@ class MegatronJob:
     def _on_one_rank(self) -> list[Step]:
         """Patched, since some losses are wrong on one rank too."""
         plain = dataclasses.replace(self, ddp=())
-        return run_patched(lambda: plain._train(Layout(), None), 1, {})[0][0]
+        # That loss is of the micro-batches that replicas run together, which one rank cannot.
+        dp = self.layout.dp if "global_aux_loss" in dict(self.config).values() else 1
+        return run_patched(lambda: plain.train(Layout(dp=dp), None), dp, {})[0][0]
 
-    def _train(self, layout: Layout, weights: Any) -> tuple[list[Step], Any, GuardReport]:
+    def train(self, layout: Layout, weights: Any) -> tuple[list[Step], Any, GuardReport]:
         trainer, steps = Trainer(self._job(), layout, weights), []
         for group in trainer.optimizer.param_groups:
             group.update(_ADAM)
@@ -150,8 +152,7 @@ def job_from(seed: int) -> MegatronJob:
     if layout.cp == 1 and dice.random() < 0.3:  # under CP, a mean is of each rank's own targets
         config["calculate_per_token_loss"] = False
     if has_experts:
-        # The global loss is of the micro-batches that replicas run together, which one rank cannot.
-        kinds = ["aux_loss", "seq_aux_loss", *["global_aux_loss"] * (layout.dp == 1)]
+        kinds = ["aux_loss", "seq_aux_loss", "global_aux_loss"]
         config["moe_router_load_balancing_type"] = dice.choice(kinds)
         config["moe_grouped_gemm"] = dice.random() < 0.7
     flags = ("distributed_optimizer", "overlap_grad_reduce")

@@ -29,21 +29,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("stack")
+    parser.add_argument("--new", action="store_true", help="keep the figures that are saved")
     arguments = parser.parse_args()
     suite, cases = SUITES[arguments.suite], by_process()[arguments.suite, arguments.stack]
     packages = ["torch", *suite.packages]
     suite.load()
     if any(isinstance(case.rig, WholeModel) for case in cases):
         packages += ["traincheck", monitor.PACKAGE]
-        for name in _TOOLS:  # once, not in each rank
-            importlib.import_module(name)
-    figures = {}
-    for case in cases:
+        for tool in _TOOLS:  # once, not in each rank
+            importlib.import_module(tool)
+    name = result_name(suite.name, arguments.stack)
+    figures = results.load(name).figures if arguments.new else {}
+    for case in [case for case in cases if case.name not in figures]:
         with silence(errors_too=True):
             figures[case.name] = found = _measure(case)
         alarmed = ([tool for tool, alarms in each.items() if alarms] for each in found.values())
         print(case.name, *alarmed, flush=True)
-    results.save(result_name(suite.name, arguments.stack), figures, packages)
+    results.save(name, figures, packages)
 
 
 if __name__ == "__main__":

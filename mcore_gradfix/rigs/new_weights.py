@@ -15,7 +15,7 @@ from .bridge import build_model, linear_layers, tiny_job
 from .steps import compared, drawn
 from .tiny import tiny_config
 
-_CLASSIFIER: dict[str, Any] = {
+CLASSIFIER: dict[str, Any] = {
     "task_type": "seq_cls",
     "perform_initialization": False,
     "untie_embeddings_and_output_weights": True,
@@ -31,7 +31,7 @@ def new_adapter(layout: Layout, seed: int = 42, **options: Any) -> dict[str, Ten
 
 def new_head(layout: Layout, seed: int = 42, labels: int = 2) -> dict[str, Tensor]:
     set_random_seed(seed)
-    model = build_model(tiny_config("qwen3"), layout, num_labels=labels, **_CLASSIFIER)
+    model = build_model(tiny_config("qwen3"), layout, num_labels=labels, **CLASSIFIER)
     return {"score": model.output_layer.weight.detach()}
 
 
@@ -58,7 +58,7 @@ def saved_head(layout: Layout, patches: Patches) -> Run:
     saved = drawn(1, config.hidden_size)
 
     def load() -> dict[str, Tensor]:
-        model = build_model(config, layout, num_labels=1, **_CLASSIFIER)
+        model = build_model(config, layout, num_labels=1, **CLASSIFIER)
         model.config.bridge._set_weight(model.output_layer.weight, saved, "output_layer.weight")
         return {"score": model.output_layer.weight.detach()}
 

@@ -107,9 +107,11 @@ def embedding_update(layout: Layout, patches: Patches) -> Run:
 
 def two_rate_trainer(layout: Layout, distributed: bool = True) -> Trainer:
     """As ms-swift builds its groups for `vit_lr`: they differ in nothing but their rates."""
-    job = dataclasses.replace(gpt_job(num_layers=1), distributed_optimizer=distributed)
+    # Before 0.19, the distributed optimizer cannot load fp32 parameters.
+    half: dict[str, Any] = {"bf16": True, "params_dtype": torch.bfloat16}
+    job = dataclasses.replace(gpt_job(**half), distributed_optimizer=distributed)
     trainer = Trainer(job, layout, None)
-    config = optimizers.OptimizerConfig(lr=1e-3, use_distributed_optimizer=distributed)
+    config = optimizers.OptimizerConfig(lr=1e-3, use_distributed_optimizer=distributed, **half)
     slower = {optimizers.ParamKey(name="*.mlp.*"): {"max_lr": 1e-5}}
     trainer.optimizer = optimizers.get_megatron_optimizer(
         config, trainer.ddps, slower, use_gloo_process_groups=False

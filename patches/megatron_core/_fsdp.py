@@ -28,7 +28,7 @@ def on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwa
     fsdp.ddp_config = _flag.with_flag(context, fsdp.ddp_config, value, fsdp.module)
     result = wrapped(fsdp, *args, **kwargs)
     if not value and _rescales_what_has_accumulated(fsdp):
-        fsdp.module.register_forward_pre_hook(lambda *_: _stop_if_accumulating(context))
+        fsdp.register_forward_pre_hook(lambda *_: _stop_if_accumulating(context))
     return result
 
 

@@ -351,3 +351,8 @@ def test_parts_that_are_equal_in_one_step_are_no_fault_but_in_two_they_are():
 
     report = report_of({"once": equal_in(2), "from_then_on": equal_in(2, 3)}, steps=3)
     assert verdicts(report) == {"from_then_on": "counted TP times"}
+
+
+def test_a_sound_job_logs_once_that_the_guard_has_passed_a_step(capfd):
+    report_of(SOUND, steps=5)
+    assert capfd.readouterr().err.count("guard: step 1 passed") == 1

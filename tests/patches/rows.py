@@ -5,8 +5,9 @@ import importlib
 
 import pytest
 
+import mcore_gradfix
 import stacks
-from mcore_gradfix import _engine, apply, status
+from mcore_gradfix import apply, status
 from mcore_gradfix.frameworks import discover as frameworks
 from mcore_gradfix.patches import discover
 from mcore_gradfix.patching.engine import Engine
@@ -118,5 +119,6 @@ def with_the_fix(case, is_on):
 def _apply_a_copy(name):
     """With the patches that it builds on, which would otherwise act too late for it."""
     engine = Engine(PATCHES.values, frameworks())
-    engine._choices = lambda _: _engine._choices(_engine._options)  # a rank has one set of them
+    first = mcore_gradfix._engine
+    engine._choices = lambda _: first._choices(first._options)  # a rank has one set of them
     engine.apply(parse_options(engine.patches, only=[name, *PATCHES[name].after]))

@@ -100,7 +100,7 @@ CASES = (
     ),
     Case(
         "adapter_init_scale", "A new adapter, TP=2+SP†", rig("megatron_bridge.new_adapter_scale"),
-        SP2, Values("the starting scales", "*.linear_proj.*", "*.linear_fc2.*"),
+        SP2, Values("the starting scales"),
         Harm.ANOTHER_START, fixed_on=_NEWEST, state_with_the_fix="not_needed",
     ),
     Case(

@@ -155,7 +155,7 @@ CASES = (
     Case(
         "resumed_group_rates", "The same without the distributed optimizer†",
         Rig(CORE, "optimizers.resumed_rates", distributed=False), Layout(),
-        Values("the learning rates"), Harm.ANOTHER_START, variant="plain",
+        Crash("doesn't match the size of optimizer's group"), Harm.CRASH, variant="plain",
     ),
     # PEFT
     Case(

@@ -115,7 +115,7 @@ def test_only_the_comparison_of_buckets_adds_a_host_sync():
             counts.append(syncs.count)
         return counts
 
-    others = {**ON, "skip": "zero_uneven_parameters"}
+    others = {**ON, "only": {*ON["only"]} - {"zero_uneven_parameters"}}
     before, without, after = (run_patched(work, 2, patches)[0] for patches in (None, others, ON))
     assert all(0 < ours <= theirs for ours, theirs in zip(without, before, strict=True))
     assert after == [n + STEPS * ("zero" in job) for n, job in zip(without, jobs, strict=True)]

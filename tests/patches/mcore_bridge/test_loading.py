@@ -124,3 +124,17 @@ def test_nemotrons_dense_layers_are_exported_as_they_were_loaded(layout, tmp_pat
     assert names
     for exported in run_patched(work, 2, STRICT):
         assert all(exported[name].equal(saved[name]) for name in names)
+
+
+@pytest.mark.stack("bridge-1.6.5-mcore-0.19.2")
+@pytest.mark.parametrize(("pattern", "stopped"), [("*-*-", ["nemotron_dense_mlp"]), ("M*M*", [])])
+def test_a_late_apply_stops_a_nemotron_only_if_it_has_dense_layers(pattern, stopped, tmp_path):
+    def work():
+        Layout().initialize()
+        config = loading.tiny("nemotron_h", hybrid_override_pattern=pattern, num_hidden_layers=4)
+        loading.saved_by_transformers(config, tmp_path)
+        model = loading.loaded(config, tmp_path, Layout())
+        apply()
+        return [*stops], model.training
+
+    assert run_patched(work, 1, None) == [(stopped, False)]

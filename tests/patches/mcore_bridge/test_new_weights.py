@@ -1,17 +1,24 @@
 """What the catalogue's rows cannot say of a new adapter, its options and a new head."""
 
+import contextlib
+import math
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 
 from mcore_gradfix import apply
 from mcore_gradfix.harness.language_model import add_lora
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
+from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.patching.context import stops
 from mcore_gradfix.rigs.bridge import build_model
 from mcore_gradfix.rigs.loading import TOKENS
-from mcore_gradfix.rigs.new_weights import new_adapter, new_head
+from mcore_gradfix.rigs.new_weights import CLASSIFIER, new_adapter, new_head
 from mcore_gradfix.rigs.tiny import tiny_config
+from tests.patches.failures import stops_with
 
 
 def on_one_rank(work):
@@ -74,3 +81,21 @@ def test_a_late_apply_stops_only_an_adapter_that_is_beyond_mending(layout, optio
 
     for found in run_patched(work, layout.world_size, None):
         assert found == (stopped, options.get("lora_dropout"))
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_late_apply_stops_only_a_head_that_no_checkpoint_has_filled(has_head, tmp_path):
+    def work():
+        Layout().initialize()
+        config = tiny_config("qwen3", num_labels=2)
+        kind = "SequenceClassification" if has_head else "CausalLM"
+        getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained(tmp_path)
+        model = build_model(config, Layout(), num_labels=2, **CLASSIFIER)
+        model.config.bridge.load_weights([model], str(tmp_path))
+        apply()
+        job = Job(lambda _: model, lambda m, _: m(TOKENS, TOKENS - TOKENS.min(), None).flatten())
+        with mock.patch("mcore_gradfix.harness.trainer.load_shards"):
+            return Trainer(job, Layout(), {}).step().loss
+
+    with contextlib.nullcontext() if has_head else stops_with("score_head_init", "never init"):
+        assert math.isfinite(*run_patched(work, 1, None))

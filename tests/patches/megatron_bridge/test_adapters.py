@@ -1,5 +1,6 @@
 """What a row cannot say: new and saved adapters, stops, and layers of a user's own."""
 
+import contextlib
 import dataclasses
 import importlib
 from types import SimpleNamespace
@@ -248,3 +249,30 @@ def test_a_rank_that_waits_for_an_unpatched_one_to_start_equal_says_so():
         return status()["adapter_ep_start"].warnings
 
     assert "rank 1 has not applied this patch" in run_patched(work, 2, None)[0][0]
+
+
+@pytest.mark.full
+@pytest.mark.stack(OLDER)
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_late_apply_stops_only_if_the_shared_adapters_copies_differ(is_loaded):
+    job, layout = adapted_job("qwen3_moe"), Layout(dp=2, ep=2)
+    weights = run_on_one_rank(job).weights
+
+    def work():
+        trainer = Trainer(job, layout, weights)
+        for name, parameter in trainer.model.named_parameters():
+            if ".experts." in name and ".adapter." in name and not is_loaded:
+                parameter.data *= 1 + dist.get_rank()
+        apply()
+        return trainer.step().loss
+
+    with contextlib.nullcontext() if is_loaded else stops_with("adapter_ep_start", "differ"):
+        assert len({*run_patched(work, 2, None)}) == 1
+
+
+@pytest.mark.full
+def test_dora_on_experts_stops_unless_etp_is_tp():
+    job = adapted_job("qwen3_moe", "dora", moe_grouped_gemm=False)
+    assert is_right(run_on_layout(job, Layout(dp=2, ep=2), {}))
+    with stops_with("dora_tp", "Set ETP = TP"):
+        run_on_layout(job, Layout(dp=2, etp=2), {}, idle=10)

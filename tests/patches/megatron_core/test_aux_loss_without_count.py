@@ -6,12 +6,13 @@ from megatron.core.models.gpt import GPTModel
 
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
-from mcore_gradfix.harness.trainer import Job
+from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.rigs import dsa, gpt, routers
 from mcore_gradfix.rigs.mtp import gpt_mtp_job
 from mcore_gradfix.rigs.routers import Loss
 from mcore_gradfix.rigs.uncounted import TrainerWithoutCount
 from tests.guard.gpt import token_losses
+from tests.patches.failures import stops_with
 from tests.patches.runs import full, one_rank, spot
 
 NAME, SP2 = "aux_loss_without_count", Layout(2, sp=True)
@@ -93,3 +94,22 @@ def test_a_trainer_that_sets_the_routers_scale_itself_is_left_alone():
 def test_a_main_loss_that_is_summed_over_ranks_is_pointed_out():
     found = routers.run(Layout(dp=2), ALL, "aux_loss", counted=False)
     assert any("summed over the 2 DP x CP ranks" in note for note in found.status[NAME].notes)
+
+
+def test_a_count_for_only_some_batches_stops_a_pipeline_and_no_other_job():
+    class Wavering(TrainerWithoutCount):
+        calls = 0
+
+        def _forward(self, *args):
+            self.calls += 1
+            return (TrainerWithoutCount if self.calls % 2 else Trainer)._forward(self, *args)
+
+    def train(layout):
+        job = moe_job(per_token=True)
+        whole = one_rank(job)
+
+        return run_step(lambda: Wavering(job, layout, whole.weights).step(), 2, whole, {}, idle=10)
+
+    assert not train(Layout(dp=2)).status[NAME].warnings
+    with stops_with(NAME, "for only some batches"):
+        train(Layout(pp=2))

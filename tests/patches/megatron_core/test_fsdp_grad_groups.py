@@ -2,7 +2,8 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.rigs.quadratic import Setup
-from tests.patches.failures import raises_on_a_rank
+from stacks import BASE
+from tests.patches.failures import raises_on_a_rank, stops_with
 from tests.patches.runs import spot
 from tests.support import older_than
 
@@ -49,6 +50,21 @@ def test_hybrid_sharding_with_ep_is_right_or_refused():
             setup.run({})
     else:
         assert setup.run(STRICT).is_right
+
+
+@pytest.mark.stack(BASE)
+def test_a_late_apply_stops_hybrid_sharding_only_with_ep():
+    def run(ep):
+        def build():
+            model = setup.wrap(setup.ddp_config())
+            mcore_gradfix.apply()
+            return model
+
+        return (setup := Setup(4, ep=ep, instances=2, fsdp=True)).run(build=build)
+
+    assert run(1).is_right
+    with stops_with(NAME, "as if they were dense"):
+        run(2)
 
 
 def test_hybrid_sharding_at_ep_1_is_accepted_even_with_the_flag():

@@ -1,5 +1,9 @@
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -7,7 +11,8 @@ import mcore_gradfix
 from mcore_gradfix.cpu import run_ranks
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.rigs.mtp import gpt_mtp_job
-from tests.patches.failures import raises_on_a_rank
+from stacks import BASE
+from tests.patches.failures import raises_on_a_rank, stops_with
 from tests.patches.runs import full, patched, run_with, spot, unpatched
 from tests.support import older_than
 
@@ -60,3 +65,18 @@ def test_an_unknown_copy_of_the_loss_is_warned_about():
 
     with raises_on_a_rank("MTP loss is computed by unknown code"):
         run_ranks(work, 2)
+
+
+@pytest.mark.stack(BASE)
+def test_cp_groups_that_change_with_the_batch_stop_a_loss_that_depends_on_them():
+    def take_step(build):
+        mcore_gradfix.apply()
+        (trainer := build()).model.config.hybrid_context_parallel = True
+        # Only the flag is wanted, and not the schedule that it chooses.
+        with mock.patch.object(schedules, "get_model_config", lambda _: without_it):
+            without_it = dataclasses.replace(trainer.model.config, hybrid_context_parallel=False)
+            return trainer.step()
+
+    assert not run_with(JOBS[True], Layout(cp=2), take_step).wrong
+    with stops_with(NAME, "each batch has its own CP group"):
+        run_with(JOBS[False], Layout(cp=2), take_step)

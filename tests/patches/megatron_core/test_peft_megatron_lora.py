@@ -4,14 +4,15 @@ import functools
 
 import peft  # noqa: F401  (once here, not once in each rank)
 import pytest
+from megatron.core.models.gpt import gpt_layer_specs
 
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync
 from mcore_gradfix.harness.jobs import run_on_layout, run_on_one_rank
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_step
 from mcore_gradfix.harness.trainer import Trainer
-from mcore_gradfix.rigs.gpt import gpt_job, native_mlp, with_peft_lora
-from tests.patches.failures import raises_on_a_rank
+from mcore_gradfix.rigs.gpt import MOE, gpt_job, native_mlp, with_peft_lora
+from tests.patches.failures import raises_on_a_rank, stops_with
 from tests.patches.runs import endings, spot
 from tests.support import older_than, run_python
 
@@ -50,6 +51,19 @@ def test_both_adapters_match_one_rank(sp):
     wrong = {name.replace(".second.", ".") for name in run_step(untagged, 2, whole, STRICT).wrong}
     partial = {"linear_fc1.lora_A.weight", "linear_fc2.lora_B.weight"}
     assert endings(wrong, 3) == (partial if sp else set())
+
+
+def test_adapters_on_experts_stop_a_job_only_under_tp_or_ep():
+    def native_experts(config):
+        layer = native_mlp(config)
+        layer.submodules.mlp = gpt_layer_specs.get_gpt_layer_local_spec(4).submodules.mlp
+        return layer
+
+    job = gpt_job(native_experts, with_peft_lora, **MOE)
+    whole = run_on_one_rank(job, {})
+    assert not run_on_layout(job, Layout(dp=2), {}, whole).wrong
+    with stops_with("peft_megatron_lora", "as if it were dense"):
+        run_on_layout(job, Layout(dp=2, ep=2), {}, whole)
 
 
 @pytest.mark.stack("peft-0.22.0")

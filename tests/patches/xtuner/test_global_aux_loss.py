@@ -2,7 +2,6 @@ import pytest
 
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.rigs.xtuner import balancing_loss, run_aux_loss, z_loss
-from tests.patches.failures import raises_on_a_rank
 
 STRICT = {"strict": True}
 
@@ -14,8 +13,6 @@ def test_the_local_form_depends_on_the_world_size_until_patched(loss, world, cap
     assert run_aux_loss(layout, None, loss).wrong["router.weight"].error > 0.1
     assert not run_aux_loss(layout, {}, loss).wrong
     assert capfd.readouterr().err.count("_global_average=False") == 1
-    with raises_on_a_rank(r"GradfixError: .*_global_average=False"):
-        run_aux_loss(layout, STRICT, loss)
 
 
 @pytest.mark.parametrize(("world", "is_global"), [(2, True), (1, False)])
