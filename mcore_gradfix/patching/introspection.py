@@ -63,7 +63,7 @@ def target(module: str, attribute: str) -> Any:
     """What `module.attribute` is at this moment, wrappers and all, or `None`."""
     found: Any = sys.modules.get(module)
     for name in filter(None, attribute.split(".")):
-        found = getattr(found, name, None)
+        found = None if found is None else getattr(found, name, None)  # None has an `__init__`
     return found
 
 

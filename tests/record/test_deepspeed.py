@@ -109,3 +109,18 @@ def test_the_job_computes_the_same_bits(stage, tmp_path):
     )
     assert len([*tmp_path.iterdir()]) == 2
     torch.testing.assert_close(recorded, without, rtol=0, atol=0)
+
+
+def test_collectives_end_in_their_order_as_zero_3_takes_for_granted():
+    def work():
+        deepspeed.init_distributed("gloo")
+        sizes = (2**22, 1)
+        wholes = [torch.zeros(2 * size) for size in sizes]
+        handles = [
+            deepspeed.comm.all_gather_into_tensor(whole, torch.ones(size), async_op=True)
+            for whole, size in zip(wholes, sizes, strict=True)
+        ]
+        handles[-1].wait()
+        return bool(wholes[0][-1] == wholes[0][0] == 1)
+
+    assert run_patched(work, 2, None) == [True, True]
