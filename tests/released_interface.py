@@ -21,10 +21,11 @@ _FOR_CONTRIBUTORS = ("adding-a-patch.md", "development.md", "stacks.md")
 
 @functools.cache
 def shown():
-    """Every word that the users' pages set as code."""
+    """Every word that the users' pages set as code, and the first cell of each table row."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/patches/*.md")]
     text = "".join(page.read_text() for page in pages if page.name not in _FOR_CONTRIBUTORS)
-    return {*re.findall(r"--[\w-]+|\w+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL)))}
+    code = " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
+    return {*re.findall(r"\w+", code), *re.findall(r"^\| (.*?) \|", text, re.MULTILINE)}
 
 
 def parameters(function):
@@ -111,7 +112,7 @@ if __name__ == "__main__":
             for name, shape in names().items()
             if shown() & {name.split(".")[-1], str(shape)}
         },
-        "flags": [each for each in flags() if each.split()[-1] in shown()],
+        "flags": flags(),  # `--help` shows each
         "variables": variables(),
         "patches": sorted(mcore_gradfix.status()),
         "check --json": report_fields(),

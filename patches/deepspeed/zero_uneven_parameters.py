@@ -91,7 +91,8 @@ def _ranks_differ(optimizer: Any, own: int) -> bool:
 
     from deepspeed.accelerator import get_accelerator
 
-    if (group := optimizer.dp_process_group or dist.group.WORLD).size() == 1:
+    group: Any = optimizer.dp_process_group or dist.group.WORLD
+    if group.size() == 1:
         return False
     if optimizer not in _may_compare:
         refusal = agreement.roll_call(dist.get_process_group_ranks(group), "buckets")
