@@ -30,6 +30,10 @@ REASONS = {
         True,
         "`moe_aux_loss_tokens` sums the unpadded tokens, in each router",
     ),
+    ("allreduce MAX", "zero_uneven_parameters._ranks_differ"): (
+        False,
+        "`zero_uneven_parameters` sees that the ranks reduced the same parameters",
+    ),
     ("allreduce SUM", "_mtp.summed_over"): (
         True,
         "`mtp_loss_tokens` sums the token counts over CP",

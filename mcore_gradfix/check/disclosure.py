@@ -35,7 +35,7 @@ _FIELDS = re.compile(  # of `--set`. Those without a section are Megatron's
     re.VERBOSE,
 )
 _PROGRAMS = re.compile(
-    r"""([\w.~/-]*/)?(env|nohup|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf)
+    r"""([\w.~/-]*/)?(env|nohup|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf|export|infer)
     |[\w.~/-]*(swift|torch)[./][\w./]+|[\w.~/-]+\.(json|ya?ml)""",
     re.VERBOSE,
 )
