@@ -4,7 +4,6 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix import GuardError, Verdict
-from mcore_gradfix.check.deepspeed.drivers import DRIVERS
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.rigs import accumulation
 from stacks.deepspeed_releases import PATCHES
