@@ -44,7 +44,7 @@ OTHERS := $(filter-out $(WHOLE) $(SPOT), \
 # pytest's options for each PART of a suite.
 quick :=
 rest := --rest
-BENCHMARKS := correctness training cost peers record sweep generated commands deepspeed
+BENCHMARKS := correctness training cost peers record verdicts sweep generated commands deepspeed
 TWO_AT_A_TIME = $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync
 folders = $(sort $(foreach suite,$(1),$(VENV)/stacks/$(lastword $(subst @, ,$(suite)))))
 

@@ -17,6 +17,7 @@ from .patching.context import Context as _Context
 from .patching.context import own_rank as _own_rank
 from .patching.engine import Engine as _Engine
 from .patching.options import parse_options as _parse_options
+from .patching.variables import RECORDING as _RECORDING
 from .patching.variables import with_variables as _with_variables
 from .record.session import Session as _Session
 
@@ -54,6 +55,8 @@ def apply(
     guard_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
     record_steps: int | None = None,
+    record_from: int | None = None,
+    record_noise: bool | None = None,
 ) -> dict[str, PatchStatus]:
     """Turn the patches on in this process. Every rank must make the same call.
 
@@ -76,6 +79,9 @@ def apply(
         record: A folder to write fingerprints of the gradients to, for `mcore-gradfix diff`. Once
             started, a recording runs to its end, whatever later calls say.
         record_steps: How many steps to record. The default is one.
+        record_from: The first step to record, by the trainer's own count.
+        record_noise: Make this the disturbed run that gives `record`'s folder its noise floor. The
+            process exits once it is recorded.
 
     Returns:
         What `status()` returns.
@@ -84,9 +90,9 @@ def apply(
         ValueError: A patch name is unknown, or the arguments contradict each other.
     """
     given, notices = _with_variables(locals())
-    recording = given.pop("record", None), given.pop("record_steps", None)
+    recording = {name: given.pop(name) for name in _RECORDING if name in given}
     options = _parse_options(_engine.patches, **given)
-    _recording.start(*recording)
+    _recording.start(**recording)
     for notice in notices:
         _told.warn(notice, log=_own_rank() == 0, may_raise=False)
     _engine.apply(options)

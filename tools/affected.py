@@ -5,9 +5,7 @@ import functools
 from benchmarks.correctness.saved import every_pair
 from benchmarks.markdown import table
 from mcore_gradfix.patches import discover
-from mcore_gradfix.patching import Patch
-from mcore_gradfix.rigs.catalogue import CASES
-from mcore_gradfix.rigs.harms import Harm
+from mcore_gradfix.patching import Harm, Patch
 
 from .patch_index import link_to, releases_of, with_code
 
@@ -39,8 +37,7 @@ def _row(patch: Patch) -> tuple[str, ...]:
 
 
 def _harm(patch: Patch) -> Harm:
-    harms = (harm for case in CASES if case.patch == patch.name for harm in case.harms)
-    return min(harms, key=[*Harm].index)
+    return min(patch.harms, key=[*Harm].index)
 
 
 def _error(patch: Patch) -> float:

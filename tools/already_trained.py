@@ -1,8 +1,8 @@
-"""The table of `docs/already-trained.md`, from the catalogue."""
+"""The table of `docs/already-trained.md`, from the patches' declarations."""
 
 from benchmarks import markdown
-from mcore_gradfix.rigs.catalogue import CASES
-from mcore_gradfix.rigs.harms import Harm
+from mcore_gradfix.patches import discover
+from mcore_gradfix.patching import Harm
 
 
 def table() -> str:
@@ -11,6 +11,6 @@ def table() -> str:
 
 
 def _patches(harm: Harm) -> str:
-    conditions = {case.patch: case.harms[harm] for case in CASES if harm in case.harms}
+    conditions = {patch.name: patch.harms[harm] for patch in discover() if harm in patch.harms}
     always = ", ".join(f"`{patch}`" for patch, when in conditions.items() if not when)
     return "; ".join((always, *(f"`{patch}` {when}" for patch, when in conditions.items() if when)))

@@ -56,7 +56,9 @@ def _entry(patch: Patch) -> str:
         and getattr(vars(module).get("PATCH"), "name", None) == patch.name
     )
     case = first_case(patch.name)
-    harms = ", or ".join(f"{harm.kind.lower()} {when}".strip() for harm, when in case.harms.items())
+    harms = ", or ".join(
+        f"{harm.kind.lower()} {when}".strip() for harm, when in patch.harms.items()
+    )
     return (
         f"### `{patch.name}`\n\n**The fault:** {with_code(patch.fault)}.\n\n"
         f"**The patch:** {docstring.strip()}\n\n"

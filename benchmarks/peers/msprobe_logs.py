@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.record import monitor
-from mcore_gradfix.diff.tolerance import Tolerance
+from mcore_gradfix.diff.tolerance import TOLERANCES
 from mcore_gradfix.harness.trainer import Trainer
 from mcore_gradfix.harness.weights import parameters_by_global_name
 
@@ -27,4 +27,4 @@ def differing(one_rank: Logged, ranks: Sequence[Logged]) -> list[str]:
     rows = defaultdict(list)
     for name, row in (each for rank in ranks for each in rank.items()):
         rows[name].append(row)
-    return monitor.apart(one_rank, rows, Tolerance.of("fp32"))
+    return monitor.apart(one_rank, rows, TOLERANCES["fp32"])

@@ -3,7 +3,7 @@
 The three tools watch the same step of the same job. Nothing is clipped, since msprobe would see
 the gradients only after that.
 
-The other tools' comparisons use `diff`'s tolerances, and are told how the model is sharded. For
+The other tools' comparisons use fixed tolerances, and are told how the model is sharded. For
 `save_grads`, FSDP2's ranks stand in for TP ranks.
 """
 
@@ -21,13 +21,13 @@ import torch
 import torch.distributed as dist
 
 from mcore_gradfix.diff import diff
-from mcore_gradfix.diff.tolerance import Tolerance
 from mcore_gradfix.frameworks.pytorch import local
 from mcore_gradfix.harness.output import silence
 from mcore_gradfix.harness.runs import run_patched
 
 from ..results import save
 from . import monitor, saved_grads
+from .tolerance import FIXED
 
 DTYPES = ("fp32", "bf16")
 SOUND = ("ddp", "by hand", "fsdp", "tp", "sp")
@@ -85,7 +85,7 @@ def _run(root: Path, parallel: str, dtype: str, fault: str | None = None) -> Pat
 
 
 def _rows(root: Path, dtype: str) -> Iterator[dict[str, Any]]:
-    reference, allowed = _run(root, "none", dtype), Tolerance.of(dtype)
+    reference, allowed = _run(root, "none", dtype), FIXED[dtype]
     for fault, parallel in (*((None, each) for each in SOUND), *FAULTS.items()):
         folder = _run(root, parallel, dtype, fault)
         report = diff(reference / "record", folder / "record")

@@ -12,8 +12,8 @@ from typing import Any
 from mcore_gradfix.harness.layout import Layout
 
 from . import text
+from .batches import TextBatches
 from .cases import CONTROL, ONE_RANK, RUNS, UNPATCHED, Case
-from .text import TextBatches
 from .train import held_out_losses, job_for, starting_point, train
 from .weights import Weights, assembled, distance, rounded_otherwise
 

@@ -16,9 +16,9 @@ from mcore_gradfix.harness.trainer import Job, Trainer
 from mcore_gradfix.harness.weights import load_shards
 from mcore_gradfix.rigs.models import ALL_MODELS
 
+from .batches import TextBatches
 from .cases import Case
 from .saved import SNAPSHOT_EVERY
-from .text import TextBatches
 from .weights import Weights
 
 _WIDER = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64}

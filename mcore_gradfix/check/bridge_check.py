@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from ..harness.batches import Batches
 from ..harness.layout import Layout
 from ..harness.runs import Patches, run_patched
 from ..patching.introspection import installed_version
-from . import backends
+from . import backends, unjudged
 from .backends import Backend
 from .causes import naming_the_cause
 from .configs.fields import Fields, for_each_layer
@@ -38,6 +38,8 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
     backend = cast(
         Backend, importlib.import_module(f".{name.replace('-', '_')}", backends.__name__)
     )
+    if name == "mcore-bridge" and options.device == "cpu" and unjudged.has_a_fault_in_loading(file):
+        options = dataclasses.replace(options, against="transformers")
     given = {**given_for("config", options), **options.config}
     if taken := sorted(given.keys() & {*layout.config, *_NO_DROPOUT, *_PRECISION}):
         raise CheckError(
@@ -74,7 +76,8 @@ def check(model: str, file: Fields, layout: Layout, options: Options, progress: 
                 settings={**settings(options), "config": config},
                 against_transformers=rows,
                 shrunk=tiny.shrunk,
-                left_out=(*_left_out(options, converted), *tiny.left_out, *options.left_out),
+                left_out=(*_left_out(options), *tiny.left_out, *options.left_out),
+                unjudged=(*options.unjudged, *_unjudged(file, layout, options, converted)),
             )
     return dataclasses.replace(report, versions=_with_the_backend(report.versions, name))
 
@@ -130,13 +133,25 @@ def _converted(backend: Backend, name: str, hf_config: Any) -> dict[str, Any]:
         raise UnreadableConfig(f"{name} cannot read the config: {cause:.200}") from error
 
 
-def _left_out(options: Options, converted: dict[str, Any]) -> list[str]:
-    chooses = any(converted.get(k) for k in ("num_moe_experts", "dsa_indexer_topk"))
+def _left_out(options: Options) -> list[str]:
     conditions = {
         "dropout": True,
         "bf16 and fp16": not options.bf16,
-        "top-k choices, which bf16 rounding would flip; fp32 has them": options.bf16 and chooses,
         "the uneven split of layers among pipeline stages": options.edge_stages != (),
         "against transformers: LoRA, auxiliary losses, MTP and bf16": options.against,
     }
     return [what for what, holds in conditions.items() if holds]
+
+
+def _unjudged(
+    file: Fields, layout: Layout, options: Options, converted: dict[str, Any]
+) -> Iterator[unjudged.Unjudged]:
+    if options.bf16 and any(converted.get(k) for k in ("num_moe_experts", "dsa_indexer_topk")):
+        yield unjudged.Unjudged("top-k choices, which bf16 rounding would flip", unjudged.IN_FP32)
+    if options.backend == "mcore-bridge":
+        yield from unjudged.of_the_machine(bool(options.lora), options.device)
+        if not options.against and unjudged.has_a_fault_in_loading(file):
+            yield unjudged.Unjudged("loading a checkpoint", "check it again without --device")
+    # ms-swift freezes a tower unless it is told otherwise, and Megatron-Bridge trains it.
+    elif layout.sp and file["model_type"].startswith(("qwen3_vl", "qwen3_omni")):
+        yield unjudged.Unjudged("the vision tower, if your job trains or adapts it")

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..compare.output import printable
+from ..compare.output import EXIT_CODES, printable
 from ..patching.variables import variable_for
 from .api import PATCH_ARGUMENTS, run_command_check, run_model_check
 from .cleanup import leaving_nothing
@@ -20,7 +20,7 @@ from .ms_swift.command_line import words_of
 from .progress import progress_line
 from .report import document
 
-MATCHES, DIFFERS, NOT_JUDGED, INTERRUPTED = 0, 1, 2, 130
+INTERRUPTED = 130
 _OF_A_JOB = ("NPROC_PER_NODE", "NNODES", "USE_HF")
 
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         return _not_judged(CheckError(message, traceback.format_exc()), arguments)
     report = dataclasses.replace(report, command=_to_repeat(argv, _command_of(arguments)))
     print(report.to_json() if arguments.json else report)
-    return MATCHES if report.ok else DIFFERS
+    return EXIT_CODES[report.verdict]
 
 
 def _command_of(arguments: argparse.Namespace) -> list[str]:
@@ -71,4 +71,4 @@ def _not_judged(error: CheckError, arguments: argparse.Namespace) -> int:
         print(*map(printable, error.details.splitlines()), sep="\n", file=sys.stderr)
     hint = " [--verbose shows more]" if error.details and not arguments.verbose else ""
     print(f"mcore-gradfix: {printable(error.message)}{hint}", file=sys.stderr)
-    return NOT_JUDGED
+    return EXIT_CODES["not_judged"]

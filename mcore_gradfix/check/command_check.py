@@ -3,13 +3,17 @@
 import tempfile
 from pathlib import Path
 
+from ..compare.rows import Row
+from ..harness.layout import Layout
+from . import bridge_check
 from .causes import naming_the_cause
 from .experiment import Experiment, Progress
 from .ms_swift.command_line import Command
 from .ms_swift.plan import Plan, plan
 from .ms_swift.training import SwiftJob
-from .options import CommandOptions
+from .options import CommandOptions, Options
 from .report import Report
+from .unjudged import has_a_fault_in_loading
 
 
 def check(command: Command, options: CommandOptions, progress: Progress) -> Report:
@@ -25,7 +29,18 @@ def check(command: Command, options: CommandOptions, progress: Progress) -> Repo
                 shrunk=job.shrunk,
                 changed=job.changed,
                 left_out=job.left_out,
+                unjudged=job.unjudged,
+                against_transformers=_loading(job, options, progress),
             )
+
+
+def _loading(job: Plan, options: CommandOptions, progress: Progress) -> tuple[Row, ...]:
+    """The trainer's run loads no weights."""
+    if not has_a_fault_in_loading(job.model.config):
+        return ()
+    one_rank = Options(**vars(options), against="transformers", backend="mcore-bridge")
+    report = bridge_check.check(job.model.name, job.model.config, Layout(), one_rank, progress)
+    return report.against_transformers
 
 
 def _settings(job: Plan) -> dict[str, object]:

@@ -26,6 +26,7 @@ from .deepspeed.steps import on_deepspeed, shares
 from .experiment import Experiment, Progress
 from .report import Change, Report, Shares
 from .runs import RunCrashed, explaining
+from .unjudged import Unjudged
 
 _PACKAGES = ("mcore-gradfix", "deepspeed", "accelerate", "transformers", "torch")
 _ROUNDINGS = 8  # of a gradient, in accumulation and reduction and a second step
@@ -49,6 +50,7 @@ def check(plan: Plan, options: DeepSpeedOptions, progress: Progress) -> Report:
         shrunk=shrunk,
         changed=tuple(plan.changed),
         left_out=plan.left_out,
+        unjudged=map(Unjudged, plan.not_run),
     )
     versions = {name: version for name in _PACKAGES if (version := installed_version(name))}
     return dataclasses.replace(report, versions=versions, shares=experiment.shares())

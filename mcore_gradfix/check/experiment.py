@@ -12,16 +12,19 @@ from torch import Tensor
 from .. import PatchStatus
 from ..compare.diagnosis import LOSS, NORM, Judge
 from ..compare.rounding import BLIND
-from ..compare.rows import Measures, fold, folded
+from ..compare.rows import Fix, Measures, Row, fold, folded
 from ..compare.step import Step
 from ..harness.attribution import leaving_out_each, with_overlaps
 from ..harness.layout import Layout
 from ..harness.runs import Patches, run_patched, run_step
+from ..patches import discover
+from ..patching import Harm
 from ..patching.introspection import installed_version
 from .limits import bounded
 from .options import BaseOptions
 from .report import Crash, Report
 from .runs import RunCrashed, explaining
+from .unjudged import IN_FP32, Unjudged
 
 Progress = Callable[[str], None]
 
@@ -29,6 +32,7 @@ _PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engi
 _PACKAGES_BENEATH = ("transformers", "torch")
 _LAZY_LIBRARIES = ("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas")
 _ONLY_ON_A_DEVICE = "GPU kernels, fused ones included, and NCCL"
+_AGAINST = "against_transformers"
 BUCKET_SIZE = 4096
 """So that a tiny model has several buckets to overlap."""
 LOSS_BY_RANK = (
@@ -86,6 +90,8 @@ class Experiment:
             emulated, description["settings"] = [], {**description["settings"], "device": device}
         left_out = (*emulated, "FP8 and FP4", *description.pop("left_out", ()), *self._unseen())
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
+        unjudged = (*description.pop("unjudged", ()), *self._blurred())
+        ignored = self._ignored_settings((*rows.values(), *description.get(_AGAINST, ())))
         return Report(
             model=model,
             layout=self._layout,
@@ -96,6 +102,8 @@ class Experiment:
             gradients=tuple(rows.values()),
             crash=Crash(other, str(crash), needed) if crash else None,
             left_out=left_out,
+            unjudged=unjudged,
+            ignored_settings=ignored,
             warnings=(*self._warnings, *_unique(of_patches)),
             **description,
         )
@@ -126,6 +134,22 @@ class Experiment:
 
     def _alone(self, patch: str) -> Measures | None:
         return self._attempt(f"only {patch}", {"only": patch})
+
+    def _ignored_settings(self, rows: Iterable[Row]) -> tuple[Fix, ...]:
+        """A check draws its own weights and turns dropout off, so only the patch can tell."""
+        shown = {fix.patch for row in rows for fix in row.fixes}
+        of_settings = (p for p in discover() if Harm.ANOTHER_START in p.harms)
+        names = {patch.name for patch in of_settings if not patch.acts_on_sound_jobs} - shown
+        found = (Fix(s.name, note) for s in self._statuses if s.name in names for note in s.notes)
+        return tuple(dict.fromkeys(found))
+
+    def _blurred(self) -> list[Unjudged]:
+        """In fp32, a gradient that is mostly rounding is one that should be zero."""
+        if not getattr(self._options, "bf16", False):
+            return []
+        grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
+        rows = _unique(folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
+        return [Unjudged(f"{', '.join(rows)}, which bf16 blurs", IN_FP32)] * bool(rows)
 
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""

@@ -10,6 +10,7 @@ from ..patching.variables import split_names
 from .configs import swift_args
 from .declaration import UNSET, option
 from .errors import CheckError
+from .unjudged import Unjudged
 
 
 def _targets(text: str) -> list[str]:
@@ -130,3 +131,5 @@ class Options(RunOptions):
     )
     left_out: Sequence[str] = ()
     """More lines for the report's list of what was not compared."""
+    unjudged: Sequence[Unjudged] = ()
+    """Settings of the job that do not run, and keep it from passing."""

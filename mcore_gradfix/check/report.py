@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compare.output import as_json
-from ..compare.rows import Row
+from ..compare.rows import Fix, Row
 from ..harness.layout import Layout
+from .unjudged import Unjudged
 
 SCHEMA_VERSION = 1
 
@@ -66,6 +67,9 @@ class Report:
     """The flags of a command, or fields of a DeepSpeed config, that ran with other values."""
     shares: tuple[Shares, ...] = ()
     """Of a DeepSpeed config."""
+    unjudged: tuple[Unjudged, ...] = ()
+    ignored_settings: tuple[Fix, ...] = ()
+    """Those that take effect only with a patch, and that no gradient here shows."""
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -74,10 +78,23 @@ class Report:
     def wrong_rows(self, run: str) -> list[Row]:
         return [row for row in self.rows if (found := getattr(row, run)) and not found.ok]
 
+    def outcome(self, run: str) -> str:
+        if self.crash and self.crash.run == run:
+            return "crashes"
+        if self.wrong_rows(run):
+            return "differs"
+        return "ignores a setting" if run == "unpatched" and self.ignored_settings else "matches"
+
+    @property
+    def verdict(self) -> str:
+        if self.outcome(self.judged) != "matches":
+            return "differs"
+        return "not_judged" if self.unjudged else "matches"
+
     @property
     def ok(self) -> bool:
-        """Whether the judged run matches in everything that was compared."""
-        return not self.wrong_rows(self.judged)
+        """Whether all of the job was judged, and the judged run matches."""
+        return self.verdict == "matches"
 
     def __bool__(self) -> bool:
         return self.ok  # or `assert check_model(...)` could never fail
@@ -88,7 +105,14 @@ class Report:
             raise AssertionError(str(self))
 
     def to_json(self) -> str:
-        return document("matches" if self.ok else "differs", **dataclasses.asdict(self))
+        from .advice import harms, next_step
+
+        content = dataclasses.asdict(self)
+        content |= {"harms": [harm.kind for harm in harms(self)], "next_step": next_step(self)}
+        if self.verdict == "not_judged":
+            what = "; ".join(each.what for each in self.unjudged)
+            content |= {"error": f"the check could not run {what}", "details": ""}
+        return document(self.verdict, **content)
 
     def __str__(self) -> str:
         from .text import render

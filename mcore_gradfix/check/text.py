@@ -1,26 +1,22 @@
 """A report as text."""
 
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..compare.output import labelled, paragraphs
+from ..compare.output import labelled, paragraphs, what_next
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
+from .advice import harms, next_step
 from .report import Change, Report
 
+_LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
-_UPSTREAM = {
-    "ms-swift": "https://github.com/modelscope/ms-swift/issues",
-    "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
-    "megatron-bridge": "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues",
-    "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
-    "deepspeed": "https://github.com/deepspeedai/DeepSpeed/issues",
-}
 
 
 def render(report: Report) -> str:
-    parts = (_header, _table, _shares, _against, _uncovered, _notes, _verdict)
+    parts = (_header, _table, _shares, _against, _uncovered, _notes, _harms, _verdict)
     return paragraphs(part(report) for part in parts)
 
 
@@ -177,9 +173,6 @@ def _uncovered(report: Report) -> Iterator[str]:
     )
     if report.command:
         yield f"Repeat    {report.command}"
-    trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
-    whose = "DeepSpeed" if report.shares else "model's"
-    yield from labelled("Report", f"with this output and the {whose} config, at {trackers}")
 
 
 def _notes(report: Report) -> Iterator[str]:
@@ -190,20 +183,31 @@ def _notes(report: Report) -> Iterator[str]:
     typical = allowed[len(allowed) // 2]
     yield from labelled("Allowed", f"a relative error of {typical:.1e}, for the median tensor")
     yield from labelled("Left out", "; ".join(report.left_out))
+    if report.unjudged:
+        yield from labelled("Unjudged", "; ".join(each.what for each in report.unjudged))
+
+
+def _harms(report: Report) -> Iterator[str]:
+    for fix in report.ignored_settings:
+        yield from labelled("Setting", f"with {fix.patch}, {fix.diagnosis}")
+    for harm, patches in harms(report).items():
+        names = f" ({', '.join(patches)})" if patches else ""
+        effect = _LINK.sub(r"\1", harm.effect)
+        advice = f" If you have trained already: {harm.advice}." if harm.advice else ""
+        yield from labelled("Harm", f"{harm.kind}{names}. {effect}.{advice}")
 
 
 def _verdict(report: Report) -> Iterator[str]:
-    def describe(run: str) -> str:
-        if report.crash and report.crash.run == run:
-            return "crashes"
-        return "differs" if report.wrong_rows(run) else "matches"
-
-    unpatched, patched = describe("unpatched"), describe("patched")
+    unpatched, patched = report.outcome("unpatched"), report.outcome("patched")
     wrong = report.wrong_rows("patched")
-    if patched == "matches":
+    if patched == "matches" and report.unjudged:
+        summary = f"{'AFFECTED, AND ' * (unpatched != 'matches')}NOT JUDGED IN FULL"
+    elif patched == "matches":
         summary = "NOT AFFECTED" if unpatched == "matches" else "AFFECTED, AND FIXED BY THE PATCHES"
     elif wrong and all(row in report.against_transformers for row in wrong):
         summary = "DIFFERS FROM TRANSFORMERS"
     else:
         summary = "BROKEN BY THE PATCHES" if unpatched == "matches" else "AFFECTED, AND NOT FIXED"
-    yield f"{summary}: the unpatched run {unpatched}, and the patched run {patched}."
+    so_far = "in what ran, " * bool(report.unjudged)
+    yield f"{summary}: {so_far}the unpatched run {unpatched}, and the patched run {patched}."
+    yield from what_next(next_step(report))

@@ -1,12 +1,18 @@
-"""What the reports of `check` and `diff` share, as text and as JSON."""
+"""What the reports of `check`, `diff` and `selftest` share, as text and as JSON."""
 
 import json
 import math
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _WIDTH, _INDENT = 100, 10
+_NAMES_SHOWN = 4
+EXIT_CODES = {"matches": 0, "differs": 1, "not_judged": 2}
+TURN_ON = (
+    "turn the patches on. Put MCORE_GRADFIX=1 in front of your command, or start your script "
+    "with: import mcore_gradfix; mcore_gradfix.apply()"
+)
 
 
 def printable(text: str) -> str:
@@ -29,6 +35,13 @@ def labelled(label: str, text: str) -> list[str]:
     )
 
 
+def what_next(text: str) -> list[str]:
+    """A command follows the first colon, and stays on one line, to be copied."""
+    words, colon, command = text.partition(": ")
+    lines = labelled("Next", words + colon.strip())
+    return [*lines, f"{' ' * _INDENT}{printable(command)}"] if command else lines
+
+
 def as_json(document: Mapping[str, Any]) -> str:
     return json.dumps(_finite(document), indent=2, allow_nan=False, default=str)
 
@@ -40,3 +53,8 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

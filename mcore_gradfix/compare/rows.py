@@ -1,6 +1,7 @@
 """Fold layers and experts into one row, and name the patches that mend it."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections import defaultdict
@@ -56,6 +57,7 @@ _WRAPPERS = re.compile(r"^(base_model\.model\.)?(language_model\.)?(decoder\.)?|
 _NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$|(?<=\.bias)\d+$")
 
 
+@functools.lru_cache(maxsize=2**16)
 def folded(name: str) -> str:
     return _NUMBERS.sub("*", _WRAPPERS.sub("", name))
 

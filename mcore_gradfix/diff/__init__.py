@@ -1,8 +1,9 @@
-"""Do two recorded runs compute the same gradients? It needs only the standard library.
+"""Do two recorded runs compute the same gradients and updates? It needs only the standard library.
 
 `reading` opens a recording, and `tensors` puts each tensor together from its ranks' parts.
-`matching` pairs the tensors of two runs, `judge` holds each pair against `tolerance`, and `api`
-gathers the verdicts of each step into a `report`.
+`matching` pairs the tensors of two runs, and `gaps` measures each pair, in each of their `steps`.
+`judge` holds the gradients against `tolerance`, and `updates` does so for what follows them.
+`comparison` gathers their verdicts into a `report`.
 """
 
 from ..compare.errors import CannotJudge

@@ -1,94 +1,109 @@
-"""What the verdicts on all the tensors say together: the norm, the likely cause, and the patch."""
+"""What the verdicts on all the tensors say together: the likely cause, and the patch."""
 
-import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from ..compare.rows import Measure
+from ..compare.output import listed
 from ..patching.declaration import Sign, Symptom
-from .judge import Verdict
+from ..record.file import UNNAMED
+from .judge import ROUTED, Verdict
 from .reading import Recording, Step
-from .tolerance import Tolerance
-
-NORM = "gradient norm"
 
 
-def norm_verdict(
-    a: Step, b: Step, verdicts: Sequence[Verdict], allowed: Tolerance
-) -> Verdict | None:
-    """Each run's own gradients give its right norm, however coarse the dtype."""
-    if not a.grad_norms or not b.grad_norms:
-        return None
-    own_a, own_b = (math.hypot(*(each.norms[side] for each in verdicts)) for side in (0, 1))
-    ours = next(iter(a.grad_norms.values()))
-    if not (own_a and own_b and 0 < ours < math.inf):
-        return None
-    is_sound = all(each.measure.ok for each in verdicts)
-    expected = ours * own_b / own_a if is_sound else ours
-    tolerance = max(Tolerance.of("fp32").scale, Tolerance.of(allowed.dtype).scale / 4)
+class Confounder(NamedTuple):
+    """What makes two sound runs differ."""
 
-    def gap(norm: float, reference: float) -> float:
-        return abs(norm / reference - 1) if math.isfinite(norm) else math.inf
+    cause: str
+    remedy: str
 
-    rank, theirs = max(b.grad_norms.items(), key=lambda each: gap(each[1], expected))
-    agree = max(b.grad_norms.values()) <= min(b.grad_norms.values()) * (1 + tolerance)
-    diagnosis = None
-    if gap(theirs, expected) > tolerance:
-        side, off = max(
-            (("", theirs / own_b), (" in A", ours / own_a)), key=lambda e: abs(e[1] - 1)
+
+def confounders(
+    runs: Sequence[Recording], steps: Sequence[Step], padded: Sequence[str], wrong: Sequence[str]
+) -> Iterator[Confounder]:
+    """`wrong` names the gradients that differ."""
+    rates = [*dict.fromkeys(each for run in runs for each in run.of_any_rank("randomness"))]
+    if named := [each.partition("=")[0] for each in rates if each != UNNAMED]:
+        flags = " ".join(f"--{name} 0" for name in dict.fromkeys(named))
+        stacks = [run.headers[0].versions for run in runs]
+        if any("megatron-core" in each and "ms-swift" not in each for each in stacks):
+            flags = flags.replace("_", "-")
+        cause = f"dropout is on ({listed([each for each in rates if each != UNNAMED])})"
+        remedy = f"record both again without it, in the model's config or by: {flags}"
+        yield Confounder(cause, remedy)
+    elif rates:
+        yield Confounder(UNNAMED, "turn off dropout and any other noise, and record both again")
+    sizes = [*map(_micro_batch_size, runs, steps)]
+    settings = [*dict.fromkeys(each for run in runs for each in run.of_any_rank("balancing"))]
+    if all(sizes) and max(sizes) > 1.25 * min(sizes):
+        is_own_script = any(run.headers[0].framework == "torch" for run in runs)
+        if settings or (
+            is_own_script and any(ROUTED.search(n) and "expert" not in n for n in wrong)
+        ):
+            yield Confounder(
+                f"a micro-batch has {sizes[0]:.0f} tokens in A and {sizes[1]:.0f} in B, and "
+                f"{listed(settings) or 'an MoE loss of the script, if it has one,'} balances the "
+                "experts over each",
+                "record both with one micro-batch size, or without that balancing, as with: "
+                "--moe-aux-loss-coeff 0",
+            )
+    if padded:
+        yield Confounder(
+            f"the runs pad the vocabulary differently, in {listed(padded)}, and the padding takes "
+            "part in the softmax",
+            "record both with one padded size. Megatron pads to TP times this, so halve it where "
+            "TP doubles: --make-vocab-size-divisible-by",
         )
-        why = "counts replicas again" if off > 1 else "leaves shards out"
-        diagnosis = f"{why}{side}" if is_sound else "follows from the gradients"
-    wrong = int(diagnosis is not None)
-    measure = Measure(
-        theirs / ours, gap(theirs, expected), tolerance, NORM, rank, wrong, agree, diagnosis
-    )
-    return Verdict(measure, "norm" if wrong and is_sound else None)
 
 
-def likely_cause(verdicts: Sequence[Verdict], allowed: Tolerance) -> str | None:
-    judged = [each for each in verdicts if not each.why_unjudged]
-    wrong = [each for each in judged if each.sign and any(each.norms)]
+def _micro_batch_size(run: Recording, step: Step) -> float:
+    """0 if it is not known. CP and Ulysses give each rank a part."""
+    inputs = (sum(counts) for kind, counts in step.samples.items() if kind != "labels")
+    parts = run.sizes.get("CP", 1) * run.sizes.get("SP", 1)
+    return max(inputs, default=0) * parts / step.passes if step.passes else 0.0
+
+
+def likely_cause(verdicts: Sequence[Verdict]) -> str | None:
+    judged = [each for each in verdicts if each.gap and each.gap.has_figures]
+    wrong = [each for each in verdicts if each.sign and each.gap]
     signs = {each.sign for each in wrong}
     if not wrong:
         return None
     if "replicas" in signs:
         return "a reduction is missing, so replicas will drift apart"
+    if all(each.gap and each.gap.empty_rank for each in wrong):
+        return "a rank's shards of the gradients are lost"
     ratios = [each.measure.ratio for each in wrong]
-    is_everywhere = len(wrong) > 0.9 * len(judged)
-    if (
-        signs == {"factor"}
-        and is_everywhere
-        and max(ratios) <= min(ratios) * (1 + 2 * allowed.scale)
-    ):
+    size, gap = statistics.median(ratios), statistics.median(each.measure.error for each in wrong)
+    is_everywhere = len(wrong) > 0.7 * len(judged)
+    is_factor = 2 * sum(each.sign == "factor" for each in wrong) > len(wrong)
+    spread = statistics.median(abs(ratio - size) for ratio in ratios)
+    if is_factor and is_everywhere and spread <= abs(size - 1) / 2:
         return "one factor is on all the gradients: the loss's divisor, or the reduction's"
     if signs == {"factor"}:
         return "a reduction too many, a wrong divisor, or a backward function with a wrong factor"
-    if not is_everywhere:
+    if len(wrong) <= 0.9 * len(judged):
         return "a wrong shard, or a wrong backward function between these tensors and the others"
     # A lost term shortens the sum by as much as it turns it. Noise turns it, and keeps its length.
-    size, gap = statistics.median(ratios), statistics.median(each.measure.error for each in wrong)
     if size < 1 and gap**2 < 2 * (1 - size**2):
         return "B's sum lacks a term that A's has, as when a micro-batch is lost"
     if size > 1 and gap**2 < 2 * (size**2 - 1):
         return (
             "B's sum has a term that A's lacks, as when a micro-batch counts twice, or A loses one"
         )
-    return "the forward pass differs: dropout, another loss, or other weights on the micro-batches"
+    return "the forward pass differs: another loss, or other weights on the micro-batches"
 
 
 def patches_for(
-    verdict: Verdict, runs: Sequence[Recording], symptoms: Mapping[str, Symptom]
+    sign: Sign | None, name: str, runs: Sequence[Recording], symptoms: Mapping[str, Symptom]
 ) -> list[str]:
     """Those that a run lacks, whose fault would look like this on that run's layout."""
-    if verdict.sign is None:
-        return []
     return [
         patch
         for run in runs
         for patch in run.missing
-        if patch in symptoms and _fits(symptoms[patch], verdict.sign, verdict.measure.tensor, run)
+        if sign and patch in symptoms and _fits(symptoms[patch], sign, name, run)
     ]
 
 

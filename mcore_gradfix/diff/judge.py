@@ -1,198 +1,208 @@
-"""Hold each tensor of run B against run A's, and say in words how it differs."""
+"""Hold the gradients of one step against the limits: each tensor, each kind, and all together."""
 
 import math
-import operator
-import statistics
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from statistics import median
 
-from ..compare.factors import name_factor, subsets
-from ..compare.rows import Measure
+from ..compare.rows import Measure, folded
 from ..patching.declaration import Sign
-from .matching import Pair, is_padded, refuse_other_weights
+from . import diagnoses
+from .gaps import Gap, Unmeasured, typical_size
+from .matching import refuse_other_weights
 from .reading import Recording
-from .sketch import Sketch, added, error, joined, ratio
-from .tensors import Copy, Tensor
-from .tolerance import Tolerance
+from .steps import MeasuredStep
+from .tolerance import MOST, TOLERANCES, Rounding
 
-Rounding = Literal["cannot", "may scale", "may turn"]
-PARTLY_WRONG = "part of it is wrong"
-ZERO = "zero in both runs"
-_FEW = 8  # of the buckets. A dense gradient fills about 21
-_NO_GRADIENT = ("no gradient arrives", "no gradient arrives in A")
+BETWEEN = "too far apart to pass, and too near to rule rounding out"
+ROUTING = "as far apart as when rounding sends a token to another expert"
+SHARDS_OR_REPLICAS = "ranks with equal weights have other gradients, in both runs"
+NEGLIGIBLE = "so small that rounding decides it"
+ROUTED = re.compile(r"experts?\b|\brouter\b|\bgate\.|\bwg\.")
+_BEFORE_THE_ROUTER = re.compile("pre_mlp_layernorm|post_attention_layernorm")
+_RIGHT_ANGLE = 1.2  # a turn past this has a cosine below 0.3
+# How far the estimate of an error may fall short: from the buckets, and from a few numbers.
+_SHORTFALL = {False: 1.5, True: 4.0}
 
 
-class Verdict(NamedTuple):
-    measure: Measure
+@dataclass
+class Verdict:
+    name: str
+    gap: Gap | None = None
+    diagnosis: str | None = None
     sign: Sign | None = None
     why_unjudged: str | None = None
-    norms: tuple[float, float] = (0.0, 0.0)
-    """Of the whole gradient, in each run."""
-    rounding: Rounding = "cannot"
-    """Whether rounding can make a difference of this kind. It makes no clean factor on many
-    elements, and no replicas that disagree."""
+    is_certain: bool = False
+    """Whether it is wrong in a way that no other forward pass, such as dropout's, explains."""
+    allowed: float = 0.0
+    bounds: tuple[float, float] = (math.inf, math.inf)
+    """The least factor, as its logarithm, and the least error that would not have passed."""
+    replicas_agree: bool = True
+
+    @property
+    def agrees(self) -> bool:
+        return not (self.diagnosis or self.why_unjudged)
+
+    @property
+    def norms(self) -> tuple[float, float]:
+        return (self.gap.reference.norm, self.gap.found.norm) if self.gap else (0.0, 0.0)
+
+    def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Verdict":
+        self.diagnosis, self.sign, self.why_unjudged = diagnosis, sign, None
+        self.is_certain, self.replicas_agree = is_certain, sign != "replicas"
+        return self
+
+    def doubt(self, why: str) -> "Verdict":
+        self.diagnosis, self.sign, self.why_unjudged = None, None, why
+        return self
+
+    @property
+    def measure(self) -> Measure:
+        ratio, error, rank = math.nan, math.nan, 0
+        if gap := self.gap:
+            ratio, error, rank = abs(gap.distance.factor), gap.distance.error, gap.rank
+        found = int(bool(self.diagnosis)), self.replicas_agree, self.diagnosis
+        return Measure(ratio, error, self.allowed, self.name, rank, *found)
 
 
-@dataclass(frozen=True)
 class Judge:
-    a: Recording
-    b: Recording
-    tolerance: Tolerance
+    def __init__(self, runs: Sequence[Recording], step: MeasuredStep, rounding: Rounding) -> None:
+        self._runs, self._step, self._rounding = runs, step, rounding
+        self._least = rounding.least
+        self._typical_size = typical_size(g for g in step.gaps.values() if isinstance(g, Gap))
+        self.factor_on_all = self.factor_on_a_kind = 0.0
+        """The logarithms of the least that would not have passed."""
 
-    def verdicts(self, pairs: Iterable[Pair]) -> list[Verdict]:
-        trained = [(x, y) for x, y in pairs if x.is_trained or y.is_trained]
-        whole = (x for x, _ in trained if x.is_trained and not x.has_gap)
-        sizes = (x.total.norm / math.sqrt(x.distinct_weights.size) for x in whole)
-        typical = statistics.median([size for size in sizes if 0 < size < math.inf] or [0.0])
-        return [self._verdict(x, y, typical) for x, y in trained]
+    def verdicts(self) -> list[Verdict]:
+        found = self._step.gaps
+        verdicts = [
+            self._of_tensor(each) if isinstance(each, Gap) else _of_unmeasured(each)
+            for each in found.values()
+        ]
+        pool = [v for v in verdicts if v.gap and not v.diagnosis and v.why_unjudged != NEGLIGIBLE]
+        kinds = defaultdict(list)
+        for each in pool:
+            kinds[folded(each.name)].append(each)
+        if pool:
+            self.factor_on_all = self._pool(pool, is_all=True)
+            self.factor_on_a_kind = max(self._pool(each, is_all=False) for each in kinds.values())
+        if self._least.dtype != "fp32" and any(map(ROUTED.search, found)):
+            _allow_for_routing(verdicts)
+        return verdicts
 
-    def _verdict(self, x: Tensor, y: Tensor, typical: float) -> Verdict:
-        def without_figures(diagnosis: str | None, why_unjudged: str | None = None) -> Verdict:
-            wrong = int(diagnosis is not None)
-            measure = Measure(math.nan, math.nan, 0.0, x.name, 0, wrong, True, diagnosis)
-            return Verdict(measure, "direction" if wrong else None, why_unjudged)
+    def _of_tensor(self, gap: Gap) -> Verdict:
+        apart, verdict = gap.distance, Verdict(gap.name, gap)
+        errors, factors = self._rounding.error_of(gap), self._rounding.factor_of(gap)
+        error, off, verdict.allowed = apart.error, abs(apart.off), errors.sound
+        is_within = error <= errors.sound and off <= factors.sound
+        is_within &= apart.factor > 0 and apart.turn < _RIGHT_ANGLE
+        if (not is_within or any(gap.spreads)) and self._is_negligible(gap, is_within):
+            return verdict.doubt(NEGLIGIBLE)
+        if any(differ := self._replicas_differ(gap, is_within)):
+            allowed = min(2 * errors.sound, MOST)
+            words = diagnoses.of_replicas(gap, differ, allowed, self._runs)
+            return verdict.blame(words, "replicas", True)
+        if not gap.has_figures:
+            return verdict.blame(
+                f"no gradient arrives{' in A' * bool(apart.factor)}", "direction", True
+            )
+        if gap.empty_rank and error > TOLERANCES["fp32"].error:
+            return verdict.blame(f"{gap.empty_rank} has only zeros", "direction", True)
+        if self._may_be_shards(gap):
+            return verdict.doubt(SHARDS_OR_REPLICAS)
+        verdict.bounds = off + factors.sound, (error + errors.sound) * _SHORTFALL[gap.is_coarse]
+        if is_within:
+            return verdict
+        is_clean = apart.turn <= max(min(errors.sound, 2 * MOST), self._least.error)
+        is_flipped = apart.factor < 0 and is_clean and off < 0.5
+        is_flipped &= self._rounding.floor_of(gap) < 1
+        if is_flipped or (is_clean and (off > factors.fault or error > errors.fault)):
+            words = diagnoses.of_factor(apart.factor, min(factors.sound, MOST), self._runs)
+            return verdict.blame(words, "factor", _is_plain_factor(gap))
+        if error <= errors.fault:
+            return verdict.doubt(BETWEEN)
+        if error > 1 and not gap.x.has_the_weights_of(gap.y):
+            refuse_other_weights([gap.name])  # and not only other rows of padding
+        return verdict.blame(diagnoses.of_direction(gap), "direction", _is_plain_factor(gap))
 
-        if x.is_trained != y.is_trained:
-            return without_figures(f"trained in {'A' if x.is_trained else 'B'} only")
-        if x.has_gap or y.has_gap:
-            return without_figures(None, "no rank has the gradient of some elements")
-        if not x.total.is_finite and not y.total.is_finite:
-            return without_figures(None, "not finite in both runs")
-        if not x.total.is_finite or not y.total.is_finite:
-            return without_figures(f"not finite in {'B' if x.total.is_finite else 'A'}")
-        if not x.total.norm and not y.total.norm:
-            return without_figures(None, ZERO)
+    def _is_negligible(self, gap: Gap, is_within: bool) -> bool:
+        """A gradient that should be zero, such as that of the keys' bias, is all rounding."""
+        if gap.has_figures and gap.distance.turn < 0.1 * min(gap.distance.error, 1):
+            return False  # rounding makes no multiple of itself
+        size = gap.largest_size * min(max(gap.distance.error, *gap.spreads), 1)
+        may_be_zero = "bias" in gap.name or gap.name in self._step.mere_rounding
+        least = self._least if gap.has_figures and may_be_zero else TOLERANCES["fp32"]
+        is_off = not is_within or max(gap.spreads) > self._least.error
+        return is_off and size < least.noise * self._typical_size
 
-        ours, theirs = max(_candidates(x, y), key=lambda c: self._badness(c[1].sketch, c[0].sketch))
-        reference, found = ours.sketch, theirs.sketch
-        is_off = self._badness(found, reference) > 1
-        split = [side for side in ((x, y), (y, x)) if self._replicas_differ(*side, is_off)]
-        diagnosis, sign = self._diagnosis(x, y, reference, found, split) if is_off else (None, None)
-        times, gap = ratio(found, reference), error(found, reference)
-        rounding: Rounding = "cannot" if sign == "replicas" else "may turn"
-        if sign == "factor":
-            factor = self._factor(found, reference)
-            rest = error(found, reference.scaled(factor))
-            if abs(factor - 1) > rest:
-                rounding = "may scale" if _is_concentrated(reference) else "cannot"
-            gap = math.hypot(
-                factor - 1, rest * factor
-            )  # which is exact, where `gap` is an estimate
-        elif sign == "direction" and not x.has_the_weights_of(y) and gap > 1:
-            refuse_other_weights([x.name])  # and not only other rows of padding
+    def _replicas_differ(self, gap: Gap, is_within: bool) -> list[bool]:
+        def differ(side: int) -> bool:
+            tensor, other = (gap.x, gap.y)[:: -1 if side else 1]
+            if gap.spreads[side] <= self._least.error:
+                return False
+            if tensor.is_constant or tensor.count > 1:  # equal weights need not be replicas
+                has_more = tensor.distinct_weights.size > other.distinct_weights.size
+                is_replica = tensor.count == 1 and not self._step.is_sharded[side]
+                return is_replica or (has_more and not is_within)
+            return not (other.varies and self._has_local_experts(gap))
 
-        why_unjudged = None
-        size = max(reference.norm, found.norm) * min(gap, 1) / math.sqrt(x.distinct_weights.size)
-        noise = (
-            self.tolerance.noise if reference.norm and found.norm else Tolerance.of("fp32").noise
+        return [differ(0), differ(1)]
+
+    def _has_local_experts(self, gap: Gap) -> bool:
+        """Experts may start as copies of one, and each rank may number its own from 0."""
+        return "expert" in gap.name and any(
+            r.headers[0].framework != "megatron" for r in self._runs
         )
-        if diagnosis in (PARTLY_WRONG, *_NO_GRADIENT) and size < noise * typical:
-            diagnosis, sign, why_unjudged = None, None, "so small that rounding decides it"
-        wrong, allowed = int(diagnosis is not None), self.tolerance.error
-        measure = Measure(times, gap, allowed, x.name, theirs.rank, wrong, not split, diagnosis)
-        return Verdict(measure, sign, why_unjudged, (reference.norm, found.norm), rounding)
 
-    def _badness(self, found: Sketch, reference: Sketch) -> float:
-        """Above 1 it is more than rounding."""
-        is_exact = found.squares is not None and reference.squares is not None
-        off_scale = abs(ratio(found, reference) - 1) if is_exact else 0
-        return max(off_scale / self.tolerance.scale, error(found, reference) / self.tolerance.error)
+    def _may_be_shards(self, gap: Gap) -> bool:
+        is_split = min(gap.spreads) > self._least.error and gap.x.count == gap.y.count == 1
+        return is_split and gap.x.is_said_to_be_whole and gap.y.is_said_to_be_whole
 
-    def _replicas_differ(self, tensor: Tensor, other: Tensor, is_off: bool) -> bool:
-        if not tensor.varies:
-            return False
-        if tensor.is_constant or tensor.count > 1:  # equal weights need not be replicas
-            return is_off and tensor.distinct_weights.size > other.distinct_weights.size
-        first, *others = (copy.sketch for copy in tensor.versions())
-        return any(self._badness(each, first) > 1 for each in others)
-
-    def _diagnosis(
-        self, x: Tensor, y: Tensor, reference: Sketch, found: Sketch, split: Sequence[Pair]
-    ) -> tuple[str, Sign]:
-        if len(split) == 2:
-            return "replicas disagree in both runs", "replicas"
-        if split and split[0][0] is y:
-            return self._missing_reduction(y, reference, self.b), "replicas"
-        if split:
-            return f"{self._missing_reduction(x, found, self.a)} in A", "replicas"
-        if not reference.norm or not found.norm:
-            return _NO_GRADIENT[bool(found.norm)], "direction"
-        factor = self._factor(found, reference)
-        is_multiple = factor and error(found, reference.scaled(factor)) <= self.tolerance.error
-        if is_multiple and abs(factor - 1) > self.tolerance.scale:
-            return self._name(factor), "factor"
-        return self._wrong_shard(y, reference, found) or PARTLY_WRONG, "direction"
-
-    @staticmethod
-    def _factor(found: Sketch, reference: Sketch) -> float:
-        size = ratio(found, reference)
-        if not 0 < size < math.inf:
-            return 0.0
-        return min((size, -size), key=lambda each: error(found, reference.scaled(each)))
-
-    def _name(self, factor: float) -> str:
-        """By B's layout, or else by A's."""
-        allowed = self.tolerance.scale
-        if factor < 0:
-            return "has the opposite sign"
-        in_b, in_a = (
-            name_factor(factor, allowed, self.b.sizes),
-            name_factor(1 / factor, allowed, self.a.sizes),
-        )
-        return f"{in_a} in A" if in_b == "scaled wrongly" != in_a else in_b
-
-    def _missing_reduction(self, tensor: Tensor, expected: Sketch, run: Recording) -> str:
-        """Look for the fewest axes across which each shard's first replicas add up."""
-        for across in subsets([*run.sizes]):
-            groups = [_peers(copies, run, across) for copies in tensor.copies.values()]
-            for verb, is_mean in (("reduced", False), ("averaged", True)):
-                sums = (added(g).repeated(1 / len(g) if is_mean else 1) for g in groups)
-                if error(joined(sums), expected) <= self.tolerance.error:
-                    return f"never {verb} across {' and '.join(across)}"
-        return "replicas disagree"
-
-    def _wrong_shard(self, tensor: Tensor, reference: Sketch, found: Sketch) -> str | None:
-        """Look for one shard whose multiple explains the whole difference."""
-        shards = [copy for copies in tensor.distinct.values() for copy in copies]
-        if len(shards) < 2 or tensor.is_constant:
-            return None
-        gap = [*map(operator.sub, found.buckets, reference.buckets)]
-        for rank, shard in shards:
-            length, overlap = math.hypot(*shard.buckets), sum(map(operator.mul, gap, shard.buckets))
-            if length and abs(overlap) > 0.98 * length * math.hypot(*gap):
-                return f"the shard of rank {rank} is scaled wrongly"
-        return None
+    def _pool(self, members: Sequence[Verdict], is_all: bool) -> float:
+        """Blames or doubts what they share. Returns the least factor that would not have passed."""
+        gaps = [each.gap for each in members if each.gap]
+        off, factors = self._rounding.shared_factor(gaps, is_all)
+        error, errors = self._rounding.shared_error(gaps, is_all)
+        is_factor = abs(off) > factors.fault
+        turn = median(gap.distance.turn for gap in gaps) if is_factor else error
+        for each, gap in zip(members, gaps, strict=True):
+            if each.diagnosis:
+                continue
+            if is_factor and gap.distance.off / off > 0.5 and turn <= max(errors.sound, abs(off)):
+                words = diagnoses.of_factor(math.exp(off), factors.sound, self._runs)
+                each.blame(words, "factor", _is_plain_factor(gap))
+            elif (is_factor or error > errors.fault) and gap.distance.error >= error / 4:
+                each.blame(diagnoses.of_direction(gap), "direction")
+            elif each.agrees and (abs(off) > factors.sound or error > errors.sound):
+                each.doubt(BETWEEN)
+        return abs(off) + factors.sound
 
 
-def _is_concentrated(gradient: Sketch) -> bool:
-    """Whether a few elements make up the norm, so that their rounding looks like a factor."""
-    if gradient.spectrum or not (length := math.hypot(*gradient.buckets)):
-        return True
-    return sum((each / length) ** 4 for each in gradient.buckets) > 1 / _FEW
+def _of_unmeasured(found: Unmeasured) -> Verdict:
+    verdict = Verdict(found.name)
+    return (
+        verdict.blame(found.why, "direction", True) if found.is_wrong else verdict.doubt(found.why)
+    )
 
 
-def _candidates(x: Tensor, y: Tensor) -> list[tuple[Copy, Copy]]:
-    """What has to be equal. It is one pair, unless a run has replicas that differ."""
-    first_rank = min(copy.rank for copies in y.copies.values() for copy in copies)
-
-    def alike(ours: tuple[int, int], theirs: tuple[int, int]) -> bool:
-        return ours == theirs or (ours[0] == theirs[0] != 0)
-
-    if alike(x.distinct_weights, y.distinct_weights):
-        return [(Copy(0, x.total), Copy(first_rank, y.total))]
-    is_whole = alike(x.weights, y.weights) or is_padded(x, y)
-    if is_whole and not (x.varies and y.varies):
-        return [(ours, theirs) for ours in x.versions() for theirs in y.versions()]
-    size = min(x.distinct_weights.size, y.distinct_weights.size)
-    return [(Copy(0, x.mean(size)), Copy(first_rank, y.mean(size)))]
+def _is_plain_factor(gap: Gap) -> bool:
+    return gap.distance.error > max(0.1, 10 * gap.distance.turn)
 
 
-def _peers(copies: list[Copy], run: Recording, across: Sequence[str]) -> list[Sketch]:
-    """The first copy, and those whose places differ from its own only on these axes."""
-
-    def place(copy: Copy) -> list[int]:
-        return [at for axis, (_, at) in run.headers[copy.rank].axes.items() if axis not in across]
-
-    first = place(copies[0])
-    return [copy.sketch for copy in copies if place(copy) == first]
+def _allow_for_routing(verdicts: Iterable[Verdict]) -> None:
+    """One such token changes its experts' gradients a lot, and all that come before them."""
+    kinds = defaultdict(list)
+    for each in verdicts:
+        kinds[folded(each.name)].append(each)
+    for kind, members in kinds.items():
+        is_routed = ROUTED.search(kind) or _BEFORE_THE_ROUTER.search(kind)
+        errors = [each.gap.distance.error if each.gap else 0.0 for each in members]
+        if median(errors) > (2 * MOST if is_routed else MOST):
+            continue
+        for each, error in zip(members, errors, strict=True):
+            is_idle_once = each.gap and not each.gap.has_figures and "expert" in kind
+            is_near = each.diagnosis and not each.is_certain and (is_routed or error <= MOST)
+            if each.replicas_agree and (is_idle_once or is_near or each.why_unjudged == BETWEEN):
+                each.doubt(ROUTING)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from fractions import Fraction
 
 from ..compare.errors import CannotJudge
+from ..compare.output import listed
 from ..compare.rows import folded
 from .reading import Step
-from .report import listed
 from .tensors import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -20,7 +20,7 @@ Pair = tuple[Tensor, Tensor]
 _HAS_A_VOCABULARY = re.compile("embed|output|head|wte|vocab")
 
 
-def pairs(a: Step, b: Step) -> list[Pair]:
+def pairs(a: Step, b: Step, is_partial: bool = False) -> list[Pair]:
     """By name where that works. Names can differ, as when each stage numbers its layers from 0."""
     unreadable = a.unreadable.keys() | b.unreadable.keys()
     ours, theirs = (
@@ -46,6 +46,8 @@ def pairs(a: Step, b: Step) -> list[Pair]:
                 for tensors, names in ((ours, row), (theirs, other)):
                     for name in names:
                         del tensors[name]
+    if is_partial:  # what does not pair up lacks the ranks that have stopped recording
+        return [(x, y) for x, y in found if x.name not in other_weights]
     if other_weights:
         refuse_other_weights(other_weights)
     alone = [[name for name, each in left.items() if each.is_trained] for left in (ours, theirs)]

@@ -28,8 +28,16 @@ class Step:
     samples: dict[str, list[int]] = field(default_factory=dict)
     dtypes: set[str] = field(default_factory=set)
     unreadable: dict[str, str] = field(default_factory=dict)
+    number: int = 0
+    """The trainer's own."""
+    ranks: set[int] = field(default_factory=set)
+    """An extra step has only those that were waiting for a gradient."""
+    passes: int = 0
 
     def add(self, rank: int, update: Update) -> None:
+        self.number = self.number or int(update.number or update.step)
+        self.ranks.add(rank)
+        self.passes += int(update.passes)
         for part in update.parts:
             self.parts[part.name].append((rank, part))
         if update.grad_norm is not None:
@@ -47,6 +55,15 @@ class Recording:
     headers: list[Header]
     """By rank."""
     steps: list[Step]
+    """Those that were asked for, as far as the job got, and then the extra ones."""
+
+    @property
+    def asked(self) -> int:
+        return self.headers[0].steps
+
+    @property
+    def dtype(self) -> str:
+        return max((each for step in self.steps for each in step.dtypes), key=file.DTYPES.index)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -83,7 +100,10 @@ def read(folder: str) -> Recording:
             header, updates = _read_file(path)
             if header.rank in headers:
                 raise CannotJudge(f"{folder} has two files of rank {header.rank}: {path.name} too")
-            headers[header.rank], recorded[header.rank] = header, updates[-1].step
+            headers[header.rank], recorded[header.rank] = (
+                header,
+                min(updates[-1].step, header.steps),
+            )
             for update in updates:
                 steps[update.step].add(header.rank, update)
         except OSError as error:
@@ -91,7 +111,9 @@ def read(folder: str) -> Recording:
         except _DAMAGE as error:
             raise CannotJudge(f"{path} is cut off or damaged: {error!s:.200}") from error
     _require_one_whole_job(folder, headers, recorded)
-    return Recording(folder, [h for _, h in sorted(headers.items())], [*steps.values()])
+    return Recording(
+        folder, [h for _, h in sorted(headers.items())], [s for _, s in sorted(steps.items())]
+    )
 
 
 def _read_file(path: Path) -> tuple[Header, list[Update]]:
@@ -100,18 +122,21 @@ def _read_file(path: Path) -> tuple[Header, list[Update]]:
         raise ValueError("it is empty")
     if first.pop("format", None) != file.FORMAT:
         raise CannotJudge(f"{path} is not a recording of mcore-gradfix")
-    if (version := first.pop("version")) != file.VERSION:
+    if (version := first.pop("version")) not in range(1, file.VERSION + 1):
         raise CannotJudge(
             f"{path} has version {version!r:.20} of the format, and this mcore-gradfix reads "
-            f"version {file.VERSION}: upgrade it"
+            f"versions up to {file.VERSION}: upgrade it"
         )
     header = _checked(Header(**first))
-    if lines[-1:] != [file.END]:
+    while lines and lines[-1] != file.END:  # an extra step that the job did not live to finish
+        lines.pop()
+    if not lines:
         raise CannotJudge(
             f"{path} is cut off. The job is still running, was killed before step {header.steps} "
             "ended, or logged why it went on unrecorded"
         )
-    updates = [Update(**{**line, "parts": [*map(_part, line["parts"])]}) for line in lines[:-1]]
+    written = (line for line in lines if line != file.END)
+    updates = [Update(**{**line, "parts": [*map(_part, line["parts"])]}) for line in written]
     numbers = [number for number, _ in itertools.groupby(update.step for update in updates)]
     if not numbers or numbers != [*range(1, len(numbers) + 1)]:
         raise ValueError("a step is missing")
@@ -128,7 +153,8 @@ def _lines(path: Path) -> Iterator[Any]:
 def _checked(header: Header) -> Header:
     places = (number for pair in header.axes.values() for number in pair)
     words = (*header.modes, *header.patches, *header.acted, *header.missing, *header.warnings)
-    _require(int, (header.rank, header.world_size, header.steps, *places))
+    words += (*header.randomness, *header.balancing, header.disturbed_in or "")
+    _require(int, (header.rank, header.world_size, header.steps, header.earlier_steps, *places))
     _require(str, (header.framework, *header.versions.values(), *words))
     if not 0 <= header.rank < header.world_size or {*map(len, header.axes.values())} - {2}:
         raise ValueError("its rank has no place in the job")
@@ -138,12 +164,15 @@ def _checked(header: Header) -> Header:
 
 
 def _part(fields: list[Any]) -> Part:
-    name, size, digest, start, stop, addends, values = fields
-    part = Part(name, size, digest, start, stop, addends, file.unpacked(values))
-    _require(int, fields[1:-1])
-    is_in_range = 0 <= start < stop <= size < 2**62 and 0 < addends < 2**31
-    if not (isinstance(name, str) and is_in_range and len(part.values) in _LENGTHS):
-        raise ValueError(f"the fingerprint of {name} is not whole")
+    part = Part(*fields)
+    change = file.unpacked(fields[7]) if part.change else ()
+    part = part._replace(values=file.unpacked(fields[6]), change=change)
+    _require(int, fields[1:6])
+    _require(float, (part.rounding, 1.0 if part.clipped_by is None else part.clipped_by))
+    is_in_range = 0 <= part.start < part.stop <= part.size < 2**62 and 0 < part.addends < 2**31
+    has_lengths = len(part.values) in _LENGTHS and len(part.change) in (0, len(part.values))
+    if not (isinstance(part.name, str) and is_in_range and has_lengths):
+        raise ValueError(f"the fingerprint of {part.name} is not whole")
     return part
 
 

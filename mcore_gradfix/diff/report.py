@@ -1,7 +1,7 @@
 """What a diff found. These classes are the JSON schema too, so fields may only be added."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from ..compare.rows import Measure
 from .tolerance import Tolerance
 
 SCHEMA_VERSION = 1
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,21 @@ class Row:
 class Unjudged:
     why: str
     tensors: tuple[str, ...]
+    """Empty if it is about the runs as a whole."""
+    how_to_settle: str
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The smallest faults that would not have matched. A factor's reciprocal is ruled out too."""
+
+    whole_loss: float
+    one_kind: float
+    """A factor on one parameter in all layers and experts."""
+    typical_tensor: tuple[float, float]
+    tensors: Mapping[str, tuple[float, float]]
+    """For each gradient by itself, a factor and an error."""
+    whole_update: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,30 +66,53 @@ class Report:
     b: Run
     steps: int
     """How many were compared. If the runs differ, they do in the last, and in none before it."""
+    first_step: int
+    last_step: int
+    """By the count of B's trainer."""
     tolerance: Tolerance
+    has_noise_floor: bool
     gradients: tuple[Row, ...]
     grad_norm: Row | None
     """`None` unless both jobs computed one."""
+    clipping: Row | None
+    updates: tuple[Row, ...]
+    """Those that rise above their weights' own rounding."""
     tensors: tuple[Measure, ...]
-    """Each one that was judged."""
+    """Each gradient that was judged, in the step where it is furthest off."""
+    zero: tuple[str, ...]
+    """Gradients that are zero in both runs, or nothing but rounding."""
     unjudged: tuple[Unjudged, ...]
+    bounds: Bounds | None
+    """They hold only if the runs match."""
     cause: str | None
     left_out: tuple[str, ...]
     warnings: tuple[str, ...]
 
     @property
     def rows(self) -> tuple[Row, ...]:
-        return (*self.gradients, *filter(None, [self.grad_norm]))
+        return (*self.gradients, *self.updates, *filter(None, [self.clipping, self.grad_norm]))
+
+    @property
+    def verdict(self) -> str:
+        if not all(row.worst.ok for row in self.rows):
+            return "differs"
+        return "not_judged" if self.unjudged else "matches"
 
     @property
     def ok(self) -> bool:
-        return all(row.worst.ok for row in self.rows)
+        """Whether all that the runs train was judged, and matches."""
+        return self.verdict == "matches"
 
     def __bool__(self) -> bool:
         return self.ok  # or `assert diff(...)` could never fail
 
     def to_json(self) -> str:
-        return document("matches" if self.ok else "differs", **dataclasses.asdict(self))
+        from .text import next_step
+
+        content = dataclasses.asdict(self) | {"next_step": next_step(self)}
+        if self.verdict == "not_judged":
+            content["error"] = "; ".join(each.why for each in self.unjudged)
+        return document(self.verdict, **content)
 
     def __str__(self) -> str:
         from .text import render
@@ -85,8 +122,3 @@ class Report:
 
 def document(verdict: str, **content: Any) -> str:
     return as_json({"schema_version": SCHEMA_VERSION, "verdict": verdict, **content})
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from ..record.file import BUCKETS, FREQUENCIES
 
+_SLIGHT = 0.05
+_FEW = 8  # of the buckets. A dense gradient fills about 21
+
 
 class Sketch(NamedTuple):
     """Of a gradient, or of some of its elements."""
@@ -90,3 +93,49 @@ def error(found: Sketch, reference: Sketch) -> float:
     estimate = gap / scale if scale else math.inf if found.norm else 0.0
     is_exact = found.squares is not None and reference.squares is not None
     return max(estimate, abs(ratio(found, reference) - 1)) if is_exact else estimate
+
+
+class Distance(NamedTuple):
+    """From a reference: its multiple that has the same norm, and what is left beside that.
+
+    The factor is the geometric mean of the projections of each on the other. One projection alone
+    is short by half the square of the turn, even between two sound runs.
+    """
+
+    factor: float
+    turn: float
+    """The distance between the two at a norm of 1, after any change of sign."""
+
+    @property
+    def off(self) -> float:
+        """The logarithm of the factor's size."""
+        return math.log(abs(self.factor)) if self.factor else -math.inf
+
+    @property
+    def error(self) -> float:
+        """The norm of the difference, over the reference's norm."""
+        if not math.isfinite(self.factor):
+            return math.inf
+        return math.sqrt(max(0.0, (self.factor - 1) ** 2 + self.factor * self.turn**2))
+
+
+def distance(found: Sketch, reference: Sketch) -> Distance:
+    size = ratio(found, reference)
+    if not 0 < size < math.inf:
+        return Distance(size, 0.0)
+    is_exact = found.squares is not None and reference.squares is not None
+    # All that is known of a constant's partial sums is one number, which may nearly cancel.
+    if not is_exact and is_one_number(reference) and (gap := error(found, reference)) < _SLIGHT:
+        return Distance(1.0, gap)
+    either = (Distance(each, error(found, reference.scaled(each))) for each in (size, -size))
+    return min(either, key=lambda each: each.turn)
+
+
+def is_one_number(sketch: Sketch) -> bool:
+    return sum(map(bool, sketch.buckets)) < 2
+
+
+def is_concentrated(sketch: Sketch) -> bool:
+    """Whether a few elements may make up the norm, so that their rounding looks like a factor."""
+    length = math.hypot(*sketch.buckets)
+    return not length or sum((each / length) ** 4 for each in sketch.buckets) > 1 / _FEW

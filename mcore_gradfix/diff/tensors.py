@@ -8,6 +8,7 @@ DTensor's gradient may be a partial sum: its ranks' buckets are added, and give 
 """
 
 import functools
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -46,6 +47,7 @@ class Tensor:
         self.copies: dict[Weights, list[Copy]] = defaultdict(list)
         self.has_gap = False
         """Whether the gradient of some elements is on no rank."""
+        self.parts = of_each_name
         everywhere = [part for parts in of_each_name for _, part in parts]
         self.is_trained = all(part.values for part in everywhere)
         firsts = (Weights(part.digest, part.size) for part in everywhere if part.start == 0)
@@ -122,6 +124,42 @@ class Tensor:
         """Over all the copies, for `size` elements. It needs no telling of shards from replicas."""
         everything = joined(copy.sketch for copies in self.copies.values() for copy in copies)
         return everything.repeated(size / self.all_weights.size)
+
+    def summed(self) -> Sketch:
+        """What it would be once the replicas had added their gradients up."""
+        return joined(added(copy.sketch for copy in copies) for copies in self.copies.values())
+
+    @functools.cached_property
+    def update(self) -> "Tensor | None":
+        """The change of its weights, as a tensor of its own. `None` unless all of it is known."""
+        parts = [
+            [
+                (rank, part._replace(values=part.change, addends=1))
+                for rank, part in each
+                if part.change
+            ]
+            for each in self.parts
+        ]
+        found = Tensor(self.name, parts)
+        is_whole = found.copies and not found.has_gap and found.weights == self.weights
+        return found if is_whole else None
+
+    @functools.cached_property
+    def weights_rounding(self) -> float:
+        """The root mean square, over the elements."""
+        parts = [part for each in self.parts for _, part in each if part.change]
+        elements = sum(part.stop - part.start for part in parts)
+        return math.hypot(*(part.rounding for part in parts)) / math.sqrt(elements or 1)
+
+    @functools.cached_property
+    def clipped_by(self) -> dict[int, float]:
+        """By rank, as far as it is known. Zeros show no factor."""
+        held = (each for parts in self.parts for each in parts)
+        return {r: part.clipped_by for r, part in held if part.clipped_by and any(part.values[:1])}
+
+    @property
+    def is_said_to_be_whole(self) -> bool:
+        return all(part.is_shard is False for parts in self.parts for _, part in parts)
 
     def has_the_weights_of(self, other: "Tensor") -> bool:
         """Zeros add nothing to a digest, so rows of padding may differ in number."""

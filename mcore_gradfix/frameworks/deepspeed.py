@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from .pytorch import without_wrappers
 _MODULE, _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _UPDATE = f"{_ENGINE}._take_model_step"  # the pipeline engine calls this, and never `step`
 _UNFUSED = "FP16_UnfusedOptimizer"
+_EXPERT = re.compile(r"(.*\bdeepspeed_experts)\.(\d+)")
 
 
 def _lifecycle(stages: Lifecycle) -> Patch:
@@ -217,16 +219,45 @@ def why_unreadable(engine: Any) -> str | None:
 
 
 def _local_parameters(engine: Any, _: list[Any]) -> Iterator[LocalParameter]:
-    scale = loss_scale(engine)
-    unread = {
-        parameter: without_wrappers(name) for name, parameter in engine.module.named_parameters()
-    }
+    unread = dict(_globally_named(engine))
+    if why := why_unreadable(engine):
+        trained = (name for parameter, name in unread.items() if parameter.requires_grad)
+        yield from (LocalParameter(name, None, why_unreadable=why) for name in trained)
+        return
+    scale, masters = loss_scale(engine), dict(_masters(engine))
+
+    def held(parameter: Any) -> LocalParameter:
+        is_cut = hasattr(parameter, "ds_id") or is_shard(parameter)
+        name, weights = unread.pop(parameter), _weights(parameter)
+        return LocalParameter(name, weights, parameter.requires_grad, is_shard=is_cut)
+
     for parameter, start, values in _reduced_gradients(engine):
         first = 0 if hasattr(parameter, "ds_id") else start  # of ZeRO-3's shard
-        yield LocalParameter(unread.pop(parameter), _weights(parameter), True, values, first, scale)
-    for parameter, name in unread.items():
-        if not hasattr(parameter, "_hp_mapping"):  # or its gradient is all on other ranks
-            yield LocalParameter(name, _weights(parameter), parameter.requires_grad)
+        master = masters.get(parameter)
+        yield held(parameter)._replace(gradient=values, start=first, scale=scale, master=master)
+    # The others' gradients are all on other ranks.
+    yield from map(held, [each for each in unread if not hasattr(each, "_hp_mapping")])
+
+
+def _globally_named(engine: Any) -> Iterator[tuple[Any, str]]:
+    """Each rank numbers its experts from 0, and all of them start as copies of one."""
+    for name, parameter in engine.module.named_parameters():
+        if (group := expert_group(parameter)) and (found := _EXPERT.match(name)):
+            on_each_rank = len(engine.module.get_submodule(found[1]))
+            number = engine.expert_parallel_group[group].rank() * on_each_rank + int(found[2])
+            name = f"{found[1]}.{number}{name[found.end() :]}"
+        yield parameter, without_wrappers(name)
+
+
+def _masters(engine: Any) -> Iterator[tuple[Any, Any]]:
+    """ZeRO's fp32 copy of the weights whose gradient this rank has."""
+    optimizer = engine.optimizer
+    for group in range(len(_flat_groups(optimizer))):
+        partition = optimizer.single_partition_of_fp32_groups[group].detach()
+        yield from ((p, partition[at.start : at.stop]) for p, _, at in fragments(optimizer, group))
+    for parameter in engine.module.parameters():
+        if hasattr(parameter, "ds_id") and parameter.requires_grad:
+            yield parameter, optimizer.get_local_fp32_param(parameter)
 
 
 def _weights(parameter: Any) -> Any:
@@ -240,7 +271,7 @@ def _outcome(engine: Any, _: Any) -> Outcome:
     norm = engine.get_global_grad_norm()
     if norm and type(engine.optimizer).__name__ == _UNFUSED:
         norm = norm / engine.optimizer.loss_scale  # the others have taken it off
-    return Outcome(engine.was_step_applied(), norm)
+    return Outcome(engine.was_step_applied(), norm, engine.gradient_clipping())
 
 
 def _axes(engine: Any) -> dict[str, Axis]:

@@ -23,6 +23,10 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_distributed_shard(tensor: Any) -> bool:
+    return not all(each.is_replicate() for each in getattr(tensor, "placements", ()))
+
+
 def local_parameters(
     optimizer: Any, models: Sequence[Any], clipped_by: Mapping[int, Any]
 ) -> Iterator[LocalParameter]:
@@ -32,13 +36,18 @@ def local_parameters(
     trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
     for number, parameter in enumerate(trained):
         name, _ = named.get(id(parameter), (f"{type(optimizer).__name__}.{number}.parameter", None))
-        scale = clipped_by.get(id(parameter), 1.0) * (1.0 if loss_scale is None else loss_scale)
+        held = LocalParameter(name, local(parameter), is_shard=is_distributed_shard(parameter))
         if (gradient := parameter.grad) is None:
-            yield LocalParameter(name, local(parameter))
+            yield held
             continue
         addends, averaged = _pending_reduction(gradient)
-        values = local(gradient).to_dense()
-        yield LocalParameter(name, local(parameter), True, values, 0, scale * averaged, addends)
+        factor = clipped_by.get(id(parameter), 1.0)
+        yield held._replace(
+            gradient=local(gradient).to_dense(),
+            scale=factor * averaged * (1.0 if loss_scale is None else loss_scale),
+            addends=addends,
+            clipped_by=factor,
+        )
     for name, parameter in named.values():
         if not parameter.requires_grad:
             yield LocalParameter(name, local(parameter), is_trained=False)

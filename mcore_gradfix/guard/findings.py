@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from .diagnoses import Observation
+from .diagnoses import Diagnosis, Observation
 from .report import Finding, Unjudged
+
+FIRST_STEPS = 3  # warm-up may start at a rate of zero, so `lora_A` has a gradient on the third
 
 
 class FindingLog:
@@ -32,7 +34,12 @@ class FindingLog:
 
     def unjudged(self) -> list[Unjudged]:
         return [
-            Unjudged(first.message.text.format(detail=first.detail), _names(alike), first.stage)
+            Unjudged(
+                first.message.text.format(detail=first.detail),
+                _names(alike),
+                first.stage,
+                is_idle=first.diagnosis == Diagnosis.ZERO.name and len(self.steps) >= FIRST_STEPS,
+            )
             for alike in _grouped(chain(*self._unjudged.values()))
             for first in alike[:1]
         ]

@@ -12,13 +12,13 @@ from ..patching import Context, agreement
 from ..patching.context import logger
 from ..patching.exchange import union
 from .diagnoses import Diagnosis, Observation
-from .findings import FindingLog
+from .findings import FIRST_STEPS, FindingLog
 from .history import History
 from .process_groups import ProcessGroups, why_unsupported
 from .report import GuardError
 from .step_check import StepCheck
 
-_FIRST_STEPS = 3  # warm-up may start at a rate of zero, so `lora_A` has a gradient on the third
+_INCOMPLETE = "shows no fault so far, but not all of it could be judged"
 _LAST_RETRY = 128
 _MOST_MISSED = 2  # roll calls in a row. Each holds the job up
 _ABOUT_MISSING_PARAMETERS = (Diagnosis.OTHER_PARAMETERS.name, Diagnosis.NOT_ON_ALL_RANKS.name)
@@ -44,7 +44,7 @@ class ModelMonitor:
         self._missed = 0
         self._step = 0
         self._disabled = False
-        self._has_said_so = False
+        self._outcomes_said: set[str] = set()
         self._summarised_steps = 0
         self._summary: list[str] = []
 
@@ -67,7 +67,7 @@ class ModelMonitor:
         self._step += 1
         if self._disabled:
             return False
-        if self._step > _FIRST_STEPS:
+        if self._step > FIRST_STEPS:
             self._summarise()
         return self._is_due()
 
@@ -103,7 +103,7 @@ class ModelMonitor:
     def _is_due(self) -> bool:
         is_retry = self._step <= _LAST_RETRY and self._step.bit_count() == 1
         return (
-            self._step <= _FIRST_STEPS
+            self._step <= FIRST_STEPS
             or self._is_periodic()
             or (is_retry and self._findings.may_learn_more)
         )
@@ -121,10 +121,14 @@ class ModelMonitor:
             raise GuardError(findings)
         for finding in findings if announce else ():
             logger.warning("WARNING: guard: %s", finding)
-        if phase == "norm" and announce and not self._has_said_so and not self._findings.reported:
-            self._has_said_so = True
-            rest = ", in what it could judge so far" if self._findings.unjudged() else ""
-            logger.info("guard: step %d passed%s", self._step, rest)
+        if phase == "norm" and announce and not self._findings.reported:
+            outcome = "passed" if self._is_all_judged() else _INCOMPLETE
+            if outcome not in self._outcomes_said:
+                self._outcomes_said.add(outcome)
+                logger.info("guard: step %d %s", self._step, outcome)
+
+    def _is_all_judged(self) -> bool:
+        return all(each.is_idle for each in self._findings.unjudged())
 
     def _disable(self, reason: str) -> None:
         self._disabled = True
@@ -156,6 +160,8 @@ class ModelMonitor:
         self._summarised_steps = steps
         summary = [f"findings: {len(self._findings.reported)}"]
         summary += (f"not judged: {each}" for each in self._findings.unjudged())
+        if not self._is_all_judged():
+            summary.append("to judge that, compare this job with one rank: mcore-gradfix record")
         if summary != self._summary:
             self._summary = summary
             logger.info("guard: looked at %d steps; %s", steps, "\n  ".join(summary))

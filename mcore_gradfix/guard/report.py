@@ -49,6 +49,8 @@ class Unjudged:
     parameters: tuple[str, ...] = ()
     """Empty if it holds for the whole model."""
     stage: int | None = None
+    is_idle: bool = False
+    """The gradient has been zero in each of the first steps, as an idle expert's rightly is."""
 
     def __str__(self) -> str:
         return f"{self.why}{_listed(self.parameters, self.stage)}"
@@ -62,6 +64,11 @@ class GuardReport:
     """The steps that the guard has looked at. With none, no findings means nothing."""
     findings: tuple[Finding, ...] = ()
     unjudged: tuple[Unjudged, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether it has looked, has judged all that has a gradient, and has found nothing."""
+        return bool(self.steps) and not self.findings and all(e.is_idle for e in self.unjudged)
 
 
 class GuardError(GradfixError):

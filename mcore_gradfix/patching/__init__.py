@@ -2,6 +2,7 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Symptom, Unsupported
+from .harms import Harm
 from .introspection import (
     arguments,
     call_with,
@@ -19,6 +20,7 @@ from .wrapping import overridden
 __all__ = [
     "Context",
     "GradfixError",
+    "Harm",
     "Hook",
     "Patch",
     "PatchStatus",

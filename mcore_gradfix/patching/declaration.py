@@ -1,10 +1,11 @@
 """How a patch describes itself. The engine, `status` and the command line all read this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .context import Context
+from .harms import Harm
 from .releases import Releases
 
 
@@ -58,6 +59,8 @@ class Patch:
     """The distribution that has the fault."""
     affected: Releases
     """The releases known to have it. This informs the user; the code itself is probed."""
+    harm: Harm | Mapping[Harm, str] = field(default_factory=dict, compare=False)
+    """What the fault does to a run. Or several, each with the condition under which it holds."""
     modules: tuple[str, ...] = ()
     """The patch takes hold once these, and the modules of its hooks, are imported."""
     probe: Callable[[], None] | None = None
@@ -87,6 +90,10 @@ class Patch:
     """Whose models it gets, by its name in `frameworks`. Its folder sets it, as `FRAMEWORK`."""
     symptom: Symptom | None = None
     """A fault that ends the job has none."""
+
+    @property
+    def harms(self) -> Mapping[Harm, str]:
+        return {self.harm: ""} if isinstance(self.harm, Harm) else self.harm
 
     @property
     def required_modules(self) -> set[str]:

@@ -55,12 +55,23 @@ class LocalParameter(NamedTuple):
     """By which loss scaling or clipping has multiplied the gradient. A number or a tensor."""
     addends: int = 1
     """How many ranks' gradients the optimizer has yet to add up."""
+    master: Any = None
+    """A tensor: the optimizer's fp32 copy of the weights from `start` on, if it keeps one."""
+    is_shard: bool = False
+    """Whether the framework says so."""
+    clipped_by: Any = None
+    """The part of `scale` that clipping makes, if it is over."""
+    is_updated_later: bool = False
+    """Whether this rank learns of another's update only in the next step."""
+    why_unreadable: str | None = None
 
 
 class Outcome(NamedTuple):
     is_applied: bool
     """False if the update was skipped, as after an overflow in fp16."""
     grad_norm: Any = None
+    threshold: float | None = None
+    """The norm that the update clipped its gradients to, with 0 for no clipping."""
 
 
 class Axis(NamedTuple):

@@ -10,8 +10,8 @@ SWITCH = "MCORE_GRADFIX"
 ON_CPU = f"{SWITCH}_CPU"
 NAME_LISTS = ("only", "skip", "enable")
 FLAGS = ("strict", "average_in_collective")
-RECORDING = ("record", "record_steps")
-_MODIFIERS = ("skip", "strict", "guard_every", "record_steps")
+RECORDING = ("record", "record_steps", "record_from", "record_noise")
+_MODIFIERS = ("skip", "strict", "guard_every", *RECORDING[1:])
 """They say how to do what something else asks for."""
 _OFF = "off"
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
@@ -79,8 +79,8 @@ def with_variables(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
         arguments["guard"] = None
         if "guard_every" not in given:
             arguments.pop("guard_every", None)
-    if "record" not in arguments and "record_steps" not in given:
-        arguments.pop("record_steps", None)
+    for name in () if "record" in arguments else {*RECORDING} - given.keys():
+        arguments.pop(name, None)
 
     notices = [
         f"{variable_for(name)} does not hold, because of the arguments of apply()"
@@ -162,6 +162,8 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
     "sync": _sync_rules,
     "record": lambda _, value: value,
     "record_steps": _steps,
+    "record_from": _steps,
+    "record_noise": _truth,
 }
 ARGUMENTS = tuple(_READERS)
 

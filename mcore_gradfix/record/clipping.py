@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..frameworks.pytorch import local
+from ..frameworks.pytorch import is_distributed_shard, local
 from ..patching import Context, Hook, target
 from ..patching.declaration import service
 from ..patching.installation import Installation
@@ -21,10 +21,12 @@ _HELPER = "_clip_grads_with_norm_"
 
 
 class Clipping:
-    def __init__(self, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """`passes` counts the job's forward passes."""
+
+    def __init__(self, guarded: Callable[..., Any], passes: Callable[[], int]) -> None:
         self.factors: dict[int, Tensor] = {}
         """By a parameter's id, since its last update."""
-        self._guarded = guarded
+        self._guarded, self._passes, self._clipped_after = guarded, passes, 0
         self._norm: tuple[Any, float] | None = None
         names = (_HELPER, _HELPER[1:]) if target(_MODULE, _HELPER) else ("clip_grad_norm_",) * 2
         hooks = Hook(_MODULE, names[0], self._on_clip), Hook(_PUBLIC, names[1], self._on_clip)
@@ -47,6 +49,10 @@ class Clipping:
     def _note(
         self, parameters: list[Any], before: dict[int, Tensor], norm: Any, limit: Any
     ) -> None:
+        if self._passes() != self._clipped_after:  # the job has left out that update, as for a NaN
+            self._clipped_after, self._norm = self._passes(), None
+            for parameter in parameters:
+                self.factors.pop(id(parameter), None)
         for key, after in _largest(parameters).items():
             factor = torch.where(after > 0, after / before[key], 1.0)
             self.factors[key] = factor * self.factors.get(key, 1.0)
@@ -58,7 +64,7 @@ class Clipping:
         if not factors or self._norm is None:
             return None
         (norm, limit), self._norm = self._norm, None
-        if all(each.is_replicate() for each in getattr(norm, "placements", ())):
+        if not is_distributed_shard(norm):
             return float(local(norm))
         # This rank has only its own share, but the factor tells, if there was one.
         factor = min(map(float, factors))

@@ -1,4 +1,4 @@
-"""Reduce a gradient to numbers that do not depend on how it is cut up or ordered.
+"""Reduce a gradient or an update to numbers that do not depend on how it is cut up or ordered.
 
 No framework is asked how it splits a tensor, because most faults lie in that very knowledge. A
 weight has the same value wherever a layout puts it, so its value serves as its address. Each
@@ -15,17 +15,18 @@ which ignore the elements' order, and estimate an error within a factor of five.
 Only elementwise operations, `sum` and `scatter_add_` are used, on the gradient's device.
 """
 
+import contextlib
 import math
 import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..patching.framework import LocalParameter
-from .file import BUCKETS, FREQUENCIES, Part
+from .file import BUCKETS, FREQUENCIES, UNIT_ROUNDOFF, Part
 
 ADDRESSES = 2 * BUCKETS
 # Odd, so that it permutes 16 bits, and so that opposite weights get opposite signs: the gradient's
@@ -48,8 +49,8 @@ class Addressed(NamedTuple):
 
     digest: int
     is_constant: bool
-    addresses: Tensor | None
-    """On the host."""
+    addresses: Tensor
+    """On the host, of the weights whose gradient this rank has."""
 
 
 def chunks(tensor: Tensor, size: int | None = None) -> Sequence[Tensor]:
@@ -84,127 +85,121 @@ def flat(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
-def fingerprint(
-    held: LocalParameter, earlier: Addressed | None = None, keep: bool = False
-) -> tuple[Part, Addressed]:
-    """With `keep`, the second result can serve as `earlier` on a later step."""
-    with torch._C.DisableTorchFunction():  # a mode would run Python for each operation
-        weights = flat(held.weights)
-        gradient = None if held.gradient is None else flat(held.gradient)
-        # Each operation then skips autograd's bookkeeping. A subclass's views may need that.
-        with torch.inference_mode({type(weights), type(gradient)} <= {Tensor, type(None)}):
-            return _fingerprint(held, weights, gradient, earlier, keep)
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch.no_grad():  # a mode would run Python for each call
+        yield
 
 
-def _fingerprint(
-    held: LocalParameter,
-    weights: Tensor,
-    gradient: Tensor | None,
-    earlier: Addressed | None,
-    keep: bool,
-) -> tuple[Part, Addressed]:
-    size, start = weights.numel(), held.start
-    stop = size if gradient is None else start + gradient.numel()
-    if stop > size:
-        raise ValueError(f"its gradient ends at element {stop}, and its weights at {size}")
-
-    sketch = None
-    if gradient is not None and stop > start:  # with offloading, only one of them is on the host
-        sketch = _Sketch(gradient, max(_chunk_size(weights), _chunk_size(gradient)))
-    if earlier is None:
-        earlier = _read_weights(weights, start, stop, sketch, keep)
-    elif earlier.addresses is not None and sketch:
-        for addresses in chunks(earlier.addresses, sketch.chunk_size):
-            sketch.add(addresses)
-
-    values = array("f")
-    if held.is_trained:
-        scale = float(held.scale)
-        found = sketch.result() if sketch else [0.0] * (1 + BUCKETS)
-        if earlier.is_constant:
-            found += _spectrum(weights[:0] if gradient is None else gradient, scale)
-        values.extend([value / scale for value in found])
-    return Part(held.name, size, earlier.digest, start, stop, held.addends, values), earlier
+def _range_of(held: LocalParameter) -> tuple[Tensor, slice]:
+    """The rank's weights, and those of them whose gradient it has."""
+    weights = flat(held.weights)
+    stop = len(weights) if held.gradient is None else held.start + len(flat(held.gradient))
+    if stop > len(weights):
+        raise ValueError(f"its gradient ends at element {stop}, and its weights at {len(weights)}")
+    return weights, slice(held.start, stop)
 
 
-def _read_weights(
-    weights: Tensor, start: int, stop: int, sketch: "_Sketch | None", keep: bool
-) -> Addressed:
-    """One pass gives the digest of them all, and the addresses of those from `start` to `stop`."""
-    size, chunk_size = weights.numel(), sketch.chunk_size if sketch else _chunk_size(weights)
-    keep = keep and stop > start
-    kept = torch.empty(stop - start, dtype=torch.uint8, device="cpu") if keep else None
-    to_fill = iter(() if kept is None else chunks(kept, chunk_size))
-    sums: list[Tensor] = []
-    for first, last, has_gradient in ((0, start, False), (start, stop, True), (stop, size, False)):
-        if first == last:
-            continue
-        for chunk in chunks(weights if last - first == size else weights[first:last], chunk_size):
+@_reading()
+def addressed(held: LocalParameter) -> Addressed:
+    weights, own = _range_of(held)
+    own = own if held.is_trained else slice(0, 0)
+    addresses = torch.empty(own.stop - own.start, dtype=torch.uint8, device="cpu")
+    to_fill = iter(chunks(addresses, _chunk_size(weights)))
+    sums = [hashed(weights[:1]).long().sum()]
+    sums[0] *= sums[0] >> 1
+    for piece, is_own in ((weights[: own.start], 0), (weights[own], 1), (weights[own.stop :], 0)):
+        for chunk in chunks(piece) if len(piece) else ():
             hashes = hashed(chunk)
-            if has_gradient and (sketch or keep):
-                addresses = hashes >> _operand(_ADDRESS_SHIFT, hashes)
-                if sketch:
-                    sketch.add(addresses)
-                if keep:
-                    next(to_fill).copy_(addresses.byte())
-                del addresses
+            if is_own:
+                next(to_fill).copy_((hashes >> _operand(_ADDRESS_SHIFT, hashes)).byte())
             # 31 bits, so that sums over different weights hardly ever meet.
-            hashes.mul_(hashes >> _operand(1, hashes))
-            if not sums:
-                sums.append(hashes[0].long())
-            sums.append(hashes.sum())
-            del hashes  # the next chunk then gets the same memory, which is still in the cache
-    of_first, *parts = torch.stack(sums).tolist() if sums else [0]
-    digest = sum(parts)
-    return Addressed(digest, digest == of_first * size, kept)
+            sums.append(hashes.mul_(hashes >> _operand(1, hashes)).sum())
+    of_first, *parts = torch.stack(sums).tolist()
+    return Addressed(sum(parts), sum(parts) == of_first * len(weights), addresses)
 
 
-class _Sketch:
-    """Is given the addresses of the gradient's elements, a chunk at a time and in order."""
-
-    def __init__(self, gradient: Tensor, chunk_size: int) -> None:
-        self.chunk_size = chunk_size
-        self._chunks = iter(chunks(gradient, chunk_size))
-        # A power of two, so that the last chunk is likely to fill several too.
-        self._rows = 1 << ((min(gradient.numel(), chunk_size) - 1) // _ROW).bit_length()
-        self._buckets = gradient.new_zeros(self._rows, ADDRESSES, dtype=torch.float32)
-        self._sums: list[Tensor] = []
-        self._squares: list[Tensor] = []
-
-    def add(self, addresses: Tensor) -> None:
-        values = next(self._chunks).float()
-        if self._squares and len(self._squares) % _CHUNKS_A_SUM == 0:
-            self._sums.append(self._buckets.sum(0))
-            self._buckets.zero_()
-        rows = math.gcd(values.numel(), self._rows)
-        addresses = addresses.to(values.device).view(rows, -1)
-        self._buckets.scatter_add_(1, addresses.long(), values.view(rows, -1))
-        self._squares.append((values * values).sum(0, True))
-
-    def result(self) -> list[float]:
-        """The norm, then the buckets."""
-        if not self._squares:
-            return [0.0] * (1 + BUCKETS)
-        sums = self._buckets.sum(0)
-        if self._sums:
-            sums += torch.stack(self._sums).sum(0)
-        found = torch.cat((sums, *self._squares)).tolist()  # one wait for the device
-        signed = map(operator.sub, found[:BUCKETS], found[BUCKETS:ADDRESSES])
-        return [math.sqrt(sum(found[ADDRESSES:])), *signed]
+@_reading()
+def fingerprint(held: LocalParameter, known: Addressed) -> Part:
+    """Of its gradient."""
+    weights, own = _range_of(held)
+    values: Sequence[float] = ()
+    if held.is_trained:
+        pieces = () if held.gradient is None else chunks(flat(held.gradient))
+        values = _sketch(pieces, known, float(held.scale))
+    part = Part(held.name, len(weights), known.digest, own.start, own.stop, held.addends, values)
+    clipped_by = None if held.clipped_by is None else float(held.clipped_by)
+    return part._replace(clipped_by=clipped_by, is_shard=held.is_shard)
 
 
-def _spectrum(gradient: Tensor, scale: float) -> list[float]:
+class WeightsBefore:
+    """A copy on the host, to tell what the update adds."""
+
+    def __init__(self, held: LocalParameter, part: Part, known: Addressed) -> None:
+        self._source = held.weights if held.master is None else held.master
+        self._own = (
+            slice(part.start, part.stop) if held.master is None else slice(len(known.addresses))
+        )
+        self._part, self._known = part, known
+        with _reading():
+            self._copy = flat(self._source)[self._own].to("cpu", copy=True)
+
+    @_reading()
+    def with_the_change(self) -> Part:
+        after, squares = flat(self._source)[self._own], []
+
+        def changes() -> Iterator[Tensor]:
+            for new, old in zip(chunks(after), chunks(self._copy, _chunk_size(after)), strict=True):
+                new = new.float()
+                squares.append((new * new).sum())
+                yield new - old.to(new.device)
+
+        change = _sketch(changes(), self._known)
+        is_fp8 = hasattr(self._source, "_fp8_dtype")
+        spacing = max(torch.finfo(torch.float32).eps, torch.finfo(after.dtype).eps)
+        roundoff = UNIT_ROUNDOFF["fp8"] if is_fp8 else spacing / 2
+        rounding = roundoff * math.sqrt(float(torch.stack(squares).sum()))
+        return self._part._replace(change=change, rounding=rounding)
+
+
+def _sketch(pieces: Iterable[Tensor], known: Addressed, scale: float = 1.0) -> "array[float]":
+    """The norm, the buckets and the spectrum of the pieces end to end, without their `scale`."""
+    done, size = 0, len(known.addresses)
+    buckets: Tensor | None = None
+    sums: list[Tensor] = []
+    squares: list[Tensor] = []
+    waves: list[Tensor] = []
+    for piece in pieces:
+        values = piece.float()
+        if buckets is None:  # a power of two, so that the last piece is likely to fill several too
+            rows = 1 << ((min(size, len(values)) - 1) // _ROW).bit_length()
+            buckets = values.new_zeros(rows, ADDRESSES)
+        elif len(squares) % _CHUNKS_A_SUM == 0:
+            sums.append(buckets.sum(0))
+            buckets.zero_()
+        rows = math.gcd(len(values), len(buckets))
+        addresses = known.addresses[done : (done := done + len(values))].to(values.device)
+        buckets.scatter_add_(1, addresses.long().view(rows, -1), values.view(rows, -1))
+        squares.append((values * values).sum(0, True))
+        if known.is_constant:
+            waves.append(_spectrum(values, scale))
+    if buckets is None:
+        return array("f", [0.0] * (1 + BUCKETS + 2 * len(FREQUENCIES) * known.is_constant))
+    total = torch.stack((*sums, buckets.sum(0))).sum(0)
+    found = torch.cat((total, *squares)).tolist()  # one wait for the device
+    signed = map(operator.sub, found[:BUCKETS], found[BUCKETS:ADDRESSES])
+    spectrum = map(sum, zip(*torch.stack(waves).tolist(), strict=True)) if waves else ()
+    numbers = math.sqrt(sum(found[ADDRESSES:])), *signed, *spectrum
+    return array("f", [each / scale for each in numbers])
+
+
+def _spectrum(values: Tensor, scale: float) -> Tensor:
     """For constant weights, which all have one address: the sums of g * exp(i * f * log|g|).
 
     Like the buckets they add up over shards, and a small change of g moves them by as much. The
     logarithm is of the gradient without its `scale`, and the factor in front is not.
     """
-    frequencies = _FREQUENCIES.to(gradient.device)
-    sums: list[Tensor] = []
-    for chunk in chunks(gradient):
-        values = chunk.float()
-        sizes = values.abs() if scale == 1 else (values / scale).abs_()
-        angles = sizes.clamp_(min=_TINY).log_() * frequencies
-        sums += angles.cos().mul_(values).sum(1), angles.sin_().mul_(values).sum(1)
-    found = torch.stack(sums).tolist()
-    return [sum(row[f] for row in found[i::2]) for f in range(len(FREQUENCIES)) for i in (0, 1)]
+    sizes = values.abs() if scale == 1 else (values / scale).abs_()
+    angles = sizes.clamp_(min=_TINY).log_() * _FREQUENCIES.to(values.device)
+    real, imaginary = angles.cos().mul_(values).sum(1), angles.sin_().mul_(values).sum(1)
+    return torch.stack((real, imaginary), 1).view(-1)

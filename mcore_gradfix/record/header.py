@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..patching import Patch, PatchStatus, State
 from ..patching.framework import Axis
@@ -42,7 +42,7 @@ def place_in_the_job() -> Axis:
     return Axis(1, 0)
 
 
-def header_of(job: Job, steps: int, survey: Survey, warnings: Iterable[str]) -> Header:
+def header_of(job: Job, survey: Survey, warnings: Iterable[str], **fields: Any) -> Header:
     world = place_in_the_job()
     imported = (package for package, module in _PACKAGES.items() if sys.modules.get(module))
     patches = [*survey()]
@@ -52,7 +52,6 @@ def header_of(job: Job, steps: int, survey: Survey, warnings: Iterable[str]) -> 
     return Header(
         rank=world.place,
         world_size=world.size,
-        steps=steps,
         framework=job.framework,
         axes={name: axis for name, axis in job.axes.items() if axis.size > 1},
         modes=[*job.modes],
@@ -67,4 +66,5 @@ def header_of(job: Job, steps: int, survey: Survey, warnings: Iterable[str]) -> 
             and patch.required_modules <= sys.modules.keys()
         ],
         warnings=[*warnings, *(f"{f.name}: {text}" for _, f in patches for text in f.warnings)],
+        **fields,
     )

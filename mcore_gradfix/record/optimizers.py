@@ -19,11 +19,10 @@ from ..patching.declaration import service
 from ..patching.framework import Framework, Lifecycle, Outcome, Updates
 from ..patching.installation import Installation
 from .clipping import Clipping
-from .file import Update
 from .header import Job, place_in_the_job
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from .recorder import Reading, Recorder
 
 
 class FrameworkOptimizers:
@@ -66,10 +65,12 @@ class FrameworkOptimizers:
             recorder.guarded(self._write)(owner, models, update, result)
         return result
 
-    def _read(self, owner: Any, models: list[Any]) -> Update | None:
+    def _read(self, owner: Any, models: list[Any]) -> Reading | None:
+        self._framework.synchronize()  # offloading may still be copying gradients to the host
         return self._recorder.read(owner, self._updates.parameters(owner, models))
 
-    def _write(self, owner: Any, models: list[Any], update: Update, result: Any) -> None:
+    def _write(self, owner: Any, models: list[Any], update: Reading, result: Any) -> None:
+        self._framework.synchronize()
         updates = self._updates
         job = Job(self._framework.name, updates.axes(owner), updates.modes(owner, models))
         self._recorder.write(owner, update, updates.outcome(owner, result), job, ends_step=True)
@@ -78,25 +79,46 @@ class FrameworkOptimizers:
 class TorchOptimizers:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._clipping = Clipping(recorder.guarded)
-        self._update: Update | None = None
+        self._clipping = Clipping(recorder.guarded, lambda: recorder.forward.count)
+        self._update: Reading | None = None
+        self._last_hook: Any = None
+        self._steps_begun = 0
         self._trained: set[int] = set()
         # These stay: the recording ends inside one, while torch is iterating over them.
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
+        hook = Hook("torch.amp.grad_scaler", "GradScaler._maybe_opt_step", self._on_scaled_step)
+        self._scaling = Installation(service("record", hooks=(hook,)))
+        self._scaling.turn_on()
 
     def close(self) -> None:
+        self._scaling.turn_off()
         self._clipping.close()
 
     @property
     def _is_idle(self) -> bool:
         return torch.compiler.is_compiling() or not self._recorder.is_on
 
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_scaled_step(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+        begun = self._steps_begun
+        result = wrapped(*args, **kwargs)
+        if begun == self._steps_begun and not self._recorder.updates_under_way:
+            self._recorder.guarded(self._recorder.skip)()
+        return result
+
+    def _before(self, optimizer: Any, *_: Any) -> None:
         if self._is_idle:
-            return None
+            return
+        self._steps_begun += 1
         self._recorder.updates_under_way += 1
-        if self._recorder.updates_under_way > 1:
+        if self._recorder.updates_under_way == 1:
+            # The script's own hooks come after this one, and may reduce or clip the gradients.
+            self._last_hook = optimizer.register_step_pre_hook(self._after_all_hooks)
+
+    def _after_all_hooks(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._is_idle or self._recorder.updates_under_way > 1:
             return None
         self._update = None
         read = functools.partial(self._recorder.guarded(self._read), optimizer)
@@ -111,17 +133,19 @@ class TorchOptimizers:
         parameters = pytorch.local_parameters(optimizer, models, self._clipping.factors)
         update = self._recorder.read(optimizer, parameters)
         # DeepSpeed and checkpoint loaders step on zeros, before any pass, to allocate the state.
-        if update and (models or any(any(part.values) for part in update.parts)):
+        if update and (models or update.has_gradient):
             self._update = update
 
     def _after(self, optimizer: Any, *_: Any) -> None:
+        if self._last_hook:
+            self._last_hook.remove()
         if self._is_idle:
             return
         self._recorder.updates_under_way -= 1
         if self._update and not self._recorder.updates_under_way:
             self._recorder.guarded(self._write)(optimizer, self._update)
 
-    def _write(self, optimizer: Any, update: Update) -> None:
+    def _write(self, optimizer: Any, update: Reading) -> None:
         self._update = None
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         outcome = Outcome(not getattr(optimizer, "found_inf", False), self._clipping.take_norm(own))

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from ..patching import Patch, PatchStatus
 from ..patching.engine import Engine
-from .recorder import Recorder
+from .file import NOISE_FLOOR
+from .recorder import Recorder, Request
 
 
 class Session:
@@ -13,26 +15,38 @@ class Session:
         self._engine = engine
         self._recorder: Recorder | None = None
 
-    def start(self, folder: object, steps: object) -> None:
-        if folder is None:
-            if steps is not None:
-                raise ValueError("record_steps needs record, the folder to write to")
+    def start(self, **given: Any) -> None:
+        """Gets the arguments of `apply()` whose names start with "record"."""
+        if (folder := given.pop("record", None)) is None:
+            if given:
+                raise ValueError(f"{next(iter(given))} needs record, the folder to write to")
             return
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"record must be the path of a folder, not {folder!r}")
-        steps = 1 if steps is None else steps
-        if not isinstance(steps, int) or isinstance(steps, bool):
-            raise TypeError(f"record_steps must be a number of steps, not {steps!r}")
-        if steps < 1:
-            raise ValueError(f"record_steps must be at least 1, not {steps}")
+        steps, first = (
+            _count(name, given.get(name, 1)) for name in ("record_steps", "record_from")
+        )
+        if not isinstance(disturbs := given.get("record_noise", False), bool):
+            raise TypeError(f"record_noise must be True or False, not {disturbs!r}")
 
-        path, present = Path(folder).expanduser().absolute(), self._recorder
-        if present and present.folder == path:
-            return  # a launcher's plugin calls `apply()` again
-        if present and present.is_on:
-            present.context.warn(f"not recording to {path}, while recording to {present.folder}")
-            return
-        self._recorder = Recorder(path, steps, self._engine.frameworks, self._survey)
+        path = Path(folder).expanduser().absolute() / (NOISE_FLOOR if disturbs else "")
+        if present := self._recorder:
+            if present.request.folder == path:
+                return  # a launcher's plugin calls `apply()` again
+            if present.is_on:
+                other = present.request.folder
+                present.context.warn(f"not recording to {path}, while recording to {other}")
+                return
+        request = Request(path, steps, first, disturbs)
+        self._recorder = Recorder(request, self._engine.frameworks, self._survey)
 
     def _survey(self) -> list[tuple[Patch, PatchStatus]]:
         return [(self._engine.patches[name], each) for name, each in self._engine.status().items()]
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return value

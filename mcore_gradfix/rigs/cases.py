@@ -1,11 +1,10 @@
 """The fields of a row of the catalogue. Reading this imports no framework."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..harness.layout import Layout
-from .harms import Harm
 from .suites import Suite
 
 
@@ -59,8 +58,6 @@ class Case:
     layout: Layout
     wrong: Gradients | Norm | Crash
     """On its faulty stack, with this patch off and all others on."""
-    harm: Harm | Mapping[Harm, str]
-    """Or several, each with the condition under which it holds."""
     variant: str = ""
     """Tells a patch's further rows from its first, on which its contract is tested."""
     faulty_on: str | None = None
@@ -94,7 +91,3 @@ class Case:
     @property
     def faulty_stack(self) -> str:
         return self.faulty_on or self.suite.base
-
-    @property
-    def harms(self) -> Mapping[Harm, str]:
-        return {self.harm: ""} if isinstance(self.harm, Harm) else self.harm

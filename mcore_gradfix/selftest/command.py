@@ -14,7 +14,9 @@ _INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 if every patched case is right, 1 if not, and 2 if none ran."
+    parser.epilog = (
+        "Exits with 0 if every case is right, 1 if one is wrong, and 2 if one did not run."
+    )
     parser.add_argument("patches", nargs="*", metavar="PATCH", help="run only its cases")
     parser.add_argument(
         "--device", choices=DEVICES, help="default: the accelerators, or the CPU if there are none"

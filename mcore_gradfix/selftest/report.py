@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..compare.output import as_json, labelled, printable
+from ..compare.output import TURN_ON, as_json, labelled, printable, what_next
 from ..harness import accelerator
 from .machine import Machine
 from .results import Measured, Result
@@ -17,11 +17,12 @@ _WORDS = {
     "no_fault": "no fault here",
     "wrong": "WRONG",
     "not_run": "not run",
+    "absent": "not in your release",
 }
 _ENDINGS = {
     "passed": "PASSED: with the patches on, no case is silently wrong.",
     "failed": "FAILED: a patched case is wrong.",
-    "not_judged": "NOT JUDGED: no case could run.",
+    "not_judged": "NOT JUDGED: not every case could run.",
 }
 
 
@@ -33,15 +34,33 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        found = {result.verdict for result in self.results} - {"not_run"}
-        return "failed" if "wrong" in found else "passed" if found else "not_judged"
+        found = {*map(_kind, self.results)} - {"absent"}
+        if "wrong" in found:
+            return "failed"
+        return "passed" if found and "not_run" not in found else "not_judged"
+
+    @property
+    def next_step(self) -> str:
+        if self.verdict == "passed":
+            return TURN_ON
+        kind = "wrong" if self.verdict == "failed" else "not_run"
+        names = " ".join(dict.fromkeys(r.case.patch for r in self.results if _kind(r) == kind))
+        if not names:
+            return "your releases have nothing that these cases test. Run: mcore-gradfix selftest"
+        if kind == "wrong":
+            return (
+                f"report this to us, with the output of: mcore-gradfix selftest --verbose {names}"
+            )
+        if self.machine.device != "cpu":
+            return f"run the rest on CPU ranks: mcore-gradfix selftest --device cpu {names}"
+        return f"mend the cause above. To see all of it: mcore-gradfix selftest --verbose {names}"
 
     @property
     def _tolerance(self) -> float:
         return accelerator.tolerance(self.machine.device)
 
     def __str__(self) -> str:
-        counts: Counter[str] = Counter(result.verdict for result in self.results)
+        counts: Counter[str] = Counter(map(_kind, self.results))
         tally = ", ".join(f"{counts[key]} {words}" for key, words in _WORDS.items() if counts[key])
         lines = (
             *labelled("Versions", ", ".join(map("==".join, self.versions.items()))),
@@ -52,6 +71,7 @@ class Report:
             *_notes(self.results),
             "",
             f"{_ENDINGS[self.verdict]} Of {len(self.results)}: {tally}.",
+            *what_next(self.next_step),
         )
         return "\n".join(map(printable, lines))
 
@@ -62,6 +82,7 @@ class Report:
             hardware=dataclasses.asdict(self.machine),
             tolerance=self._tolerance,
             cases=[*map(_for_json, self.results)],
+            next_step=self.next_step,
         )
 
 
@@ -69,11 +90,15 @@ def document(verdict: str, **fields: Any) -> str:
     return as_json({"schema_version": SCHEMA_VERSION, "verdict": verdict, **fields})
 
 
+def _kind(result: Result) -> str:
+    return result.verdict if result.applies else "absent"
+
+
 def _table(results: Sequence[Result]) -> list[str]:
     rows = [("Case", "Suite", "Layout", "Patch off", "Patch on", "Result")]
     for each in results:
         case, figures = each.case, (_cell(each.off), _cell(each.on))
-        rows.append((case.name, case.suite.name, str(case.layout), *figures, _WORDS[each.verdict]))
+        rows.append((case.name, case.suite.name, str(case.layout), *figures, _WORDS[_kind(each)]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -91,7 +116,7 @@ def _notes(results: Sequence[Result]) -> list[str]:
         if result.verdict == "wrong" and (on := result.on):
             why = on.crash or f"{on.worst} has {on.ratio:.3f} times its size in the reference"
         if why:
-            cases.setdefault(f"{_WORDS[result.verdict]}: {why}", []).append(result.case.name)
+            cases.setdefault(f"{_WORDS[_kind(result)]}: {why}", []).append(result.case.name)
     blocks = (("", ", ".join(names), *labelled("", why)) for why, names in cases.items())
     return [line for block in blocks for line in block]
 
@@ -107,4 +132,5 @@ def _for_json(result: Result) -> dict[str, Any]:
         "off": result.off and dataclasses.asdict(result.off),
         "on": result.on and dataclasses.asdict(result.on),
         "why": result.why,
+        "applies": result.applies,
     }

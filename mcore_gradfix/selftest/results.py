@@ -27,3 +27,5 @@ class Result:
     on: Measured | None = None
     why: str | None = None
     """It did not run."""
+    applies: bool = True
+    """False if the installed release lacks the feature, so that no job on it can have the fault."""

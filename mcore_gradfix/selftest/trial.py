@@ -17,6 +17,8 @@ _NO_KERNEL = "No dot product attention backend is available"
 
 def tried(case: Case, tolerance: float) -> Result:
     on = _measured(case, ALL_ON, tolerance)
+    if on.crash and case.refused_with and re.search(case.refused_with, on.crash):
+        return Result(case, "not_run", why=on.crash, applies=False)
     if on.crash and _is_not_our_doing(case, on.crash, tolerance):
         return Result(case, "not_run", why=on.crash)
     off = _measured(case, all_but(case.patch), tolerance)
@@ -27,7 +29,7 @@ def tried(case: Case, tolerance: float) -> Result:
 
 def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
     """The installed stack cannot run the case, and would not without any of the patches."""
-    if re.search("|".join(filter(None, (_NO_KERNEL, case.refused_with))), crash):
+    if _NO_KERNEL in crash:
         return True
     if isinstance(case.wrong, Crash) and re.search(case.wrong.error, crash):
         return False

@@ -6,7 +6,16 @@ clipped, and has the norm of the threshold over the scale.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
 from ._engine import NEWEST, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
 
@@ -40,6 +49,7 @@ PATCH = Patch(
     fault="Gradients are clipped while they carry the loss scale, so the step all but vanishes",
     trigger="torch_autocast in fp16 with ZeRO and clipping",
     symptom=Symptom(("norm",), needs=("ZeRO-1|ZeRO-2|ZeRO-3",)),
+    harm=Harm.WRONG_NORM,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.17.2", NEWEST),

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_gradfix.frameworks.deepspeed import is_shard
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, target
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
@@ -84,6 +84,7 @@ PATCH = Patch(
     fault="The q and k norms are never summed over TP, so their replicas drift",
     trigger="AutoTP with Qwen3, or another model whose heads share a norm",
     symptom=Symptom(("direction", "replicas"), tensors=("*norm.weight",)),
+    harm=Harm.DRIFT,
     upstream=(f"{UPSTREAM}/pull/8204",),
     package="deepspeed",
     affected=_AFFECTED,

@@ -6,7 +6,7 @@ bf16 optimizer then adds earlier micro-batches again, and ZeRO misses the accumu
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden, target
 from mcore_gradfix.patching.trial import Inert, trial_of
 
 from ._engine import (
@@ -54,6 +54,7 @@ PATCH = Patch(
     trigger="A loss that does not come from the engine's output, or a second backward pass through "
     "it, with the bf16 optimizer or ZeRO-1 with overlap_comm",
     symptom=Symptom(("direction",), needs=("ZeRO-0|ZeRO-1",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),

@@ -7,6 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -52,6 +53,7 @@ PATCH = Patch(
     fault="The last micro-batch is never reduced across ranks",
     trigger="ZeRO-1 in bf16 with grad_accum_dtype fp32",
     symptom=Symptom(("replicas", "direction"), needs=("ZeRO-1",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(f"{UPSTREAM}/pull/7985",),
     package="deepspeed",
     affected=Releases("0.18.5", "0.18.9"),

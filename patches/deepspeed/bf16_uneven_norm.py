@@ -6,7 +6,7 @@ rank has the gradient. Each partition is then clipped by another norm.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 from ._engine import BF16, BF16_MODULE, NEWEST, OLDEST
 
@@ -35,6 +35,7 @@ PATCH = Patch(
     trigger="bf16 with an fp32 sum at ZeRO-0 or ZeRO-1, clipping, and parameters that only some "
     "ranks use in a step. Not 0.17.6 to 0.18.4",
     symptom=Symptom(("norm",), needs=("ZeRO-0|ZeRO-1",)),
+    harm=Harm.WRONG_NORM,
     upstream=(),
     package="deepspeed",
     affected=_WithAGap(OLDEST, NEWEST),

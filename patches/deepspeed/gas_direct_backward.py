@@ -7,7 +7,16 @@ loss and the logits is divided twice, and a term that passes no output not at al
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    target,
+)
 from mcore_gradfix.patching.trial import Trial, trial_of
 
 from ._engine import (
@@ -100,6 +109,7 @@ PATCH = Patch(
     trigger="Accumulation with loss.backward() in place of engine.backward(loss), and a model that "
     "returns its loss and logits, or a loss term that does not come from the engine's output",
     symptom=Symptom(("factor", "direction"), needs=("accumulating",)),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),

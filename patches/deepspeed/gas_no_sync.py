@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -50,6 +51,7 @@ PATCH = Patch(
     fault="Micro-batches that are not reduced at once are not divided by the accumulation steps",
     trigger="Accumulation with the pipeline engine, no_sync, or accelerate's own loop below ZeRO-2",
     symptom=Symptom(("factor", "direction"), needs=("accumulating", "ZeRO-0|ZeRO-1")),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.16.0", "0.18.2"),

@@ -9,6 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -65,6 +66,7 @@ PATCH = Patch(
     trigger="Accumulation with a model that returns its loss and logits, the pipeline engine, or "
     "a loss term that does not come from the engine's output. On 0.18.3, any Trainer",
     symptom=Symptom(("factor", "direction"), needs=("accumulating",)),
+    harm={Harm.FACTOR_ON_ALL: "", Harm.FACTOR_ON_SOME: ""},
     upstream=(f"{UPSTREAM}/issues/8245", f"{UPSTREAM}/pull/7724", f"{UPSTREAM}/issues/8152"),
     package="deepspeed",
     affected=Releases("0.18.3", "0.19.5"),

@@ -6,7 +6,7 @@ That step, one in each `loss_scale_window`, is halved, and so is the norm that c
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, overridden
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
 
 from ._engine import ENGINE_MODULE, NEWEST, OLDEST, UPDATE
 
@@ -39,6 +39,7 @@ PATCH = Patch(
     name="loss_scale_growth",
     fault="The step in which the loss scale doubles is halved",
     trigger="fp16 with a dynamic loss scale, once in each loss_scale_window steps",
+    harm={Harm.FACTOR_ON_ALL: "in one step of each window"},
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

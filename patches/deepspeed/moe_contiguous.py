@@ -7,7 +7,16 @@ other. It costs the buffer of `reduce_bucket_size` elements that the default has
 from typing import Any
 
 from mcore_gradfix.frameworks.deepspeed import expert_group
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, live_instances, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    live_instances,
+    target,
+)
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
 
@@ -38,6 +47,7 @@ PATCH = Patch(
     fault="Different experts' gradients are averaged with each other",
     trigger="ZeRO-1 with expert parallelism and contiguous_gradients off",
     symptom=Symptom(("direction",), needs=("ZeRO-1",), tensors=("*experts*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

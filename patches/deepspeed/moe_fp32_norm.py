@@ -5,7 +5,7 @@ Each rank takes the norm of the experts that it holds, and upstream averages tho
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, Unsupported
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import ENGINE_MODULE, OLDEST, UPSTREAM
@@ -47,6 +47,7 @@ PATCH = Patch(
     fault="The clipping norm counts one rank's experts",
     trigger="ZeRO-0 in fp32 with expert parallelism and clipping",
     symptom=Symptom(("norm",), needs=("ZeRO-0",)),
+    harm=Harm.WRONG_NORM,
     upstream=(f"{UPSTREAM}/issues/8475",),
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),

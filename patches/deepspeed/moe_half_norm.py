@@ -8,6 +8,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -60,6 +61,7 @@ PATCH = Patch(
     fault="The clipping norm leaves the experts' gradients out",
     trigger="ZeRO-0 with DeepSpeed's MoE layers and clipping, in fp16, or from 0.17.6 in bf16",
     symptom=Symptom(("norm",), needs=("ZeRO-0",)),
+    harm=Harm.WRONG_NORM,
     upstream=(f"{UPSTREAM}/pull/8613",),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

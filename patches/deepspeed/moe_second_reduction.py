@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mcore_gradfix.frameworks.deepspeed import expert_group
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
 
 from ._engine import BACKWARD, ENGINE, ENGINE_MODULE, NEWEST, OLDEST, UPDATE
 
@@ -45,6 +45,7 @@ PATCH = Patch(
     trigger="Expert parallelism with several backward calls at the accumulation boundary, under "
     "ZeRO-0, or ZeRO-1 in bf16 with an fp32 sum",
     symptom=Symptom(("direction",), needs=("ZeRO-0|ZeRO-1",), tensors=("*experts*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

@@ -9,6 +9,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -70,6 +71,7 @@ PATCH = Patch(
     fault="Experts get EP times their gradient",
     trigger="ZeRO-1 or ZeRO-2 with expert parallelism",
     symptom=Symptom(("factor",), needs=("ZeRO-1|ZeRO-2",), tensors=("*experts*",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(f"{UPSTREAM}/pull/6546",),
     package="deepspeed",
     affected=Releases(OLDEST, "0.15.3"),

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -182,6 +183,7 @@ PATCH = Patch(
     trigger="ZeRO-2 with optimizer offload and accumulation, from 0.15.2 to 0.18.9. On the others, "
     "ZeRO-1 or ZeRO-2 with offload and unused parameters, or several backward calls",
     symptom=Symptom(("direction",), needs=("offloaded", "ZeRO-1|ZeRO-2")),
+    harm=Harm.MICRO_BATCHES,
     upstream=(f"{UPSTREAM}/pull/7967", f"{UPSTREAM}/pull/7981"),
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),

@@ -6,7 +6,7 @@ Upstream takes each stage after the first for a tensor-parallel replica of it, a
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, Unsupported
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import ENGINE_MODULE, NEWEST, OLDEST
@@ -40,6 +40,7 @@ PATCH = Patch(
     fault="The clipping norm counts the first pipeline stage alone",
     trigger="The pipeline engine in fp32 with ZeRO-0 and clipping",
     symptom=Symptom(("norm",), needs=("ZeRO-0",)),
+    harm=Harm.WRONG_NORM,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -70,6 +71,7 @@ PATCH = Patch(
     fault="Sparse gradients are multiplied by gradient_predivide_factor",
     trigger="ZeRO-0 with sparse embeddings and a gradient_predivide_factor other than 1",
     symptom=Symptom(("factor",), needs=("ZeRO-0", "predivided")),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.4"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -94,6 +95,7 @@ PATCH = Patch(
     fault="Dense gradients are divided by the sequence-parallel size",
     trigger="Ulysses with ZeRO-0, or with ZeRO-1 in bf16 with fp32 accumulation",
     symptom=Symptom(("factor",), needs=("SP", "ZeRO-0|ZeRO-1")),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/5555",),
     package="deepspeed",
     affected=Releases("0.11.2", "0.14.2"),

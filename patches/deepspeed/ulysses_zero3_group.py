@@ -14,6 +14,7 @@ from typing import Any
 from mcore_gradfix.patching import (
     Context,
     GradfixError,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -109,6 +110,7 @@ PATCH = Patch(
     fault="Parameters and gradients are partitioned over different ranks, which then diverge",
     trigger="Ulysses through an mpu, with ZeRO-3 and a model built without zero.Init",
     symptom=Symptom(("direction", "replicas"), needs=("SP", "ZeRO-3")),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.4"),

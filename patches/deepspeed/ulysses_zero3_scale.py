@@ -15,6 +15,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -118,6 +119,7 @@ PATCH = Patch(
     fault="Gradients are divided by the sequence-parallel size",
     trigger="Ulysses with ZeRO-3 and reduce-scatter, unless the loss makes up for it",
     symptom=Symptom(("factor",), needs=("SP", "ZeRO-3")),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.19.9"),

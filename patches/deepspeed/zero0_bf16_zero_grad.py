@@ -6,7 +6,7 @@ applies the sum of all the gradients so far.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, target
 
 from ._engine import ENGINE_MODULE, UNFUSED, UNFUSED_MODULE, UPDATE, UPSTREAM
 
@@ -27,6 +27,7 @@ PATCH = Patch(
     fault="Gradients are never cleared, so each step applies all the earlier ones again",
     trigger="ZeRO-0 in bf16, unless the optimizer is FusedAdam",
     symptom=Symptom(("direction",), needs=("ZeRO-0",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(f"{UPSTREAM}/pull/7839",),
     package="deepspeed",
     affected=Releases("0.17.6", "0.18.5"),

@@ -5,7 +5,7 @@ It returns after the test for an overflow whatever that finds, so the weights ne
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, overridden
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
 from mcore_gradfix.patching.trial import Blank
 
 from ._engine import FUSED, FUSED_MODULE, UPSTREAM
@@ -31,6 +31,7 @@ PATCH = Patch(
     name="zero0_fused_step",
     fault="The weights are never updated",
     trigger="ZeRO-0 in fp16 with FusedAdam, which a config's Adam or AdamW is",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(f"{UPSTREAM}/pull/7645",),
     package="deepspeed",
     affected=Releases("0.17.6", "0.18.1"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -68,6 +69,7 @@ PATCH = Patch(
     trigger="ZeRO-0 in fp16. Unless the optimizer is FusedAdam, also ZeRO-0 in bf16 up to 0.18.5, "
     "and ZeRO-1 in bf16 with an fp32 sum up to 0.18.4",
     symptom=Symptom(("factor",), needs=("ZeRO-0|ZeRO-1",)),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(f"{UPSTREAM}/issues/7837",),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),

@@ -7,7 +7,7 @@ too, and a second `backward` at the accumulation boundary reduces it again.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
 from ._zero import sums_in_a_buffer
@@ -40,6 +40,7 @@ PATCH = Patch(
     trigger="ZeRO-1 with grad_accum_dtype fp32, in fp16 or with optimizer offload. From 0.19.8, "
     "only with several backward calls before one step",
     symptom=Symptom(("direction",), needs=("ZeRO-1",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

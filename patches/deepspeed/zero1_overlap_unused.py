@@ -7,7 +7,7 @@ at the boundary, so there that is every parameter.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
 from ._zero import bucketed, give_zeros_if_unused
@@ -56,6 +56,7 @@ PATCH = Patch(
     trigger="ZeRO-1 with overlap_comm, and either accumulation with unused parameters or the "
     "pipeline engine",
     symptom=Symptom(("direction",), needs=("ZeRO-1", "accumulating")),
+    harm=Harm.MICRO_BATCHES,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

@@ -9,6 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -98,6 +99,7 @@ PATCH = Patch(
     trigger="ZeRO-2 with accumulation, up to 0.18.2. After that, ZeRO-1 or ZeRO-2 with several "
     "backward calls before one step",
     symptom=Symptom(("direction",), needs=("ZeRO-1|ZeRO-2",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(f"{UPSTREAM}/issues/7718", "https://github.com/allenai/open-instruct/pull/1498"),
     package="deepspeed",
     affected=Releases("0.17.6", "0.19.9"),

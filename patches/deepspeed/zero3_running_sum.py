@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -143,6 +144,7 @@ PATCH = Patch(
     trigger="ZeRO-3 with parameters that some micro-batches do not use. From 0.18.5, also two "
     "backward calls with no forward pass of the engine between them",
     symptom=Symptom(("direction",), needs=("ZeRO-3",)),
+    harm=Harm.MICRO_BATCHES,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),

@@ -12,7 +12,16 @@ stop if they differ. The host waits for that answer.
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, agreement, overridden
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    agreement,
+    overridden,
+)
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
 from ._zero import bucketed, give_zeros_if_unused
@@ -111,6 +120,7 @@ PATCH = Patch(
     fault="Gradients of different parameters are added to each other",
     trigger="ZeRO-1, ZeRO-2 or ZeRO-3, with parameters that only some ranks use in a step",
     symptom=Symptom(("direction",), needs=("ZeRO-1|ZeRO-2|ZeRO-3",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),

@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -102,6 +103,7 @@ PATCH = Patch(
     fault="Linear attention sees only its own CP rank's tokens",
     trigger="Bailing hybrid models with CP > 1",
     symptom=Symptom(("direction",), needs=("CP", "bailing_hybrid")),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -58,6 +59,7 @@ PATCH = Patch(
     fault="The gradient that reaches the vision tower through deepstack features is divided by TP",
     trigger="Qwen3-VL and Qwen3-Omni with a trained tower or aligner, under sequence parallelism",
     symptom=Symptom(("factor", "direction"), needs=("SP",), tensors=("*visual.*",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

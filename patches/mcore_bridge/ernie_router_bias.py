@@ -19,6 +19,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron import checkpoints
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -152,6 +153,7 @@ PATCH = Patch(
     name="ernie_router_bias",
     fault="The router's e_score_correction_bias is neither loaded nor exported, on any layout",
     trigger="ERNIE 4.5 MoE",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -10,7 +10,7 @@ To see it, load Qwen3-VL-30B-A3B in transformers 5.19 and call `save_pretrained`
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments, call_with
 
 from ._loading import loaded_before
 
@@ -60,6 +60,7 @@ PATCH = Patch(
     name="experts_transposed",
     fault="Experts are loaded transposed, on any layout",
     trigger="A Qwen3-VL-MoE checkpoint that transformers 5 saved",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -6,7 +6,16 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from ._averaging import average_the_summed
 from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence, untags_its_linears
@@ -40,6 +49,7 @@ PATCH = Patch(
     fault="The norm in gated delta net's in_proj gets TP times its gradient",
     trigger="Full fine-tuning of Qwen3.5 or Qwen3-Next with TP > 1 and sequence parallelism",
     symptom=Symptom(("factor",), needs=("SP",), tensors=("*.in_proj.layer_norm_weight",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),

@@ -6,7 +6,16 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command fo
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from ._gemma4 import MODULE
 from ._zigzag import places
@@ -39,6 +48,7 @@ PATCH = Patch(
     name="gemma4_cp_inputs",
     fault="Per-layer inputs are not cut over CP, and the job crashes",
     trigger="Gemma 4 with per-layer inputs, such as E2B and E4B, and CP > 1",
+    harm=Harm.CRASH,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

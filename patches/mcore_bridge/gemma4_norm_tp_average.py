@@ -6,7 +6,16 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from ._averaging import average_the_summed
 
@@ -35,6 +44,7 @@ PATCH = Patch(
     trigger="Full fine-tuning of a Gemma 4 with per-layer inputs, with TP > 1 and sequence "
     "parallelism",
     symptom=Symptom(("factor",), needs=("SP",), tensors=("*.per_layer_projection_norm.*",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

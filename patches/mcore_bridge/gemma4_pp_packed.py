@@ -8,7 +8,16 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command fo
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from ._gemma4 import ATTENTION, MODULE, SHARED
 
@@ -31,6 +40,7 @@ PATCH = Patch(
     name="gemma4_pp_packed",
     fault="Keys and values from an earlier stage have the wrong shape, and the job crashes",
     trigger="Gemma 4 with shared keys and values, PP > 1 and padding_free, which is the default",
+    harm=Harm.CRASH,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

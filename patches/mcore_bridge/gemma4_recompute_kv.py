@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -60,6 +61,7 @@ PATCH = Patch(
     fault="Layers that share an earlier one's keys and values send it no gradient, on any layout",
     trigger="Gemma 4 with shared keys and values, such as E2B and E4B, and full recomputation",
     symptom=Symptom(("direction",), needs=("gemma4",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -8,7 +8,7 @@ lent one, in plain torch, so the gradient does not rest on how TENPU returns tha
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, overridden, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden, target
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from ._npu import MODULE, no_npu
@@ -98,6 +98,7 @@ PATCH = Patch(
     name="lora_npu_fused_norm",
     fault="LoRA on linear_qkv and linear_fc1 crashes, for want of the fused norm's output",
     trigger="LoRA on an Ascend NPU with TENPU's linear layers, at any TP",
+    harm=Harm.CRASH,
     upstream=("https://github.com/modelscope/mcore-bridge/pull/189",),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

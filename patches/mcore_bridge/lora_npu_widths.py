@@ -10,7 +10,7 @@ that fits is left exactly as it was built, and one that does not is built again.
 
 from typing import Any, NamedTuple
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, live_instances, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, live_instances, target
 
 from ._npu import MODULE, no_npu
 
@@ -86,6 +86,7 @@ PATCH = Patch(
     name="lora_npu_widths",
     fault="Row lora_A and column lora_B are divided by TP twice: GEMM not possible",
     trigger="LoRA with TP > 1 on an Ascend NPU with TENPU's linear layers",
+    harm=Harm.CRASH,
     upstream=(
         "https://github.com/modelscope/mcore-bridge/issues/255",
         "https://github.com/modelscope/mcore-bridge/issues/189",

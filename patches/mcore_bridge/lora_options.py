@@ -18,6 +18,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron import checkpoints
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -148,6 +149,7 @@ PATCH = Patch(
     name="lora_options",
     fault="lora_dropout, use_rslora, lora_bias and init_lora_weights are ignored, on any layout",
     trigger="LoRA with PEFT 0.19 or later",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

@@ -10,7 +10,16 @@ To see it, run `megatron sft --tuner_type lora` at TP=1 and at TP=2, and compare
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, live_instances, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    arguments,
+    live_instances,
+    target,
+)
 
 from . import _lora
 
@@ -54,6 +63,7 @@ PATCH = Patch(
     name="lora_seed",
     fault="A new lora_A depends on the layout, and in row-parallel layers so does its scale",
     trigger="LoRA that starts without a saved adapter",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -22,7 +22,7 @@ from mcore_gradfix.frameworks.megatron.adapters import (
     on_sharded_base,
     retag,
 )
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 from mcore_gradfix.patching.framework import revisit_models
 
 from ._gated_delta_net import linears_on_whole_sequence
@@ -106,6 +106,10 @@ PATCH = Patch(
     trigger="LoRA with TP > 1 and sequence parallelism, on PLE, gated delta net, MLA or "
     "hyper-connections",
     symptom=Symptom(("factor", "replicas"), needs=("SP",), tensors=("*.lora_[AB].*",)),
+    harm={
+        Harm.DRIFT: 'where it logs "was partial"',
+        Harm.FACTOR_ON_SOME: 'where it logs "removed"',
+    },
     upstream=("https://github.com/modelscope/mcore-bridge/issues/234",),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),

@@ -15,7 +15,16 @@ from mcore_gradfix.frameworks.megatron.packing import (
     counts_tokens,
     padding_mask,
 )
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
 _MASK = "padding_mask"
 
@@ -66,6 +75,7 @@ PATCH = Patch(
     fault="The padding of a packed batch counts in the router's losses and its expert bias",
     trigger="MoE with padding_free, which is the default, and sequence parallelism, CP or FP8",
     symptom=Symptom(("direction",), needs=("SP|CP",), tensors=("*.router.*",)),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -12,7 +12,7 @@ exchange for each packed sequence, so here the ends of all of them travel as one
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
 from mcore_gradfix.patching.autograd import with_backward
 
 from . import _mtp
@@ -69,6 +69,7 @@ PATCH = Patch(
     fault="Embeddings that MTP shifts to another CP rank lose their gradient",
     trigger="Multi-token prediction with CP > 1 in a multimodal model",
     symptom=Symptom(("direction",), needs=("CP", "MTP"), tensors=("*word_embeddings.*",)),
+    harm=Harm.SMALL_PART_LOST,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

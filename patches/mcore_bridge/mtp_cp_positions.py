@@ -11,6 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -108,6 +109,7 @@ PATCH = Patch(
     fault="MTP gets wrong rotary positions at the end of each CP chunk",
     trigger="Multi-token prediction with CP > 1, on padded batches or with multimodal rope",
     symptom=Symptom(("direction",), needs=("CP", "MTP")),
+    harm=Harm.ANOTHER_FORWARD,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -8,7 +8,7 @@ To see it, run `mcore-gradfix check --against transformers --unpatched` on Nemot
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
 
 from ._loading import loaded_before
 
@@ -38,6 +38,7 @@ PATCH = Patch(
     name="nemotron_dense_mlp",
     fault="The weights of dense MLP layers are neither loaded nor exported, on any layout",
     trigger="Nemotron-H with dense MLP layers",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

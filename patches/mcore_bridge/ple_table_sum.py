@@ -11,6 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -56,6 +57,7 @@ PATCH = Patch(
     trigger="Full fine-tuning of Qwen4-Exp with sequence parallelism and "
     "NGRAM_EMBEDDING_CPU_OFFLOAD=0",
     symptom=Symptom(("direction",), needs=("SP",), tensors=("*.ngram_embedding.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.8.0", "1.8.0"),

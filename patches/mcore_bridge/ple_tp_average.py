@@ -6,7 +6,16 @@ result. Every rank therefore has the complete gradient, yet the parameters are t
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    mentions,
+    target,
+)
 
 from ._averaging import average_the_summed
 
@@ -39,6 +48,7 @@ PATCH = Patch(
     fault="PLE's replicated parameters get TP times their gradient",
     trigger="Qwen4-Exp with TP > 1 and sequence parallelism",
     symptom=Symptom(("factor",), needs=("SP",), tensors=("*.ple.*",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(
         "https://github.com/modelscope/mcore-bridge/issues/233",
         "https://github.com/modelscope/mcore-bridge/issues/234",

@@ -14,6 +14,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -81,6 +82,7 @@ PATCH = Patch(
     "depends on where it was packed",
     trigger="Qwen4-Exp on packed batches, with a sequence longer than the indexer's budget",
     symptom=Symptom(("direction",), needs=("qwen4_exp",)),
+    harm=Harm.ANOTHER_FORWARD,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

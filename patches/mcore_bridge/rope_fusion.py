@@ -14,6 +14,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -73,6 +74,7 @@ PATCH = Patch(
     fault="The fused kernel rotates other channels, or by other positions, on any layout",
     trigger="apply_rope_fusion, which is off by default, with MLA, or on packed batches with "
     "multimodal or interleaved rope",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),

@@ -10,7 +10,7 @@ print `output_layer.weight`.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
 
 from ._loading import loaded_tensors
 from ._seeded import generator_for
@@ -47,6 +47,7 @@ PATCH = Patch(
     name="score_head_init",
     fault="A new head is never initialised, and differs between ranks",
     trigger="seq_cls and reward models that start from a language model",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

@@ -5,7 +5,7 @@ To see it, give `megatron rlhf --rlhf_type rm` a saved reward model at TP=2.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments, call_with
 
 
 def _split_tp(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21,6 +21,7 @@ PATCH = Patch(
     name="score_head_load",
     fault="A saved head is padded as if it were cut over TP, and loading it crashes",
     trigger="seq_cls and reward models whose number of labels is no multiple of TP",
+    harm=Harm.CRASH,
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),

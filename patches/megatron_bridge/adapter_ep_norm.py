@@ -7,7 +7,7 @@ get Megatron's mark for a copy of another rank's parameter, as a tied embedding'
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom
 
 from ._adapters import PACKAGE, is_first_time, on_wrapping, shared_by_experts
 
@@ -29,6 +29,7 @@ PATCH = Patch(
     fault="The gradient norm counts an adapter that all experts share EP times",
     trigger="Megatron-Bridge's default LoRA on experts with EP > 1",
     symptom=Symptom(("norm",), needs=("EP",)),
+    harm=Harm.WRONG_NORM,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

@@ -8,7 +8,7 @@ import time
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases
+from mcore_gradfix.patching import Context, Harm, Patch, Releases
 from mcore_gradfix.patching.store import Store, StoreError
 
 from ._adapters import PACKAGE, PULLS, is_first_time, on_wrapping, shared_by_experts
@@ -95,6 +95,7 @@ PATCH = Patch(
     name="adapter_ep_start",
     fault="The copies of an adapter that all experts share start from different weights",
     trigger="Megatron-Bridge's default LoRA on experts with EP > 1, without a saved adapter",
+    harm=Harm.DRIFT,
     upstream=(f"{PULLS}/5396",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.5.1"),

@@ -13,7 +13,7 @@ Megatron-Bridge's own trainer makes this sum, and verl's does not.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom
 
 from ._adapters import PACKAGE, PULLS, UTILS, is_first_time, on_wrapping, shared_by_experts
 
@@ -91,6 +91,7 @@ PATCH = Patch(
     trigger="Megatron-Bridge's default LoRA on experts with EP > 1: before 0.5.1 always, and "
     "later with gradient_accumulation_fusion",
     symptom=Symptom(("replicas", "factor"), needs=("EP|DP",), tensors=("*.experts.*.adapter.*",)),
+    harm={Harm.DRIFT: "", Harm.FACTOR_ON_SOME: ""},
     upstream=(f"{PULLS}/5396",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

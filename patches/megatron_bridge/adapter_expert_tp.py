@@ -15,7 +15,7 @@ import functools
 import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments, target
 
 from ._adapters import (
     ISSUES,
@@ -112,6 +112,7 @@ PATCH = Patch(
     trigger="Megatron-Bridge's LoRA on experts with ETP > 1, or on a shared expert with TP > 1 "
     "and moe_shared_expert_overlap",
     symptom=Symptom(("direction",), needs=("TP|ETP",), tensors=("*.adapter.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(f"{ISSUES}/5634",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

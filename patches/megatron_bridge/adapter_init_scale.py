@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -98,6 +99,7 @@ PATCH = Patch(
     fault="A new adapter's scale depends on the layout",
     trigger="Megatron-Bridge's LoRA or DoRA without a saved adapter, with TP > 1, or with EP > 1 "
     "and an adapter for each expert",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.6.2"),

@@ -17,6 +17,7 @@ from mcore_gradfix.frameworks.megatron.adapters import Needs, on_replicated_base
 from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -115,6 +116,7 @@ PATCH = Patch(
     trigger="Megatron-Bridge's LoRA on a router, or before 0.8 on MLA's down projections, with "
     "TP > 1 and sequence parallelism",
     symptom=Symptom(("direction",), needs=("SP",), tensors=("*.adapter.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(f"{ISSUES}/5900",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

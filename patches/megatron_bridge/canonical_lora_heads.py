@@ -6,7 +6,7 @@ with other tokens. Here the three are gathered over TP, interleaved whole, and c
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
 
 from ._adapters import PACKAGE, PEFT
 
@@ -34,6 +34,7 @@ PATCH = Patch(
     fault="Canonical LoRA adds its queries, keys and values to the wrong heads and tokens",
     trigger="Megatron-Bridge's canonical LoRA with more TP ranks than key heads",
     symptom=Symptom(("direction",), needs=("TP",), tensors=("*.adapter.adapter_[qkv].*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -69,6 +70,7 @@ PATCH = Patch(
     trigger="Megatron-Bridge's Qwen3-VL and Qwen3-Omni with a trained or adapted tower, under "
     "sequence parallelism",
     symptom=Symptom(("replicas", "direction"), needs=("SP",), tensors=("*vision_model.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

@@ -17,7 +17,16 @@ import weakref
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.adapters import Needs, on_sharded_base, retag
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from ._adapters import (
@@ -116,6 +125,7 @@ PATCH = Patch(
     fault="DoRA divides by the norm of one rank's columns, and its magnitudes drift apart",
     trigger="Megatron-Bridge's DoRA with TP > 1",
     symptom=Symptom(("direction", "replicas"), needs=("TP",), tensors=("*.weight_magnitude",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),

@@ -8,7 +8,16 @@ that makes its own groups, such as verl's, is stopped.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
 from ._adapters import PACKAGE, PULLS
 
@@ -48,6 +57,7 @@ PATCH = Patch(
     fault="The MTP stage trains an embedding of its own, and the last stage is tied in its place",
     trigger="Megatron-Bridge with a pipeline layout that puts the MTP layers before the last stage",
     symptom=Symptom(("replicas", "direction"), needs=("PP", "MTP"), tensors=("*embedding*",)),
+    harm=Harm.DRIFT,
     upstream=(f"{PULLS}/5380",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.5.1"),

@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -71,6 +72,7 @@ PATCH = Patch(
     fault="MultiLoRA's first factors, and all below them, get one rank's part of their gradient",
     trigger="Megatron-Bridge's MultiLoRA with TP > 1",
     symptom=Symptom(("direction",), needs=("TP",), tensors=("*.adapters.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.8.0", "0.8.0"),

@@ -6,7 +6,16 @@ returns to an image's encoder only the gradient that arose on the same rank.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    target,
+)
 from mcore_gradfix.patching.introspection import installed_version
 from mcore_gradfix.patching.releases import is_older
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
@@ -54,6 +63,7 @@ PATCH = Patch(
     fault="The vision tower loses the gradient of image tokens that lie on other CP ranks",
     trigger="Megatron-Bridge's Qwen3-VL and Qwen3.5 with CP > 1 and vision_dp_when_cp",
     symptom=Symptom(("direction",), needs=("CP",), tensors=("*vision_model.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(f"{PULLS}/4784",),
     package=PACKAGE,
     affected=_AFFECTED,

@@ -11,7 +11,16 @@ To see it, run `megatron sft --tuner_type lora` on DeepSeek-V3.2 or GLM-5, and l
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, overridden, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    overridden,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE = "megatron.core.transformer.experimental_attention_variant.absorbed_mla"
@@ -76,6 +85,7 @@ PATCH = Patch(
     name="absorbed_mla_lora",
     fault="An adapter on linear_kv_up_proj has no effect and gets no gradient, on any layout",
     trigger="LoRA on DeepSeek-V3.2 or GLM-5",
+    harm=Harm.ANOTHER_START,
     upstream=(),
     package="megatron-core",
     affected=Releases("0.19.2", "0.21.0"),

@@ -15,6 +15,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -220,6 +221,7 @@ PATCH = Patch(
         needs=("per-token loss", "aux loss|z-loss|indexer loss|MTP"),
         tensors=("*.router.*", "*.indexer.*", "*mtp.*"),
     ),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/verl-project/verl/pull/6836",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

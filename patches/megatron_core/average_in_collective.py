@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -39,6 +40,7 @@ PATCH = Patch(
     trigger="The flag with Megatron-FSDP, per-token loss or fp32 accumulation; custom process "
     "groups",
     symptom=Symptom(("factor",), needs=("FSDP",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=("https://github.com/InfiniTensor/InfiniTrain/pull/214",),
     package="megatron-core",
     affected=Releases("0.16.1", "0.21.0"),

@@ -15,6 +15,7 @@ from mcore_gradfix.frameworks.megatron.models import is_accumulating
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -128,6 +129,7 @@ PATCH = Patch(
     fault="The indexer's gradient grows with TP and with the number of micro-batches",
     trigger="DeepSeek sparse attention with dsa_indexer_loss_coeff above zero",
     symptom=Symptom(("factor",), needs=("indexer loss",), tensors=("*.indexer.*",)),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (4070, 5244)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),

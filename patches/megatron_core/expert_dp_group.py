@@ -18,6 +18,7 @@ from mcore_gradfix.frameworks.megatron.checkpoints import how_to_load_weights_al
 from mcore_gradfix.patching import (
     Context,
     GradfixError,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -156,6 +157,7 @@ PATCH = Patch(
     fault="Experts are reduced over the dense data-parallel group, and their replicas drift",
     trigger="MoE at EP=1 with ETP other than TP: any TP > 1 on ms-swift's defaults",
     symptom=Symptom(("replicas",), needs=("TP",), tensors=("*.experts.*",)),
+    harm=Harm.DRIFT,
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (1628, 5916)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -88,6 +89,7 @@ PATCH = Patch(
     "under hybrid sharding",
     trigger="Megatron-FSDP where EP spans all ranks, or hybrid sharding with EP",
     symptom=Symptom(("factor", "direction"), needs=("FSDP",), tensors=("*.experts.*",)),
+    harm={Harm.FACTOR_ON_SOME: "", Harm.WRONG_GRADIENTS: "where it refuses the job"},
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.1", "0.19.2"),

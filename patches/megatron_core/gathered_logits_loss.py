@@ -5,7 +5,16 @@ It takes each rank's logits for a shard, so it sees every token TP times.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
 
 def _loss(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -24,6 +33,7 @@ PATCH = Patch(
     fault="The loss takes gathered logits for one rank's shard of them",
     trigger="A model with labels and TP > 1, with parallel_output off or runtime_gather_output on",
     symptom=Symptom(("direction",), needs=("TP",), tensors=("output_layer.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

@@ -10,7 +10,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import REDUCTION, REDUCTION_MODULE
 from mcore_gradfix.frameworks.megatron.summing import megatron_sums_without_sp, sum_over_tp
 from mcore_gradfix.frameworks.megatron.sync import Sync, is_pinned, set_sync, sync_of
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, Unsupported
 
 _norms: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -63,6 +63,7 @@ PATCH = Patch(
     fault="Gated delta net's out_norm gets a partial gradient, and its replicas drift",
     trigger="Qwen3.5, Qwen3-Next and Qwen4-Exp with TP > 1 and sequence parallelism off",
     symptom=Symptom(("replicas",), needs=("TP",), tensors=("*.out_norm.*",)),
+    harm=Harm.DRIFT,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),

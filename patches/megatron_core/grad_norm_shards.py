@@ -19,6 +19,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Patch,
     Releases,
     Symptom,
@@ -139,6 +140,7 @@ PATCH = Patch(
     "counts duplicated linears TP times",
     trigger="TP > 1, through mcore-bridge or with LoRA, MLA or MoE",
     symptom=Symptom(("norm",), needs=("TP",)),
+    harm=Harm.WRONG_NORM,
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (5916, 7530)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),

@@ -6,7 +6,7 @@ for each token. Its own backward pass is right once it is told the vocabulary's 
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, arguments, call_with
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments, call_with
 
 # It moved in 0.21.
 _MODULES = ("megatron.core.tensor_parallel.cross_entropy", "megatron.core.ops.loss.cross_entropy")
@@ -37,6 +37,7 @@ PATCH = Patch(
     name="label_smoothing_vocab",
     fault="Label smoothing averages over one TP rank's part of the vocabulary",
     trigger="vocab_parallel_cross_entropy with label smoothing and TP > 1",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/737",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

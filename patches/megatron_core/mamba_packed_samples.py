@@ -8,7 +8,7 @@ To see it, run `mcore-gradfix check --against transformers --unpatched` on Nemot
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 
 def _forward(context: Context, wrapped: Any, mixer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +36,7 @@ PATCH = Patch(
     fault="Mamba's state runs on from one packed sample into the next, on any layout",
     trigger="Nemotron-H through ms-swift, with padding_free, which is the default, or packing",
     symptom=Symptom(("direction",), tensors=("*.mixer.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="megatron-core",
     affected=Releases("0.17.1", "0.19.2"),

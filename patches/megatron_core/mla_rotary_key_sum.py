@@ -9,6 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -73,6 +74,7 @@ PATCH = Patch(
     fault="The rotary key of latent attention gets the gradient of one rank's heads alone",
     trigger="MLA with TP > 1 and sequence parallelism off",
     symptom=Symptom(("direction", "replicas"), needs=("TP",), tensors=("*.linear_kv_down_proj.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1699",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

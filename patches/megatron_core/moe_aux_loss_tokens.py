@@ -9,7 +9,7 @@ import itertools
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron import packing
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, arguments
 
 from . import _router
 
@@ -66,6 +66,7 @@ PATCH = Patch(
     "micro-batch size too",
     trigger="MoE with per-token loss",
     symptom=Symptom(("factor", "direction"), needs=("aux loss", "per-token loss")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=tuple(
         f"https://github.com/NVIDIA/Megatron-LM/issues/{number}" for number in (1652, 5047, 5798)
     ),

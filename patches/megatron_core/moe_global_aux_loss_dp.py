@@ -9,7 +9,7 @@ To keep a coefficient that was tuned without the patch, divide it by DP.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, arguments
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, arguments
 
 from . import _router
 
@@ -54,6 +54,7 @@ PATCH = Patch(
     fault="global_aux_loss is divided by the data-parallel size",
     trigger="MoE with global_aux_loss and DP > 1",
     symptom=Symptom(("factor", "direction"), needs=("DP", "global_aux_loss")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/3672",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

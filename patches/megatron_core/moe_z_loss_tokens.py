@@ -9,7 +9,7 @@ import functools
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, arguments
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, arguments
 
 from . import _router
 
@@ -63,6 +63,7 @@ PATCH = Patch(
     fault="The router's z-loss is divided by TP x CP, or weights tokens by their rank's padding",
     trigger="MoE with z-loss and TP or CP, under per-token loss or with a padding mask",
     symptom=Symptom(("factor", "direction"), needs=("TP|CP", "z-loss")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1652",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

@@ -15,6 +15,7 @@ from mcore_gradfix.frameworks.megatron.optimizers import OPTIMIZER_MODULE
 from mcore_gradfix.patching import (
     Context,
     GradfixError,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -91,6 +92,7 @@ PATCH = Patch(
     name="mtp_embedding_optimizer",
     fault="The MTP stage's copy of the embedding is updated in another way, and drifts",
     trigger="Multi-token prediction with PP > 1, and Muon or decoupled_lr",
+    harm=Harm.DRIFT,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/4641",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.17.1"),

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, mentions, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, mentions, target
 
 from . import _mtp
 
@@ -95,6 +95,7 @@ PATCH = Patch(
     fault="The MTP loss is normalised by each CP rank's own token count",
     trigger="Multi-token prediction with CP > 1, in megatron-core or mcore-bridge",
     symptom=Symptom(("factor", "direction"), needs=("CP", "MTP")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),

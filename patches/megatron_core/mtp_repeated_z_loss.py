@@ -5,7 +5,7 @@ Upstream divides the number that it logs, after it has attached the loss undivid
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, target
 
 from . import _router
 from ._attached import scale_attached_loss
@@ -37,6 +37,7 @@ PATCH = Patch(
     fault="A repeated MTP layer's z-loss is multiplied by the number of depths, on any layout",
     trigger="MoE with z-loss, mtp_use_repeated_layer and more than one MTP layer",
     symptom=Symptom(("factor", "direction"), needs=("MTP", "z-loss")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/6748",),
     package="megatron-core",
     affected=Releases("0.17.1", "0.21.0"),

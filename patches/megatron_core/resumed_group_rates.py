@@ -12,7 +12,7 @@ To see it, resume `megatron sft --lr 1e-4 --vit_lr 1e-6`, and print each group's
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.optimizers import OPTIMIZER_MODULE
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Unsupported
 from mcore_gradfix.patching.trial import Trial, trial_of
 
 from ._param_groups import KIND, Group, saved_as, values_of
@@ -64,6 +64,7 @@ PATCH = Patch(
     name="resumed_group_rates",
     fault="A resumed job's parameter groups get each other's learning rates",
     trigger="Resuming a job with several rates, such as vit_lr, aligner_lr or decoupled_lr",
+    harm={Harm.ANOTHER_START: "", Harm.CRASH: ""},
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),

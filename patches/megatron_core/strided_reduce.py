@@ -5,7 +5,7 @@ Upstream reduces a contiguous copy, and returns the original.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
 
 
 def _reduce(
@@ -21,6 +21,7 @@ PATCH = Patch(
     name="strided_reduce",
     fault="A tensor or gradient that is not contiguous is never reduced over TP",
     trigger="A layer that transposes next to Megatron's copy or reduction over TP",
+    harm=Harm.DRIFT,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/5337",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),

@@ -15,6 +15,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -157,6 +158,7 @@ PATCH = Patch(
     "job hangs",
     trigger="PP > 1 with tied embeddings, and LoRA with word_embeddings or output_layer in "
     "modules_to_save",
+    harm=Harm.CRASH,
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),

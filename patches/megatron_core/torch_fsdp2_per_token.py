@@ -6,7 +6,16 @@ inherits as a no-op. FSDP2 has averaged over the ranks by then, so that is undon
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE = "megatron.core.distributed.torch_fully_sharded_data_parallel"
@@ -53,6 +62,7 @@ PATCH = Patch(
     fault="Gradients are never divided by the token count",
     trigger="Megatron's torch FSDP2 wrapper with per-token loss",
     symptom=Symptom(("factor",), needs=("FSDP", "per-token loss")),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="megatron-core",
     affected=Releases("0.19.2", "0.21.0"),

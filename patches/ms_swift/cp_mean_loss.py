@@ -10,7 +10,7 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command wi
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
 
 
 def _loss(context: Context, wrapped: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +32,7 @@ PATCH = Patch(
     name="cp_mean_loss",
     fault="A token's weight in the loss depends on how many targets its CP rank has",
     trigger="megatron sft and pt with CP > 1 and calculate_per_token_loss turned off",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="ms-swift",
     affected=Releases("4.0.0", "4.6.0"),

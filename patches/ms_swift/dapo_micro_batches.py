@@ -13,7 +13,16 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron rlhf --rlhf_typ
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, defined, mentions
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    defined,
+    mentions,
+)
 
 _MODULE, _LOSS = "swift.megatron.trainers.grpo_trainer", "MegatronGRPOTrainer.loss_func"
 _OVER_THE_BATCH = ("dapo", "cispo", "fipo")
@@ -44,6 +53,7 @@ PATCH = Patch(
     name="dapo_micro_batches",
     fault="The gradients of DAPO, CISPO and FIPO are divided by the number of micro-batches",
     trigger="GRPO with the loss dapo, cispo or fipo, and several micro-batches on a rank",
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),

@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -51,6 +52,7 @@ PATCH = Patch(
     name="gkd_cp_loss",
     fault="GKD's gradients are divided by CP, and a rank without targets hangs the job",
     trigger="GKD with CP > 1",
+    harm={Harm.FACTOR_ON_ALL: "", Harm.CRASH: ""},
     upstream=(),
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),

@@ -13,6 +13,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -66,6 +67,7 @@ PATCH = Patch(
     name="gkd_vocab_shards",
     fault="GKD compares the student's logits with the teacher's for other tokens",
     trigger="GKD with TP > 1 and a teacher whose vocabulary has another size, as within Qwen2.5",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="ms-swift",
     affected=Releases("4.0.0", "4.6.0"),

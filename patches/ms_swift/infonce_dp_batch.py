@@ -17,6 +17,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -104,6 +105,7 @@ PATCH = Patch(
     name="infonce_dp_batch",
     fault="InfoNCE trains only the first DP rank's queries, and divides its gradient by DP",
     trigger="megatron sft of an embedding model with InfoNCE and DP > 1",
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(),
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),

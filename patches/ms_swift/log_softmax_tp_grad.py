@@ -7,7 +7,7 @@ to the backward pass. It acts only if the graph has no backward of upstream's ow
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 from mcore_gradfix.patching.autograd import with_backward
 
 
@@ -53,6 +53,7 @@ PATCH = Patch(
     fault="The log-softmax's gradient lacks the part that comes from other TP ranks",
     trigger="GRPO and GKD with TP > 1",
     symptom=Symptom(("direction",), needs=("TP",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=(
         "https://github.com/modelscope/ms-swift/issues/9778",
         "https://github.com/modelscope/ms-swift/issues/9947",

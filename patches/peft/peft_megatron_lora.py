@@ -8,7 +8,16 @@ shard of the sequence under SP and is never summed. mcore-bridge replaces all of
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Unsupported, arguments, target
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Unsupported,
+    arguments,
+    target,
+)
 from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
 _LAYER, _CLASS = "peft.tuners.lora.tp_layer", "LoraParallelLinear"
@@ -101,6 +110,7 @@ PATCH = Patch(
     name="peft_megatron_lora",
     fault="PEFT's Megatron LoRA crashes, and behind that never sums its replicated factor",
     trigger="LoraConfig(megatron_config=...) on native parallel linears, without mcore-bridge",
+    harm=Harm.CRASH,
     upstream=("https://github.com/huggingface/peft/issues/2621",),
     package="peft",
     affected=Releases("0.18.1", "0.22.0"),

@@ -14,6 +14,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -95,6 +96,7 @@ PATCH = Patch(
     trigger="Megatron-Bridge's LoRA or DoRA, as in verl and NeMo, with TP > 1 and sequence "
     "parallelism",
     symptom=Symptom(("direction",), needs=("SP",), tensors=("*.adapter.*",)),
+    harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/TransformerEngine/pull/1711",),
     package=_PACKAGE,
     affected=_AFFECTED,

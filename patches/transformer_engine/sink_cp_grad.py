@@ -9,6 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Harm,
     Hook,
     Patch,
     Releases,
@@ -72,6 +73,7 @@ PATCH = Patch(
     fault="Learnable attention sinks get CP times their gradient",
     trigger="GPT-OSS with CP > 1",
     symptom=Symptom(("factor",), needs=("CP",), tensors=("*.softmax_offset",)),
+    harm=Harm.FACTOR_ON_SOME,
     upstream=(),
     package=_PACKAGE,
     affected=_AFFECTED,

@@ -6,7 +6,7 @@ That sum lacks up to CP - 1 tokens of each micro-batch. The patch has the first 
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
 
 
 def _postprocess(context: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +28,7 @@ PATCH = Patch(
     fault="Each CP rank's token count is rounded down, so all gradients are a little too large",
     trigger="verl's Megatron engine with CP > 1",
     symptom=Symptom(("factor",), needs=("CP", "per-token loss")),
+    harm=Harm.FACTOR_ON_ALL,
     upstream=(),
     package="verl",
     affected=Releases("0.9.0", "0.9.1"),

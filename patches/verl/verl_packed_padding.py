@@ -14,7 +14,16 @@ from mcore_gradfix.frameworks.megatron.packing import (
     counts_tokens,
     padding_mask,
 )
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, arguments, call_with
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    call_with,
+)
 
 _SAMPLES, _MASK = "mcore_gradfix_samples", "padding_mask"
 _PACKERS = {
@@ -58,6 +67,7 @@ PATCH = Patch(
     fault="The padding of packed samples counts in the router's losses and its expert bias",
     trigger="MoE in verl with use_remove_padding, which is the default, and TP > 1, CP > 1 or FP8",
     symptom=Symptom(("direction",), needs=("SP|CP",), tensors=("*.router.*",)),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=(),
     package="verl",
     affected=Releases("0.7.1", "0.9.1"),

@@ -7,7 +7,16 @@ it is harmless where something else has reduced them.
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom, Unsupported, defined
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    defined,
+)
 
 _MODULE, _METHOD = "xtuner.v1.model.base", "BaseModel.scale_and_reduce_grad"
 
@@ -46,6 +55,7 @@ PATCH = Patch(
     fault="Parameters matched by fp32_keys_pattern are never reduced, and their replicas drift",
     trigger="XTuner v1 dense models with fp32_keys_pattern",
     symptom=Symptom(("replicas",)),
+    harm=Harm.DRIFT,
     upstream=("https://github.com/InternLM/xtuner/pull/1968",),
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),

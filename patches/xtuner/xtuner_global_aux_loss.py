@@ -7,7 +7,7 @@ the world size.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 _FLAGS = {
     "BalancingLossContext": "balancing_loss_global_average",
@@ -35,6 +35,7 @@ PATCH = Patch(
     fault="The router's gradient from the balancing loss and z-loss depends on the world size",
     trigger="XTuner v1 MoE with balancing_loss_global_average or z_loss_global_average off",
     symptom=Symptom(("factor", "direction")),
+    harm=Harm.REWEIGHTED_LOSS,
     upstream=("https://github.com/InternLM/xtuner/pull/1969",),
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),

@@ -10,7 +10,7 @@ from benchmarks.peers.replicas import differing_replicas, hashes_differ
 from benchmarks.record.monitor import apart
 from mcore_gradfix.check import Layout
 from mcore_gradfix.cpu import run_ranks
-from mcore_gradfix.diff.tolerance import Tolerance
+from mcore_gradfix.diff.tolerance import TOLERANCES
 from mcore_gradfix.rigs.catalogue import first_case
 
 
@@ -41,7 +41,7 @@ def test_statistics_of_shards_are_put_together_however_many_copies_there_are():
     def row(x):
         return {"norm": x.norm(), "mean": x.mean(), "min": x.min(), "max": x.max(), "size": len(x)}
 
-    whole, allowed = torch.arange(8.0), Tolerance.of("fp32")
+    whole, allowed = torch.arange(8.0), TOLERANCES["fp32"]
     for factor, found in ((1, []), (2, ["weight"])):
         shards = [row(factor * each) for each in whole.chunk(2)]
         assert apart({"weight": row(whole)}, {"weight": 2 * shards}, allowed) == found

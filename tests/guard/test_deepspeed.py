@@ -97,6 +97,8 @@ def test_an_optimizer_that_works_in_the_gradients_memory_is_not_taken_for_clippi
                 parameter.grad.mul_(0.3)
 
     def drive(training):
+        from mcore_gradfix.check.deepspeed.drivers import DRIVERS
+
         training.optimizer_class = Overwriting
         DRIVERS["loop"](training)
 

@@ -9,7 +9,7 @@ from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.diff import diff
 from mcore_gradfix.rigs.cases import Crash, Norm
 from mcore_gradfix.rigs.runner import recorded_reference
-from tests.record.support import replayed, unjudged, wrong
+from tests.record.support import replayed, wrong
 
 from .rows import PATCHES, Rows, is_right, off, on, recording, with_the_fix
 
@@ -52,7 +52,7 @@ class Regression(Rows):
                 continue
             report = diff(live, recording(case, is_on)) if live else diff(*replayed(run))
             assert wrong(report).keys() == run.comparison.wrong_grads.keys()
-            assert unjudged(report).keys() == {
+            assert {*report.zero} == {
                 name for name, grad in run.reference.grads.items() if not grad.any()
             }
             is_unseen = isinstance(case.wrong, Norm) and not live  # a replay has no norm

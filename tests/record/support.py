@@ -1,17 +1,29 @@
+import contextlib
+
 import torch
 
+import mcore_gradfix
 from mcore_gradfix.compare.shards import shard_of
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.patching.framework import LocalParameter
 from mcore_gradfix.record import file
-from mcore_gradfix.record.fingerprint import fingerprint
+from mcore_gradfix.record.fingerprint import addressed, fingerprint
 from mcore_gradfix.rigs.runner import new_folder
 
 
-def record(folder, work, ranks=1, steps=None, patches=None):
+def record(folder, work, ranks=1, steps=None, patches=None, floor=False, **more):
     """`work` on each rank, recorded, and unpatched unless `patches` are given."""
     arguments = {"only": ()} if patches is None else patches
-    run_patched(work, ranks, {**arguments, "record": folder, "record_steps": steps})
+    arguments = {**arguments, "record": folder, "record_steps": steps, **more}
+
+    def until_it_exits():
+        with contextlib.suppress(SystemExit):
+            work()
+        mcore_gradfix._recording._recorder.at_exit()  # a forked rank skips `atexit`
+
+    if floor:
+        run_patched(until_it_exits, ranks, {**arguments, "record_noise": True})
+    run_patched(until_it_exits, ranks, arguments)
     return folder
 
 
@@ -40,6 +52,11 @@ def replayed(run):
             )
             header = file.Header(rank, len(steps), 1, "torch", {}, [], {}, [], [], [], [])
             path = file.create(folder, header)
-            file.append(path, file.Update(1, parts=[fingerprint(each)[0] for each in held]))
+            file.append(
+                path,
+                file.Update(
+                    1, parts=[fingerprint(e, addressed(e))._replace(is_shard=None) for e in held]
+                ),
+            )
             file.finish(path)
         yield folder

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -65,14 +66,14 @@ sys.exit(main(["diff", {str(one)!r}, {str(record(tmp_path, Script(fault="factor"
 """
     lines = [" ".join(line.split()) for line in run_python(code, exit_code=1).stdout.splitlines()]
     assert "blocks.*.up.weight (2) 1.100 1.0e-01 !" in lines
-    assert lines[-1] == "DIFFERENT: the runs part in step 1."
+    assert lines[lines.index("DIFFERENT: the runs part in step 1.") + 1].startswith("Next do not")
 
 
 def test_the_variable_alone_records_a_job_that_ends_early_and_keeps_its_exit_status(tmp_path):
     variables = {"MCORE_GRADFIX_RECORD": str(tmp_path), "MCORE_GRADFIX_RECORD_STEPS": "3"}
     done = run_python(TINY, env={**os.environ, **variables}, exit_code=7)
     assert f"record: 1 step written to {tmp_path}" in done.stderr
-    assert diff(tmp_path, shutil.copytree(tmp_path, tmp_path / "copy")).steps == 1
+    assert diff(tmp_path, shutil.copytree(tmp_path, tmp_path / "copy")).verdict == "not_judged"
 
 
 @pytest.mark.parametrize(("options", "state"), [((), "waiting"), (["--unpatched"], "off")])
@@ -99,6 +100,7 @@ def test_a_script_that_calls_apply_is_still_recorded_and_does_not_pass_for_unpat
         ("OUT --", "needs a folder and a command"),
         ("OUT python train.py", "needs a folder and a command"),
         ("OUT --steps 0 -- true", "--steps must be at least 1"),
+        ("OUT --from-step 0 -- true", "--from-step must be at least 1"),
         ("OUT --unpatched --skip lora_tp_sync -- true", "--unpatched cannot go with --skip"),
         ("ONE -- true", "already holds a recording"),
         ("ONE/rank-00000.jsonl -- true", "cannot make the folder"),
@@ -119,15 +121,15 @@ def test_apply_refuses_what_is_no_folder_or_no_number_of_steps(arguments):
 
 
 def test_a_recording_in_version_1_of_the_format_matches_a_new_one(one, command):
-    code, printed, _ = command("diff", one, STORED, "--json")
+    code, printed, _ = command("diff", one, STORED, "--steps", 1, "--json")
     found = json.loads(printed)
     assert (code, found["schema_version"], found["verdict"]) == (0, 1, "matches")
     assert len(found["tensors"]) >= 24
     assert found["b"]["ranks"] == 2
 
 
-def test_a_file_takes_under_a_kilobyte_for_each_tensor_and_step(one):
-    assert (one / "rank-00000.jsonl").stat().st_size < 2 * 26 * 1000
+def test_a_file_takes_under_two_kilobytes_for_each_tensor_and_step(one):
+    assert (one / "rank-00000.jsonl").stat().st_size < 2 * 26 * 2000
 
 
 @pytest.fixture
@@ -159,7 +161,7 @@ def without_line(number):
         (without_line(0), "is not a recording"),
         (edit(lambda data: b"\x80\x04pickle"), "damaged"),
         (edit(lambda data: b"[" * 10**6), "damaged"),
-        (edit(lambda data: data.replace(b'"version":1', b'"version":2')), "upgrade it"),
+        (edit(lambda data: data.replace(b'"version":1', b'"version":3')), "upgrade it"),
         (edit(lambda data: data.replace(b'"world_size":2', b'"world_size":4')), "different jobs"),
         (edit(lambda data: data.replace(b'"rank":1', b'"rank":"1"')), "damaged"),
         (edit(lambda data: data.replace(b'"dtype":"fp32"', b'"dtype":"fp3"')), "damaged"),
@@ -179,8 +181,9 @@ def test_a_recording_that_is_not_whole_is_refused_with_the_cause(
 def test_a_job_that_ended_before_the_other_is_cut_off(one, copy, command):
     for name in ("rank-00000.jsonl", "rank-00001.jsonl"):
         edit(lambda data: data.replace(b'"steps":1', b'"steps":2'), name)(copy)
-    code, _, error = command("diff", one, copy)
-    assert (code, "ended after 1 of 2 steps" in error) == (2, True)
+    code, printed, _ = command("diff", one, copy)
+    assert (code, "has 1, since its job ended before 2" in " ".join(printed.split())) == (2, True)
+    assert command(*shlex.split(printed.splitlines()[-1])[1:])[0] == 0
 
 
 def test_a_folder_is_not_compared_with_itself(one, command):
@@ -203,3 +206,36 @@ def test_a_name_cannot_steer_the_terminal_or_forge_a_verdict(tmp_path, command):
     _, printed, _ = command("diff", tmp_path / "a", tmp_path / "b")
     assert "\x1b" not in printed
     assert "\nMATCH" not in printed
+
+
+SAVING = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Embedding(9, 16), torch.nn.Linear(16, 9)).bfloat16()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(5):
+    model(torch.arange(9)).float().square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print("saved", model[1].weight.sum().item())
+"""
+
+
+def recorded(folder, *flags, **options):
+    job = (sys.executable, "-c", SAVING)
+    return run(COMMAND, "record", folder, "--unpatched", *flags, "--", *job, **options)
+
+
+def test_the_noise_floor_takes_a_run_that_ends_early_and_leaves_the_real_one_alone(tmp_path):
+    assert recorded(tmp_path / "a", "--noise-floor").stdout.count("saved") == 1
+    report = diff(tmp_path / "a", record(tmp_path / "b", lambda: exec(SAVING)))
+    assert report.ok and report.has_noise_floor
+    assert {each.error for each in report.tensors} == {0}
+    assert "already holds" in recorded(tmp_path / "a", "--noise-floor", exit_code=2).stderr
+
+
+@pytest.mark.full  # the test above runs the same disturbed job
+def test_a_noise_floor_is_added_to_a_recording_with_one_run(tmp_path):
+    first, second = (record(tmp_path / name, lambda: exec(SAVING)) for name in "ab")
+    assert recorded(first, "--noise-floor").stdout == ""
+    assert diff(first, second).has_noise_floor

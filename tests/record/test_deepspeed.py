@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mcore_gradfix.diff import diff
+from mcore_gradfix.frameworks import deepspeed as framework
 from mcore_gradfix.harness.runs import run_patched
 
 from .support import record, unjudged, wrong
@@ -20,12 +21,12 @@ BF16 = {"bf16": {"enabled": True}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 
-def train(stage, config=(), zero=(), loses_one=False):
+def train(stage, config=(), zero=(), loses_one=False, rate=1e-3):
     deepspeed.init_distributed("gloo")
     model, ranks = Model(), dist.get_world_size()
     engine, *_ = deepspeed.initialize(
         model=model,
-        optimizer=torch.optim.AdamW(model.parameters(), lr=1e-3),
+        optimizer=torch.optim.AdamW(model.parameters(), lr=rate),
         config={
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": SAMPLES // ranks,
@@ -65,8 +66,9 @@ def plain(tmp_path_factory):
 def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     work = functools.partial(train, stage, config, zero)
     report = diff(plain, record(tmp_path, work, 2, steps=2))
-    assert (report.ok, report.steps, report.warnings) == (True, 2, ())
-    assert all(".k.bias" in name for name in unjudged(report))
+    assert (report.ok, report.steps, report.warnings) == (True, 2, ()), str(report)
+    assert all(".k.bias" in name for name in report.zero)
+    assert report.updates
     assert report.b.modes[0] == f"ZeRO-{stage}"
     assert report.grad_norm or stage == 0
 
@@ -93,6 +95,13 @@ def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
 def test_a_release_that_takes_off_a_loss_scale_which_it_never_put_on(tmp_path):
     ratios = [row.worst.ratio for row in against_torch_in_fp16(0, tmp_path).gradients]
     assert ratios == pytest.approx([1 / 128] * 13, rel=0.01)
+
+
+def test_gradients_that_are_not_in_memory_are_not_judged(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(framework, "why_unreadable", lambda _: "DeepCompile has them")
+    report = diff(plain, record(tmp_path, lambda: train(1), 2, steps=2))
+    assert report.verdict == "not_judged"
+    assert {*unjudged(report).values()} == {"unreadable (DeepCompile has them)"}
 
 
 def test_a_micro_batch_that_is_lost_in_the_second_step(plain, tmp_path):
@@ -124,3 +133,13 @@ def test_collectives_end_in_their_order_as_zero_3_takes_for_granted():
         return bool(wholes[0][-1] == wholes[0][0] == 1)
 
     assert run_patched(work, 2, None) == [True, True]
+
+
+def test_the_update_is_read_from_the_fp32_copy_where_bf16_would_hide_it(tmp_path):
+    def at(rate):
+        return record(tmp_path / str(rate), functools.partial(train, 2, BF16, rate=rate), 2)
+
+    report = diff(at(1e-6), at(2e-6))
+    assert not wrong(report)
+    ratios = [row.worst.ratio for row in report.updates if not row.worst.ok]
+    assert len(ratios) > 10 and ratios == pytest.approx([2] * len(ratios), rel=0.1)

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from mcore_gradfix.diff import sketch
 from mcore_gradfix.diff.tensors import Tensor
 from mcore_gradfix.patching.framework import LocalParameter
-from mcore_gradfix.record.fingerprint import fingerprint
+from mcore_gradfix.record.fingerprint import addressed, fingerprint
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
 
 def part(weights, gradient, start=0):
-    return fingerprint(LocalParameter("w", weights, True, gradient, start))[0]
+    held = LocalParameter("w", weights, True, gradient, start)
+    return fingerprint(held, addressed(held))
 
 
 def whole(weights, gradient):

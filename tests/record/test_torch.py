@@ -21,7 +21,8 @@ NOISE = {f"blocks.{n}.k.bias" for n in range(2)}  # softmax makes its true gradi
 def run(tmp_path_factory):
     @functools.cache
     def run(parallel="none", ranks=1, **fields):
-        script = Script(parallel, **fields)
+        # torch cannot clip plain tensors and DTensors together.
+        script = Script(parallel, **{"clip": None} | fields if parallel in ("tp", "sp") else fields)
         return record(tmp_path_factory.mktemp("run"), script, ranks, script.steps)
 
     return run
@@ -40,17 +41,19 @@ def run(tmp_path_factory):
     ],
 )
 def test_a_sound_layout_matches_one_process(run, parallel, ranks, dtype):
-    report = diff(run(dtype=dtype), run(parallel, ranks, dtype=dtype))
-    assert report.ok
-    assert unjudged(report).keys() <= NOISE
-    assert len(report.tensors) + len(unjudged(report)) == len([*Model().parameters()])
+    clip = None if parallel in ("tp", "sp") else 0.1
+    report = diff(run(dtype=dtype, clip=clip), run(parallel, ranks, dtype=dtype, clip=clip))
+    assert report.ok, str(report)
+    assert {*report.zero} <= NOISE
+    assert report.updates
+    assert len(report.tensors) + len(report.zero) == len([*Model().parameters()])
     assert report.tolerance.dtype == ("fp32" if dtype == "fp32" else "bf16")
     assert (report.grad_norm is None) == (parallel in ("tp", "sp"))  # those do not clip
     assert not report.warnings
 
 
 def test_two_layouts_match_each_other_and_fp32_matches_its_cast_to_bf16(run):
-    assert diff(run("tp", 2), run("hsdp", 4))
+    assert diff(run("tp", 2), run("hsdp", 4, clip=None))
     assert diff(run(), run("fsdp", 2, dtype="bf16"))
     assert not diff(run(), run("fsdp", 2, dtype="bf16"), dtype="fp32")
 
@@ -76,11 +79,10 @@ def test_a_missing_reduction_is_named_from_either_side(run, dtype):
     assert wrong(diff(faulty, one)) == dict.fromkeys(names, "never reduced across ranks in A")
 
 
-def test_two_runs_with_the_same_missing_reduction_match_with_a_warning(run):
+def test_two_runs_with_the_same_missing_reduction_differ(run):
     first, second = (run("by hand", 2, fault="reduction", clip=clip) for clip in (None, 1e9))
-    report = diff(first, second)
-    assert report.ok
-    assert "replicas disagree alike in both runs, in blocks.0.down.weight" in report.warnings
+    names = ["blocks.0.norm.weight", "blocks.0.norm.bias", "blocks.0.down.weight"]
+    assert wrong(diff(first, second)) == dict.fromkeys(names, "replicas disagree in both runs")
 
 
 def test_a_wrong_backward_reaches_only_what_comes_before_it(run):
@@ -121,7 +123,7 @@ def test_other_samples_cannot_be_compared_unless_they_are_trusted(run):
 def test_later_steps_match_although_the_weights_have_been_rounded_apart(run):
     report = diff(run(steps=4), run("fsdp", 2, steps=4))
     assert (report.ok, report.steps) == (True, 4)
-    assert diff(run(), run("fsdp", 2, steps=4)).steps == 1
+    assert diff(run(), run("fsdp", 2, steps=4), steps=1).ok
 
 
 def stepping(model, optimizer, loss=lambda model: model(*sample(0)), steps=1):
@@ -240,8 +242,8 @@ def with_torch_compile(model):
 def test_another_way_to_write_the_same_training_matches(reference, script, tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     report = diff(reference, record(tmp_path, lambda: script(Model()), steps=2))
-    assert (report.ok, report.steps, report.warnings) == (True, 2, ())
-    assert unjudged(report).keys() <= NOISE
+    assert (report.ok, report.steps, report.warnings) == (True, 2, ()), str(report)
+    assert {*report.zero} <= NOISE
 
 
 def training(change):
@@ -272,7 +274,8 @@ def test_rows_that_pad_an_embedding_do_not_count(reference, fill, tmp_path):
         model.embedding.weight = nn.Parameter(torch.cat([model.embedding.weight, fill(56, 32)]))
         model.embedding.weight.register_hook(lambda grad: factor * grad)
 
-    assert diff(reference, record(tmp_path / "sound", training(pad)))
+    sound = diff(reference, record(tmp_path / "sound", training(pad)), steps=1)
+    assert sound.ok, str(sound)
     doubled = record(tmp_path / "doubled", training(functools.partial(pad, factor=2)))
     assert wrong(diff(reference, doubled)) == {"embedding.weight": "scaled wrongly"}
 
@@ -282,6 +285,7 @@ def test_a_gradient_that_is_not_finite_differs_or_is_named_as_not_judged(referen
     first, second = (record(tmp_path / name, spoil) for name in "ab")
     assert wrong(diff(reference, first)) == {"head.weight": "not finite in B"}
     assert unjudged(diff(first, second)) == {"head.weight": "not finite in both runs"}
+    assert diff(first, second).verdict == "not_judged"
 
 
 def test_runs_in_which_nothing_has_a_gradient_do_not_pass(tmp_path):
@@ -289,7 +293,7 @@ def test_runs_in_which_nothing_has_a_gradient_do_not_pass(tmp_path):
         model = Model()
         stepping(model, torch.optim.SGD(model.parameters(), 0.1), lambda m: 0 * m(*sample(0)))
 
-    with pytest.raises(CannotJudge, match=r"no gradient could be judged\. zero in both runs"):
+    with pytest.raises(CannotJudge, match="no gradient could be judged: all are zero in both runs"):
         diff(record(tmp_path / "a", work), record(tmp_path / "b", work))
 
 
@@ -338,7 +342,7 @@ def test_a_tensor_that_cannot_be_read_is_named(reference, tmp_path):
 
     report = diff(reference, record(tmp_path, work))
     assert unjudged(report)["head.weight"].startswith("unreadable (TypeError")
-    assert "could not be judged" in str(report).splitlines()[-1]
+    assert report.verdict == "not_judged"
 
 
 def test_a_larger_job_adds_nothing_to_an_existing_recording(tmp_path, capfd):

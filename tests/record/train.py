@@ -69,6 +69,7 @@ class Script:
     steps: int = 1
     seed: int = 0
     first_sample: int = 0
+    rate: float = 1e-3
 
     def __call__(self):
         """The weights and the random state at the end."""
@@ -76,7 +77,7 @@ class Script:
         if self.fault == "backward":
             model.blocks[0].activation = WrongGelu.apply
         wrapped = self.wrap(model)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate, foreach=False)
         shares_data = self.parallel in ("none", "tp", "sp")
         rank, ranks = (0, 1) if shares_data else (dist.get_rank(), dist.get_world_size())
         for step in range(self.steps):
@@ -85,11 +86,12 @@ class Script:
                 with self.autocast():
                     loss = wrapped(*sample(self.first_sample + step * SAMPLES + number))
                 (loss / len(numbers)).backward()
-                if self.fault == "micro-batch" and number == numbers[0]:
+                is_late = self.fault == "late micro-batch" and step > 0
+                if (self.fault == "micro-batch" or is_late) and number == numbers[0]:
                     optimizer.zero_grad()
             named = dict(model.named_parameters())
             self.finish_gradients(named)
-            if self.clip and self.parallel not in ("tp", "sp"):
+            if self.clip and not (self.fault == "clipping" and dist.get_rank()):
                 nn.utils.clip_grad_norm_(model.parameters(), self.clip)
             optimizer.step()
             optimizer.zero_grad()
@@ -133,6 +135,13 @@ class Script:
         if self.fault == "factor":
             for name in ("blocks.1.up.weight", "blocks.1.up.bias"):
                 named[name].grad *= 1.1
+        if self.fault == "sign":
+            named["blocks.1.norm.weight"].grad.neg_()
+        for parameter in named.values():
+            if self.fault == "loss":
+                parameter.grad *= 1.05
+            if self.fault == "empty rank" and dist.get_rank() == 1:
+                local(parameter.grad).zero_()
         if self.fault == "shard" and dist.get_rank() == 1:
             local(named["blocks.0.up.weight"].grad).mul_(2)
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...patching.introspection import installed_version
+from ...patching.releases import is_older
 from ..declaration import UNSET, Option
 from ..errors import CheckError
+from ..unjudged import Unjudged, of_swifts_flags
 from .source import read_json
 
 AXES = {
@@ -29,6 +32,7 @@ OTHER_SPLITS = (
 _TYPES = {bool: (bool,), int: (int,), float: (float, int), str: (str, list)}
 # They have no flag, but choose a path that gradients take. The Megatron config has the same names.
 _CONFIG = (
+    "apply_rope_fusion",
     "calculate_per_token_loss",
     "dsa_indexer_use_sparse_loss",
     "gradient_accumulation_fusion",
@@ -53,25 +57,26 @@ _REQUIRED = {
     "cp_partition_mode": "zigzag",
 }
 _NOT_RUN = (
-    "apply_rope_fusion",
-    "enable_dft_loss",
     "fp4_format",
     "fp8_format",
     "freeze_parameters",
     "freeze_parameters_ratio",
     "freeze_parameters_regex",
-    "megatron_extra_kwargs",
-    "mlp_padding_free",
     "moe_enable_deepep",
-    "moe_expert_capacity_factor",
     "optimizer_cpu_offload",
     "overlap_param_gather",
+    "tp_comm_overlap",
+    "use_precision_aware_optimizer",
+)
+# They change what is computed, and only the trainer runs them.
+_OF_THE_TRAINER = (
+    "enable_dft_loss",
+    "megatron_extra_kwargs",
+    "mlp_padding_free",
     "rlhf_type",
     "rope_scaling",
-    "tp_comm_overlap",
     "trainable_parameters",
     "trainable_parameters_regex",
-    "use_precision_aware_optimizer",
 )
 
 
@@ -93,11 +98,19 @@ def is_saved_run(content: Mapping[str, Any]) -> bool:
 
 
 def needs_the_trainer(content: Mapping[str, Any]) -> bool:
-    """Whether our own step would leave out the job's loss, or a tower that it trains."""
+    """Whether our own step would leave out something that decides the job's gradients."""
     has_other = any(content.get(key) not in (None, wanted) for key, wanted in _REQUIRED.items())
+    return has_other or bool(_only_in_the_trainer(content))
+
+
+def _only_in_the_trainer(content: Mapping[str, Any]) -> list[str]:
+    found = [key for key in _OF_THE_TRAINER if content.get(key)]
+    if (content.get("tuner_type") or content.get("train_type") or "full") != "full":
+        found += ["lora_bias"] * (content.get("lora_bias") not in (None, "none"))
+        if not is_older(installed_version("peft") or "0", "0.19"):  # see `lora_options`
+            found += [key for key in ("lora_dropout", "use_rslora") if content.get(key)]
     is_frozen = (content.get(key) is not False for key in ("freeze_vit", "freeze_aligner"))
-    trains_tower = content.get("is_multimodal") and not all(is_frozen)
-    return bool(has_other or trains_tower or content.get("rlhf_type"))
+    return found + ["trained tower"] * bool(content.get("is_multimodal") and not all(is_frozen))
 
 
 def read_swift_args(name: str, declared: Iterable[Option]) -> SwiftArgs:
@@ -119,6 +132,11 @@ def read_swift_args(name: str, declared: Iterable[Option]) -> SwiftArgs:
     edges = tuple(layers for key in EDGE_STAGES if (layers := args.get(key, int)) is not None)
     options["edge_stages"] = None if any(map(args.values.get, OTHER_SPLITS)) else edges
     options["config"], options["left_out"] = _config(args), _left_out(args)
+    options["unjudged"] = [*of_swifts_flags(args.values)]
+    if keys := _only_in_the_trainer(args.values):
+        command = f"mcore-gradfix check -- {shlex.quote(str(path))}"
+        how = f"where ms-swift is installed, run its own trainer: {command}"
+        options["unjudged"].append(Unjudged(f"the job's {', '.join(keys)}", how))
     return SwiftArgs(model_of_saved_run(args.values, str(path)), layout, options)
 
 
@@ -201,8 +219,7 @@ def _config(args: _Args) -> dict[str, Any]:
 
 def _left_out(args: _Args) -> list[str]:
     found = [key for key in _NOT_RUN if args.values.get(key)]
-    usual = {"optimizer": "adam", "lora_bias": "none"}
-    found += [key for key, value in usual.items() if args.values.get(key) not in (None, value)]
+    found += ["optimizer"] * (args.values.get("optimizer") == "sgd")
     if args.values.get("moe_token_dispatcher_type") == "flex":
         found.append("moe_token_dispatcher_type")
     return [f"the job's {', '.join(found)}"] if found else []

@@ -33,11 +33,13 @@ _NO_BEARING = (
     *("scheduler", "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "checkpoint", "aio"),
     *("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger"),
+    *("activation_checkpointing", "autotuning", "elasticity", "nebula", "dataloader_drop_last"),
 )
 _NEED_A_GPU_OR_MORE_RANKS = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
     *("zeropp_loco_param", "zero_hpz_partition_size", "mics_shard_size", "zenflow", "reflow"),
 )
+_WITH_THEIR_OWN_REDUCTION = ("muon", "onebitadam", "onebitlamb", "zerooneadam")
 _LARGEST = {
     # So that the tiny model has several buckets, and weights that ZeRO-3 has to gather.
     "zero_optimization.reduce_bucket_size": 100,
@@ -45,6 +47,8 @@ _LARGEST = {
     # So that no step is skipped for an overflow.
     "fp16.initial_scale_power": 6,
     "fp16.loss_scale": 64,
+    # So that a dynamic scale grows.
+    "fp16.loss_scale_window": 1,
 }
 
 
@@ -57,6 +61,8 @@ class TinyConfig:
             raise CheckError(f"{source.name!r} has none of the keys of a DeepSpeed config")
         self.changed: list[Change] = []
         self.left_out = [*source.left_out]
+        self.not_run = [*source.not_run]
+        """Settings that change how gradients are reduced or applied."""
         if "bfloat16" in self._fields:  # its older name
             self._fields.setdefault("bf16", self._fields.pop("bfloat16"))
         self.has_autos = any(value == "auto" for _, value in _leaves(self._fields))
@@ -165,24 +171,35 @@ class TinyConfig:
                     self._set(name, largest if value is None else min(value, largest))
         for part in ("optimizer", "param"):
             device = self.get(f"{(name := f'zero_optimization.offload_{part}')}.device")
-            others = {key for key in self._remove(name) or () if key in ("ratio", "super_offload")}
-            self.left_out += [f"{name}.{key}" for key in sorted(others)]
+            section, usual = self._remove(name) or {}, {"ratio": 1, "super_offload": False}
+            others = {key for key, value in usual.items() if section.get(key, value) != value}
+            self.not_run += [f"{name}.{key}" for key in sorted(others)]
             if device not in (None, "none"):
                 self._set(f"{name}.device", device)
             if device == "nvme":
                 self._change(f"{name}.device", "cpu")
         for name in (f"zero_optimization.{each}" for each in _NEED_A_GPU_OR_MORE_RANKS):
             if (value := self._remove(name)) and (value is True or value not in (1, -1)):
-                self.left_out.append(name)
+                self.not_run.append(name)
         if (self.get("tensor_parallel.autotp_size") or 0) > 2:
             self._change("tensor_parallel.autotp_size", 2)
             self._remove("tensor_parallel.tp.tp_size")
-        self.left_out += sorted(
+        for name in sorted(
             map(str, self._fields.keys() - {*_PASSED_ON, *_READ_HERE, *_NO_BEARING})
-        )
-        self.left_out.append("the optimizer's own rule, in whose place SGD ran")
-        if self.get("fp16.enabled") and not self.get("fp16.loss_scale"):
-            self.left_out.append("the steps in which the loss scale changes")
+        ):
+            self.not_run += [name] * _is_on(name, self._fields[name])
+        if (rule := str(self.get("optimizer.type"))).lower() in _WITH_THEIR_OWN_REDUCTION:
+            self.not_run.append(f"the optimizer {rule}")
+        else:
+            self.left_out.append("the optimizer's own rule, in whose place SGD ran")
+
+
+def _is_on(name: str, value: Any) -> bool:
+    """Of a setting that we do not know. People write comments as keys too."""
+    if isinstance(value, dict):
+        return bool(value.get("enabled", any(value.values())))
+    is_size_one = name.endswith("_size") and value == 1
+    return bool(value) and not is_size_one and name[:1].isalpha()
 
 
 def _leaves(fields: Mapping[str, Any], depth: int = 3) -> Iterator[tuple[str, Any]]:

@@ -26,6 +26,7 @@ class Plan:
     """The config's, for clipping. `None` leaves it to the release."""
     changed: Sequence[Change]
     left_out: Sequence[str]
+    not_run: Sequence[str]
 
     @property
     def stack(self) -> tuple[str, ...]:
@@ -66,7 +67,8 @@ def plan(source: Source, model: str | None, options: DeepSpeedOptions) -> Plan:
     unused = ["parameters that some micro-batches do not use"] * (not options.unused_parameters)
     name = f"{model} with {source.name}" if model else source.name
     threshold = config.get("gradient_clipping")
-    return Plan(name, job, file, threshold, config.changed, [*config.left_out, *unused])
+    left_out = [*config.left_out, *unused]
+    return Plan(name, job, file, threshold, config.changed, left_out, config.not_run)
 
 
 def _likely_driver(config: TinyConfig) -> str:

@@ -27,6 +27,8 @@ class Source:
     autos: Mapping[str, Any] = field(default_factory=dict)
     """What the launcher puts in place of `"auto"`, by dotted name."""
     left_out: tuple[str, ...] = ()
+    not_run: tuple[str, ...] = ()
+    """The launcher's settings that change how gradients are reduced or applied."""
 
 
 def from_file(name: str) -> Source:
@@ -77,11 +79,17 @@ def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
             "a deepspeed_config"
         )
     precision = _precision(found["mixed_precision"]) if "mixed_precision" in found else {}
+    sizes = found.get("parallelism_config")
+    not_run = tuple(
+        str(name)
+        for name, size in (sizes.items() if isinstance(sizes, dict) else ())
+        if str(name).endswith(("sp_size", "cp_size", "tp_size")) and size not in (1, None)
+    )
     if file := own.get("deepspeed_config_file"):
         # accelerate looks in the working folder. A copy of both files may have been put elsewhere.
         places = [Path(str(file)).expanduser(), path.parent / str(file)]
         config = _read_json(next(filter(os.path.exists, places), places[0]))
-        return Source(str(path), config, "accelerate", precision)
+        return Source(str(path), config, "accelerate", precision, not_run=not_run)
     zero = {"stage": own.get("zero_stage", 2)}
     for part in ("optimizer", "param"):
         zero[f"offload_{part}"] = {"device": own.get(f"offload_{part}_device") or "none"}
@@ -91,7 +99,7 @@ def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
     }
     for name in ("gradient_accumulation_steps", "gradient_clipping"):
         config[name] = "auto" if own.get(name) in (None, "none") else own[name]
-    return Source(str(path), config, "accelerate", precision)
+    return Source(str(path), config, "accelerate", precision, not_run=not_run)
 
 
 def from_swift(command: Command) -> Source:
@@ -114,7 +122,11 @@ def from_swift(command: Command) -> Source:
         # With fp32 weights, ms-swift trains in fp16.
         autos |= _precision(dtype if "16" in str(dtype) else "fp16")
     own = "ms-swift's own trainer, model and data: Trainer, which it extends, ran in their place"
-    return Source(f"swift {command.pipeline} --deepspeed {name}", config, "trainer", autos, (own,))
+    sizes = ("sequence_parallel_size", "zero_hpz_partition_size")
+    not_run = [f"--{size}" for size in sizes if _number(flags.get(size) or 1, size) > 1]
+    not_run += ["--optimizer muon"] * ("muon" in str(flags.get("optimizer")))
+    title = f"swift {command.pipeline} --deepspeed {name}"
+    return Source(title, config, "trainer", autos, (own,), tuple(not_run))
 
 
 def _flags(words: Sequence[str]) -> dict[str, Any]:

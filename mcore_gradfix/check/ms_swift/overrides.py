@@ -77,7 +77,6 @@ HOUSEKEEPING: Flags = {
     "torch_dtype": "float32",
     "bf16": False,
     "fp16": False,
-    "lora_dropout": 0.0,
     "vllm_mode": "colocate",
     "sleep_level": 0,
     "offload_teacher_model": False,
@@ -97,7 +96,6 @@ _CANNOT_RUN: Flags = {
     "attn_impl": None,
     "moe_permute_fusion": False,
     "moe_enable_deepep": False,
-    "apply_rope_fusion": False,
     "apply_dsa_kernel_fusion": False,
     "use_fused_mhc": False,
     "cross_entropy_loss_fusion": False,  # it rounds to bf16 in any dtype, which would be noise
@@ -183,12 +181,12 @@ def couples_dp_ranks(flags: Flags, variables: Mapping[str, str]) -> bool:
 def _without_losses_by_micro_batch(flags: Flags, new: Flags) -> Flags:
     """One rank then takes all the DP ranks' micro-batches as one, which changes such a loss."""
     kinds = flags["moe_router_load_balancing_type"] or ["aux_loss"]
-    weights = _as_list(new["moe_aux_loss_coeff"])
+    weights = as_list(new["moe_aux_loss_coeff"])
     kept = [0.0 if kind == "aux_loss" else w for kind, w in zip(kinds, weights, strict=False)]
     return {"moe_aux_loss_coeff": kept} if kept != weights else {}
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -231,7 +229,7 @@ def _loss_weights(flags: Flags) -> Flags:
     new: Flags = {}
     for option in (each for each in declared(Options) if each.needs and each.name in flags):
         real = flags[option.name]
-        raised = [weight and max(weight, option.fallback) for weight in _as_list(real)]
+        raised = [weight and max(weight, option.fallback) for weight in as_list(real)]
         new[option.name] = raised if isinstance(real, list) else raised[0]
     return new
 

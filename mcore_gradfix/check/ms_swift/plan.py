@@ -7,7 +7,7 @@ The one-rank run gets the same micro-batches as the layout. InfoNCE, KTO's KL te
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from ..errors import CheckError
 from ..options import CommandOptions
 from ..report import Change
 from ..runs import explaining
+from ..unjudged import Unjudged, of_swifts_flags, of_the_machine
 from . import layouts, samples
 from . import overrides as o
 from .arguments import Flags, read_flags
@@ -56,6 +57,7 @@ class Plan:
     shrunk: tuple[Change, ...]
     changed: tuple[Change, ...]
     left_out: tuple[str, ...]
+    unjudged: tuple[Unjudged, ...]
 
     @property
     def merges_micro_batches(self) -> bool:
@@ -107,6 +109,7 @@ def plan(command: Command, options: CommandOptions, folder: Path) -> Plan:
             if given[k] != v
         ),
         left_out=(*_left_out(given, model, options), about_samples),
+        unjudged=(*_unjudged(given, new, missing),),
     )
 
 
@@ -266,3 +269,14 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
         "the teacher's server: a local model stands in": flags.get("teacher_model_server"),
     }
     return [what for what, holds in conditions.items() if holds]
+
+
+def _unjudged(flags: Flags, new: Flags, missing_plugins: list[str]) -> Iterator[Unjudged]:
+    yield from of_swifts_flags(flags)
+    yield from of_the_machine(flags["tuner_type"] != "full", "cpu")
+    if missing_plugins:
+        where = "run the check where the job runs, so that it finds them"
+        yield Unjudged("--external_plugins that are not on this machine", where)
+    real, tiny = (o.as_list(each["moe_aux_loss_coeff"]) for each in (flags, new))
+    if any(weight and not kept for weight, kept in zip(real, tiny, strict=False)):
+        yield Unjudged("aux_loss, beside a loss that takes in the other DP ranks' samples")

@@ -12,6 +12,7 @@ from megatron.core.transformer.module import Float16Module, MegatronModule
 from swift.megatron.pipelines.train import pretrain, rlhf, sft
 from swift.megatron.trainers import base
 from torch import Tensor
+from torch.nn import Dropout
 from torch.utils.data import Subset
 from transformers import PretrainedConfig
 
@@ -71,6 +72,9 @@ class SwiftJob:
         def wrap_with_our_weights(args: Any, models: list[Any], *more: Any, **options: Any) -> Any:
             self._load(models, "")
             for model in models:
+                # Only now, so that an adapter is built as the job asks.
+                for dropout in (each for each in model.modules() if isinstance(each, Dropout)):
+                    dropout.p = 0.0
                 model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
             return wrap_model(args, [*map(_InFp32, models)], *more, **options)
 

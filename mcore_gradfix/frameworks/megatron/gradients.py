@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...patching.framework import GradientPart
+from ..pytorch import local
 
 
 def reduced_gradients(model: Any) -> Iterator[GradientPart]:
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     if not hasattr(model, "bucket_groups"):  # one of the FSDP wrappers
-        yield from (_fsdp_shard(each) for each in trained if each.grad is not None)
+        yield from filter(None, map(_fsdp_shard, trained))
         return
     scattered = dict(scattered_ranges(model))
     for parameter in trained:
@@ -18,9 +19,11 @@ def reduced_gradients(model: Any) -> Iterator[GradientPart]:
         yield GradientPart(parameter, kept.start, values)
 
 
-def _fsdp_shard(parameter: Any) -> GradientPart:
+def _fsdp_shard(parameter: Any) -> GradientPart | None:
     """There the model's parameter is itself this rank's shard."""
-    return GradientPart(parameter, 0, parameter.grad.to_local().reshape(-1))
+    gradient = getattr(parameter, "decoupled_grad", None)  # the precision-aware optimizer's
+    gradient = parameter.grad if gradient is None else gradient
+    return None if gradient is None else GradientPart(parameter, 0, local(gradient).reshape(-1))
 
 
 def scattered_ranges(ddp: Any) -> Iterator[tuple[int, range]]:

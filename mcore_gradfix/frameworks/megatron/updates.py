@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...patching.framework import Axis, LocalParameter, Outcome, Updates
-from ..pytorch import local
+from ..pytorch import is_distributed_shard, local
 from .gradients import reduced_gradients
 from .models import unwrapped
 from .names import globally_named
@@ -30,19 +30,36 @@ _MODES = {
 
 def _local_parameters(optimizer: Any, chunks: list[Any]) -> Iterator[LocalParameter]:
     scale = optimizer.get_loss_scale()
+    # Muon's gives each parameter to one rank, and may send it in the next forward pass.
+    sends_later = any(
+        type(each).__name__.startswith("LayerWise") and getattr(each, "overlap_param_gather", False)
+        for each in (optimizer, *getattr(optimizer, "chained_optimizers", ()))
+    )
     for chunk in chunks:
         parts = {id(part.parameter): part for part in reduced_gradients(chunk)}
         for name, parameter in globally_named([unwrapped(chunk)]):
+            is_tagged = bool(getattr(parameter, "tensor_model_parallel", False))
+            is_shard = is_tagged or is_distributed_shard(parameter)
+            held = LocalParameter(
+                name, local(parameter), parameter.requires_grad, is_shard=is_shard
+            )
             if part := parts.get(id(parameter)):
-                yield LocalParameter(name, local(parameter), True, part.values, part.start, scale)
-            else:
-                yield LocalParameter(name, local(parameter), parameter.requires_grad)
+                master = local(getattr(parameter, "main_param", None))
+                is_of_the_part = master is not None and master.numel() == part.values.numel()
+                held = held._replace(
+                    gradient=part.values,
+                    start=part.start,
+                    scale=scale,
+                    master=master if is_of_the_part else None,
+                    is_updated_later=sends_later and not is_of_the_part,
+                )
+            yield held
 
 
 def _outcome(optimizer: Any, result: Any) -> Outcome:
     """Without clipping, some of the optimizers report a norm of zero."""
     is_applied, grad_norm = result[:2]
-    return Outcome(is_applied, grad_norm or None)
+    return Outcome(is_applied, grad_norm or None, getattr(optimizer.config, "clip_grad", None))
 
 
 def _axes(_: Any) -> dict[str, Axis]:

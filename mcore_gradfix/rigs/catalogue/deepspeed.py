@@ -7,7 +7,6 @@ from ...harness.layout import Layout
 from .. import backports, deepspeed_backports
 from ..accumulation import job_of
 from ..cases import Case, Gradients, Norm, Rig
-from ..harms import Harm
 from ..suites import DEEPSPEED
 from .common import DP2
 
@@ -31,160 +30,158 @@ def _steps(patch: str, title: str, words: str, *row: Any, on: str = "", **more: 
 _ULYSSES = (
     Case(
         "ulysses_zero0_scale", "ZeRO-0, SP=4†", ulysses(), Layout(cp=4),
-        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL,
+        Gradients("*", factor=1 / 4),
         fixed_on=NEWEST_DEEPSPEED, state_with_the_fix="not_needed",
         reads=(("deepspeed.runtime.engine", "DeepSpeedEngine._reduce_non_expert_gradients"),),
     ),
     Case(
         "ulysses_zero3_group", "ZeRO-3, SP=2, DP=2†",
         ulysses(zero=3, zero_config={"reduce_scatter": False}), Layout(cp=2, dp=2),
-        Gradients("*"), Harm.WRONG_GRADIENTS,
+        Gradients("*"),
     ),
     Case(
         "ulysses_zero3_scale", "ZeRO-3, SP=4†", ulysses(zero=3), Layout(cp=4),
-        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL,
+        Gradients("*", factor=1 / 4),
         fixed_on=NEWEST_DEEPSPEED, state_with_the_fix="not_needed",
     ),
     Case(
         "sparse_predivide", "ZeRO-0, DP=2, a factor of 4†",
         ulysses(sparse=True, config={"gradient_predivide_factor": 4.0}), DP2,
-        Gradients("embedding.weight", factor=4), Harm.FACTOR_ON_SOME,
+        Gradients("embedding.weight", factor=4),
         backport=backports.sparse_not_predivided, state_with_the_fix="not_needed",
     ),
 )  # fmt: skip
 
 _MICRO_BATCHES = (
     _steps(
-        "zero2_running_sum", "ZeRO-2", "zero2 bf16", _ALL, Harm.MICRO_BATCHES,
+        "zero2_running_sum", "ZeRO-2", "zero2 bf16", _ALL,
         on="0.17.6", **_FIXED,
     ),
     _steps(
         "zero2_running_sum", "ZeRO-2, several backward calls", "zero2 several", _ALL,
-        Harm.MICRO_BATCHES, on="0.18.5", variant="several",
+        on="0.18.5", variant="several",
         refused_with="'NoneType' object is not iterable",  # unpatched, up to 0.18.2
     ),
     _steps(
         "offload_running_sum", "ZeRO-2, offload", "zero2 offload bf16", _ALL,
-        Harm.MICRO_BATCHES, on="0.17.6", **_FIXED,
+        on="0.17.6", **_FIXED,
     ),
     _steps(
         "offload_running_sum", "ZeRO-2, offload, unused parameters", "zero2 offload sometimes",
-        Gradients("*.early.*"), Harm.MICRO_BATCHES, variant="unused",
+        Gradients("*.early.*"), variant="unused",
     ),
     _steps(
         "zero3_running_sum", "ZeRO-3, unused parameters", "zero3 sometimes",
-        Gradients("step2.late.*"), Harm.MICRO_BATCHES, **_FIXED,
+        Gradients("step2.late.*"), **_FIXED,
     ),
     _steps(
         "zero1_overlap_unused", "ZeRO-1, overlap, unused parameters", "zero1 overlap unused",
-        Gradients("*.early.*"), Harm.MICRO_BATCHES,
+        Gradients("*.early.*"),
     ),
     _steps(
         "zero_uneven_parameters", "ZeRO-1, each rank with another weight", "zero1 either",
-        Gradients("*.either.*", "*.other.*"), Harm.WRONG_GRADIENTS,
+        Gradients("*.either.*", "*.other.*"),
     ),
     _steps(
         "zero1_fp32_sum", "ZeRO-1, fp16 with an fp32 sum, two backward calls",
-        "zero1 fp16 fp32sum twice", _ALL, Harm.MICRO_BATCHES,
+        "zero1 fp16 fp32sum twice", _ALL,
     ),
     _steps(
         "bf16_last_micro_batch", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum",
-        _ALL, Harm.MICRO_BATCHES, on="0.18.5", reads=(_BACKWARD,), **_FIXED,
+        _ALL, on="0.18.5", reads=(_BACKWARD,), **_FIXED,
     ),
     _steps(
         "backward_prologue", "ZeRO-1, bf16 with an fp32 sum, the model called directly",
-        "zero1 bf16 fp32sum bypass", _ALL, Harm.MICRO_BATCHES, on="0.18.5",
+        "zero1 bf16 fp32sum bypass", _ALL, on="0.18.5",
         fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
     ),
     _steps(
         "backward_prologue", "ZeRO-1, overlap, EP=2, the model called directly",
         "zero1 overlap moe bypass prescaled", Gradients("*.experts.*", "*.last.*"),
-        Harm.MICRO_BATCHES, on="0.18.5", variant="overlap",
+        on="0.18.5", variant="overlap",
     ),
     _steps(
         "zero0_bf16_zero_grad", "ZeRO-0, bf16", "bf16", Gradients("step2.*"),
-        Harm.MICRO_BATCHES, on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
+        on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
     ),
     _steps(
         "zero0_fused_step", "ZeRO-0, fp16, FusedAdam's wrapper", "fp16 fused", _ALL,
-        Harm.WRONG_GRADIENTS, on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
+        on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
     ),
 )  # fmt: skip
 
 _SCALES = (
     _steps(
         "gas_no_sync", "The pipeline engine, ZeRO-1", "zero1 pipeline", Gradients("*", factor=4),
-        Harm.FACTOR_ON_ALL, on="0.17.6", **_FIXED,
+        on="0.17.6", **_FIXED,
     ),
     _steps(
         "gas_output_hook", "ZeRO-2, loss and logits", "zero2 logits", Gradients("*", factor=1 / 4),
-        Harm.FACTOR_ON_ALL, on="0.18.5", **_FIXED,
+        on="0.18.5", **_FIXED,
     ),
     _steps(
         "gas_output_hook", "ZeRO-2, a loss that is divided already", "zero2 prescaled",
-        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL, on="0.18.3", variant="prescaled",
+        Gradients("*", factor=1 / 4), on="0.18.3", variant="prescaled",
     ),
     _steps(
         "gas_output_hook", "The pipeline engine, ZeRO-1", "zero1 pipeline",
-        Gradients("*.0.weight", factor=1 / 4), Harm.FACTOR_ON_SOME, on="0.18.5", variant="pipeline",
+        Gradients("*.0.weight", factor=1 / 4), on="0.18.5", variant="pipeline",
     ),
     _steps(
         "gas_direct_backward", "ZeRO-2, loss and logits", "zero2 logits direct",
-        Gradients("*", factor=1 / 4), Harm.FACTOR_ON_ALL, on="0.18.5",
+        Gradients("*", factor=1 / 4), on="0.18.5",
         backport=deepspeed_backports.direct_backward_divides_the_loss,
         state_with_the_fix="not_needed",
         refused_with="has no attribute 'scale'",
     ),
     _steps(
         "zero0_loss_scale", "ZeRO-0, fp16", "fp16", Gradients("*", factor=2**-8),
-        Harm.FACTOR_ON_ALL, on="0.18.5", fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
+        on="0.18.5", fixed_on=DEEPSPEED.base, state_with_the_fix="not_needed",
     ),
     _steps(
         "zero0_loss_scale", "ZeRO-0, bf16", "bf16", Gradients("*", factor=2**-16),
-        Harm.FACTOR_ON_ALL, on="0.18.5", variant="bf16",
+        on="0.18.5", variant="bf16",
     ),
     _steps(
         "loss_scale_growth", "ZeRO-2, fp16, a window of one step", "zero2 fp16 growing",
-        Gradients("*", factor=1 / 2), {Harm.FACTOR_ON_ALL: "in one step of each window"},
+        Gradients("*", factor=1 / 2),
     ),
 )  # fmt: skip
 
 _NORMS_AND_AXES = (
     _steps(
-        "moe_fp32_norm", "ZeRO-0, EP=2", "moe", Norm(), Harm.WRONG_NORM, reads=(_CLIP,), **_FIXED
+        "moe_fp32_norm", "ZeRO-0, EP=2", "moe", Norm(), reads=(_CLIP,), **_FIXED
     ),
-    _steps("moe_half_norm", "ZeRO-0, fp16, EP=2", "fp16 moe", Norm(), Harm.WRONG_NORM),
+    _steps("moe_half_norm", "ZeRO-0, fp16, EP=2", "fp16 moe", Norm()),
     _steps(
         "moe_half_norm", "ZeRO-0, fp16, EP=2, FusedAdam's wrapper", "fp16 moe fused", Norm(),
-        Harm.WRONG_NORM, variant="fused",
+        variant="fused",
     ),
     _steps(
-        "pipeline_fp32_norm", "The pipeline engine, ZeRO-0", "pipeline", Norm(), Harm.WRONG_NORM,
+        "pipeline_fp32_norm", "The pipeline engine, ZeRO-0", "pipeline", Norm(),
         reads=(_CLIP,), refused_with="Direct calls to tensor.backward",
         backport=deepspeed_backports.every_stage_in_the_norm, state_with_the_fix="not_needed",
     ),
     _steps(
         "bf16_uneven_norm", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum uneven", Norm(),
-        Harm.WRONG_NORM,
     ),
     _steps(
-        "autocast_clip_norm", "ZeRO-2, fp16 autocast", "zero2 autocast", _ALL, Harm.WRONG_NORM,
+        "autocast_clip_norm", "ZeRO-2, fp16 autocast", "zero2 autocast", _ALL,
         on="0.17.6",
     ),
     _steps(
         "moe_zero_scale", "ZeRO-2, EP=2", "zero2 moe", Gradients("*.experts.*", factor=2),
-        Harm.FACTOR_ON_SOME, **_FIXED,
+        **_FIXED,
     ),
     _steps(
         "moe_second_reduction", "ZeRO-0, EP=2, several backward calls", "moe several", _EXPERTS,
-        Harm.WRONG_GRADIENTS,
     ),
     _steps(
-        "moe_contiguous", "ZeRO-1, EP=2", "zero1 moe scattered", _EXPERTS, Harm.WRONG_GRADIENTS,
+        "moe_contiguous", "ZeRO-1, EP=2", "zero1 moe scattered", _EXPERTS,
     ),
     _steps(
         "autotp_head_norms", "Qwen3, TP=2", "zero1 autotp", Gradients("*_norm.weight", "step2.*"),
-        Harm.DRIFT, on="0.17.6", reads=((_ENGINE, "DeepSpeedEngine.autotp_size"),),
+        on="0.17.6", reads=((_ENGINE, "DeepSpeedEngine.autotp_size"),),
         refused_with="has no attribute 'tp_model_init'",
     ),
 )  # fmt: skip

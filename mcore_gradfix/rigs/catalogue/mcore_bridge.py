@@ -5,7 +5,6 @@ from functools import partial
 from ...harness.layout import Layout
 from .. import backports
 from ..cases import Case, Crash, Gradients, Rig, Values, WholeModel
-from ..harms import Harm
 from ..npu_branch import take_npu_branch
 from ..suites import BRIDGE, GEMMA4
 from .common import CP2, REDUCTION, SP2, TP_SIZES
@@ -25,7 +24,7 @@ CASES = (
         "ple_tp_average", "Qwen4-Exp, TP=2+SP",
         bridge_model(model_type="qwen4_exp", heads=max(TP_SIZES)), SP2,
         Gradients("*.ple.*_proj.*", "*.ple.norm_*", "*.ple.conv1d.*", factor=2),
-        Harm.FACTOR_ON_SOME, grows=True,
+        grows=True,
         reads=((f"{_MODULES}.ple", "Qwen4ExpTextPLELayer.forward"), REDUCTION),
         fixed_on=NEWEST_BRIDGE, state_with_the_fix="not_needed",
     ),
@@ -36,68 +35,67 @@ CASES = (
             "*.ple.*.lora_A.*", "*.in_proj_*.lora_A.*", "*.out_proj.lora_B.*",
             "*hyper_connection*.lora_B.*",
         ),
-        {Harm.DRIFT: 'where it logs "was partial"', Harm.FACTOR_ON_SOME: 'where it logs "removed"'},
         grows=True, reads=(REDUCTION,),
     ),
     Case(
         "gdn_tp_average", "Qwen3.5, TP=2+SP",
         bridge_model(model_type="qwen3_5", heads=max(TP_SIZES)), SP2,
-        Gradients("*.in_proj.layer_norm_weight", factor=2), Harm.FACTOR_ON_SOME, grows=True,
+        Gradients("*.in_proj.layer_norm_weight", factor=2), grows=True,
         reads=((f"{_MODULES}.gated_delta_net", "GatedDeltaNet.forward"), REDUCTION),
         fixed_on=NEWEST_BRIDGE, state_with_the_fix="not_needed",
     ),
     Case(
         "lora_npu_widths", "Qwen3, row layers, TP=2+SP‡",
         bridge_model(model_type="qwen3", lora=["linear_proj", "linear_fc2"]), SP2,
-        Crash("GEMM not possible"), Harm.CRASH, prepare=take_npu_branch, fixed_on=NEWEST_BRIDGE,
+        Crash("GEMM not possible"), prepare=take_npu_branch, fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "lora_npu_widths", "DeepSeek-V3, a column layer, TP=2+SP‡",
         bridge_model(model_type="deepseek_v3", lora=["shared_experts.linear_fc1"]), SP2,
-        Crash("must match the size"), Harm.CRASH, variant="column", prepare=take_npu_branch,
+        Crash("must match the size"), variant="column", prepare=take_npu_branch,
     ),
     Case(
         "lora_npu_fused_norm", "Qwen3, all linear layers, TP=2+SP‡",
         bridge_model(model_type="qwen3", lora=True), SP2,
-        Crash("to expose post-norm activations"), Harm.CRASH, prepare=take_npu_branch,
+        Crash("to expose post-norm activations"), prepare=take_npu_branch,
         fixed_on=NEWEST_BRIDGE, state_with_the_fix="not_needed",
     ),
     Case(
         "tied_embedding_stages", "Qwen3 with LoRA and a saved embedding, PP=2",
         bridge_model(model_type="qwen3", tied=True, lora=True, modules_to_save=["word_embeddings"]),
-        Layout(pp=2), Crash(r"\bhang\b"), Harm.CRASH, backport=backports.peft_saves_tied_output,
+        Layout(pp=2), Crash(r"\bhang\b"), backport=backports.peft_saves_tied_output,
     ),
     Case(
         "qsa_packed_blocks", "The layer on three packed sequences†",
-        Rig(BRIDGE, "qsa.run"), Layout(), Gradients("*"), Harm.ANOTHER_FORWARD,
+        Rig(BRIDGE, "qsa.run"), Layout(), Gradients("*"),
         fixed_on=NEWEST_BRIDGE, state_with_the_fix="not_needed",
     ),
     Case(
         "bailing_cp_attention", "Bailing hybrid with LoRA, CP=2",
         WholeModel(BRIDGE, "bridge.shrunk_job", model_type="bailing_hybrid", layout=CP2, lora=True),
-        CP2, Gradients("*", "loss"), Harm.WRONG_GRADIENTS,
+        CP2, Gradients("*", "loss"),
         backport=backports.bailing_gathers_sequence, state_with_the_fix="not_needed",
     ),
     Case(
         "mtp_cp_embedding_grad", "Qwen3-VL with MTP, CP=2",
         bridge_model(model_type="qwen3_vl", mtp_num_layers=2), CP2,
-        Gradients("*.word_embeddings.weight"), Harm.SMALL_PART_LOST,
+        Gradients("*.word_embeddings.weight"),
     ),
     Case(
         "mtp_cp_positions", "Qwen3 with MTP, CP=2",
         bridge_model(model_type="qwen3", mtp_num_layers=2), CP2,
-        Gradients("*"), Harm.ANOTHER_FORWARD,
+        Gradients("*"),
         backport=backports.mtp_shifts_positions_across_cp, state_with_the_fix="unsupported",
     ),
     Case(
         "mtp_loss_tokens", "Qwen3, MTP's per-token loss alone, CP=2",
         WholeModel(BRIDGE, "bridge.bridge_mtp_job", per_token=True), CP2,
-        Gradients("*"), Harm.REWEIGHTED_LOSS,
+        Gradients("*"),
     ),
     Case(
         "gemma4_norm_tp_average", "Gemma 4, TP=2+SP",
         gemma4(layout=SP2), SP2,
-        Gradients("*.per_layer_projection_norm.weight", factor=2), Harm.FACTOR_ON_SOME,
+        Gradients("*.per_layer_projection_norm.weight", factor=2),
         reads=(("mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel.forward"), REDUCTION),
     ),
     Case(
@@ -111,85 +109,82 @@ CASES = (
             "*embed*", "*model.per_layer_*", "*.layers.0.*", "*.layers.1.*.linear_qkv.*",
             "*.layers.1.*.k_layernorm.*",
         ),
-        Harm.WRONG_GRADIENTS,
     ),
     Case(
         "gemma4_pp_packed", "Gemma 4, packed, PP=2",
         gemma4(layout=PP2, packed=True), PP2,
-        Crash("must be 3D tensors"), Harm.CRASH,
+        Crash("must be 3D tensors"),
     ),
     Case(
         "gemma4_cp_inputs", "Gemma 4, packed, CP=2",
         gemma4(layout=CP2, packed=True, cp_comm_type="a2a"), CP2,
-        Crash("must match the size"), Harm.CRASH,
+        Crash("must match the size"),
     ),
     Case(
         "ple_table_sum", "Qwen4-Exp, TP=2+SP", bridge_model(model_type="qwen4_exp"), SP2,
-        Gradients("*.ngram_embedding.weight"), Harm.WRONG_GRADIENTS, faulty_on=NEWEST_BRIDGE,
+        Gradients("*.ngram_embedding.weight"), faulty_on=NEWEST_BRIDGE,
         fixed_on=BRIDGE.base, state_with_the_fix="not_needed",
     ),
     Case(
         "rope_fusion", "Qwen2.5-VL, packed†", fused_rope(model_type="qwen2_5_vl"), Layout(),
-        Gradients("*"), Harm.WRONG_GRADIENTS, fixed_on=NEWEST_BRIDGE,
+        Gradients("*"), fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "rope_fusion", "GLM-4, packed†", fused_rope(model_type="glm4"), Layout(),
-        Gradients("*", "loss"), Harm.WRONG_GRADIENTS, variant="interleaved",
+        Gradients("*", "loss"), variant="interleaved",
         fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "rope_fusion", "DeepSeek-V3, packed†", fused_rope(model_type="deepseek_v3"), Layout(),
-        Gradients("*", "loss"), Harm.WRONG_GRADIENTS, variant="mla", fixed_on=NEWEST_BRIDGE,
+        Gradients("*", "loss"), variant="mla", fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "absorbed_mla_lora", "DeepSeek-V3.2 with that adapter alone, TP=2+SP†",
-        Rig(BRIDGE, "bridge.absorbed_lora"), SP2, Gradients("*", "loss"), Harm.ANOTHER_START,
+        Rig(BRIDGE, "bridge.absorbed_lora"), SP2, Gradients("*", "loss"),
         faulty_on=CORE_0_19, refused_with="to support .DSAttention|mla_proj_use_quantization",
         backport=backports.absorbed_mla_merges_adapters, state_with_the_fix="unsupported",
     ),
     Case(
         "experts_transposed", "Qwen3-VL-MoE, as transformers saves it†",
-        loading(model_type="qwen3_vl_moe"), Layout(), Values("the logits"), Harm.WRONG_GRADIENTS,
+        loading(model_type="qwen3_vl_moe"), Layout(), Values("the logits"),
     ),
     Case(
         "nemotron_dense_mlp", "Nemotron-H, as transformers saves it†",
         loading(model_type="nemotron_h", hybrid_override_pattern="*-*-", num_hidden_layers=4),
-        Layout(), Values("the logits"), Harm.WRONG_GRADIENTS,
+        Layout(), Values("the logits"),
         faulty_on=CORE_0_19, refused_with="has no architecture",
     ),
     Case(
         "ernie_router_bias", "ERNIE 4.5 MoE, as transformers saves it†",
-        loading(model_type="ernie4_5_moe"), Layout(), Values("the logits"), Harm.ANOTHER_START,
+        loading(model_type="ernie4_5_moe"), Layout(), Values("the logits"),
     ),
     Case(
         "deepstack_tp_sum", "Qwen3-VL with an image, TP=2+SP",
         WholeModel(BRIDGE, "swift_batches.image_job"), SP2,
         Gradients("*.deepstack_merger_list.*", "*.blocks.0.*", "*.patch_embed.*", "*.pos_embed.*"),
-        Harm.FACTOR_ON_SOME,
         backport=backports.deepstack_is_summed, state_with_the_fix="unsupported",
     ),
     Case(
         "moe_packed_padding", "Qwen3-MoE, TP=2+SP, CP=2",
         WholeModel(BRIDGE, "swift_batches.padded_job"), Layout(2, sp=True, cp=2),
         Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
-        Harm.REWEIGHTED_LOSS,
     ),
     Case(
         "score_head_init", "A new head's weights, TP=2†", Rig(BRIDGE, "new_weights.head"),
-        Layout(2), Values("the starting weights"), Harm.ANOTHER_START,
+        Layout(2), Values("the starting weights"),
     ),
     Case(
         "score_head_load", "A saved head with one label, TP=2†",
         Rig(BRIDGE, "new_weights.saved_head"), Layout(2),
-        Crash("is invalid for input of size"), Harm.CRASH,
+        Crash("is invalid for input of size"),
     ),
     Case(
         "lora_seed", "A new adapter's weights, TP=2+SP, EP=2, PP=2†",
         Rig(BRIDGE, "new_weights.adapter"), Layout(2, sp=True, ep=2, pp=2),
-        Values("the starting weights"), Harm.ANOTHER_START,
+        Values("the starting weights"),
     ),
     Case(
         "lora_options", "Qwen3 with rsLoRA†", Rig(BRIDGE, "new_weights.rslora"), Layout(),
-        Gradients("*", "loss"), Harm.ANOTHER_START, fixed_on=NEWEST_BRIDGE,
+        Gradients("*", "loss"), fixed_on=NEWEST_BRIDGE,
     ),
 )  # fmt: skip

@@ -6,7 +6,6 @@ from functools import partial
 from ...harness.layout import Layout
 from .. import bridge_backports as backports
 from ..cases import Case, Gradients, Norm, Rig, Values, WholeModel
-from ..harms import Harm
 from ..suites import ENGINE, MEGATRON_BRIDGE
 from .common import CP2, DP2, SP2
 
@@ -32,31 +31,31 @@ CASES = (
     Case(
         "gathered_norm_grad", "A norm and a linear, TP=2+SP†",
         Rig(ENGINE, "fused_norms.with_its_norm"), SP2,
-        Gradients("input", "norm"), Harm.WRONG_GRADIENTS,
+        Gradients("input", "norm"),
     ),
     Case(
         "gathered_norm_grad", "Qwen3 with LoRA, TP=2+SP", adapted(model_type="qwen3"), SP2,
-        Gradients("*.layers.0.*", "*.self_attention.*"), Harm.WRONG_GRADIENTS, variant="lora",
+        Gradients("*.layers.0.*", "*.self_attention.*"), variant="lora",
     ),
     Case(
         "adapter_tp_sync", "Qwen3-MoE with LoRA on the router, TP=2+SP",
         adapted(model_type="qwen3_moe", peft={"target_modules": ["router"]}), SP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS, refused_with="takes 2 positional arguments",
+        _EVERYTHING, refused_with="takes 2 positional arguments",
         reads=(("megatron.bridge.peft.utils", "ParallelLinearAdapter.forward"),),
     ),
     Case(
         "adapter_tp_sync", "DeepSeek-V3 with LoRA on MLA's down projections, TP=2+SP",
         adapted(model_type="deepseek_v3", peft={"target_modules": ["*_down_proj"]}), SP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS, variant="mla", fixed_on=_NEWEST,
+        _EVERYTHING, variant="mla", fixed_on=_NEWEST,
     ),
     Case(
         "adapter_expert_tp", "Qwen3-MoE with LoRA on the experts, TP=2+SP, ETP=2", _SHARED, _ETP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS,
+        _EVERYTHING,
     ),
     Case(
         "adapter_expert_tp", "Qwen3-MoE with an adapter for each expert, TP=2+SP, ETP=2",
         adapted(model_type="qwen3_moe", peft={**_MLP, "share_expert_adapters": False}), _ETP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS, variant="each_expert", refused_with=_NO_SUCH_OPTION,
+        _EVERYTHING, variant="each_expert", refused_with=_NO_SUCH_OPTION,
     ),
     Case(
         "adapter_expert_tp", "DeepSeek-V3 with LoRA on an overlapped shared expert, TP=2+SP",
@@ -64,21 +63,21 @@ CASES = (
             model_type="deepseek_v3", peft={"target_modules": ["*.shared_experts.linear_fc*"]},
             moe_shared_expert_overlap=True,
         ),
-        SP2, _EVERYTHING, Harm.WRONG_GRADIENTS, variant="shared_expert",
+        SP2, _EVERYTHING, variant="shared_expert",
     ),
     Case(
         "adapter_ep_sum", "Qwen3-MoE with LoRA on the experts, EP=2", _SHARED, _EP2,
-        Gradients("*"), Harm.DRIFT,
+        Gradients("*"),
     ),
     Case(
         "adapter_ep_sum", "The same without fused gradients, EP=2",
         adapted(model_type="qwen3_moe", peft=_MLP, gradient_accumulation_fusion=False), _EP2,
-        Gradients("*"), Harm.DRIFT, variant="not_fused", faulty_on=_OLDEST, fixed_on=_BASE,
+        Gradients("*"), variant="not_fused", faulty_on=_OLDEST, fixed_on=_BASE,
     ),
     Case(
         "adapter_ep_sum", "The same in Megatron-Bridge's own trainer, EP=2",
         adapted(model_type="qwen3_moe", peft=_MLP, own_trainer=True), _EP2,
-        Gradients("*"), Harm.DRIFT, variant="own_trainer", faulty_on=_OLDER, fixed_on=_NEWEST,
+        Gradients("*"), variant="own_trainer", faulty_on=_OLDER, fixed_on=_NEWEST,
     ),
     Case(
         "adapter_ep_sum", "Qwen3-MoE with shared outer factors, DP=2",
@@ -87,30 +86,30 @@ CASES = (
             gradient_accumulation_fusion=False,
         ),
         DP2, Gradients("*_fc1.adapter.linear_in.*", "*_fc2.adapter.linear_out.*", factor=2),
-        Harm.FACTOR_ON_SOME, variant="shared_outer", fixed_on=_NEWEST, refused_with=_NO_SUCH_OPTION,
+        variant="shared_outer", fixed_on=_NEWEST, refused_with=_NO_SUCH_OPTION,
     ),
     Case(
         "adapter_ep_norm", "Qwen3-MoE with LoRA on the experts, EP=2", _SHARED, _EP2,
-        Norm(), Harm.WRONG_NORM,
+        Norm(),
     ),
     Case(
         "adapter_ep_start", "A new adapter that experts share, EP=2†",
         rig("megatron_bridge.new_shared_adapter"), _EP2,
-        Values("the starting weights"), Harm.DRIFT, faulty_on=_OLDER, fixed_on=_BASE,
+        Values("the starting weights"), faulty_on=_OLDER, fixed_on=_BASE,
     ),
     Case(
         "adapter_init_scale", "A new adapter, TP=2+SP†", rig("megatron_bridge.new_adapter_scale"),
         SP2, Values("the starting scales"),
-        Harm.ANOTHER_START, fixed_on=_NEWEST, state_with_the_fix="not_needed",
+        fixed_on=_NEWEST, state_with_the_fix="not_needed",
     ),
     Case(
         "dora_tp", "Qwen3 with DoRA, TP=2+SP", adapted(model_type="qwen3", kind="dora"), SP2,
-        _EVERYTHING, Harm.WRONG_GRADIENTS, backport=backports.dora_takes_whole_rows,
+        _EVERYTHING, backport=backports.dora_takes_whole_rows,
     ),
     Case(
         "canonical_lora_heads", "Qwen3 with one key head and canonical LoRA, TP=2",
         adapted(model_type="qwen3", kind="canonical_lora", model={"num_key_value_heads": 1}),
-        Layout(2), _EVERYTHING, Harm.WRONG_GRADIENTS,
+        Layout(2), _EVERYTHING,
     ),
     Case(
         "multi_lora_tp", "Qwen3 with two adapters, TP=2+SP",
@@ -118,19 +117,19 @@ CASES = (
         Gradients(
             "*.layers.0.*", "*.self_attention.*", "*.linear_fc1.*", "*.linear_fc2.*.linear_in.*",
         ),
-        Harm.WRONG_GRADIENTS, faulty_on=_NEWEST, refused_with="cannot import name 'multi_lora'",
+        faulty_on=_NEWEST, refused_with="cannot import name 'multi_lora'",
         backport=backports.multi_lora_sums, state_with_the_fix="unsupported",
     ),
     Case(
         "deepstack_split_sum", "Qwen3-VL with VLM LoRA, TP=2+SP",
         WholeModel(MEGATRON_BRIDGE, "megatron_bridge.vision_job"), SP2,
         Gradients("vision_model.decoder.layers.0.*", "*.deepstack_merger_list.*"),
-        Harm.WRONG_GRADIENTS, reads=((f"{_VL}.model", "split_deepstack_embs"),),
+        reads=((f"{_VL}.model", "split_deepstack_embs"),),
         backport=backports.deepstack_is_summed, state_with_the_fix="unsupported",
     ),
     Case(
         "vision_cp_sum", "Image features gathered over CP=2†",
-        rig("megatron_bridge.gathered_images"), CP2, Gradients("*"), Harm.WRONG_GRADIENTS,
+        rig("megatron_bridge.gathered_images"), CP2, Gradients("*"),
         faulty_on=_OLDER, fixed_on=_BASE, state_with_the_fix="not_needed",
         reads=((f"{_VL}.utils", "AllGatherVisionEmbeddings.backward"),),
         refused_with="no attribute 'AllGatherVisionEmbeddings'",
@@ -138,7 +137,7 @@ CASES = (
     Case(
         "mtp_stage_embedding", "Qwen3 with MTP on the middle stage, PP=3",
         rig("megatron_bridge.mtp_before_the_last_stage"), Layout(pp=3),
-        Gradients("embedding.*", "output_layer.*"), Harm.DRIFT, faulty_on=_OLDER,
+        Gradients("embedding.*", "output_layer.*"), faulty_on=_OLDER,
         prepare=_import_the_trainer, refused_with="No module named",
     ),
 )  # fmt: skip

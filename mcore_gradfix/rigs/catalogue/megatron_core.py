@@ -5,7 +5,6 @@ from functools import partial
 from ...harness.layout import Layout
 from .. import backports
 from ..cases import Case, Crash, Gradients, Norm, Rig, Values, WholeModel
-from ..harms import Harm
 from ..suites import CORE, ENGINE
 from .common import CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES
 
@@ -21,12 +20,12 @@ CASES = (
     Case(
         "expert_dp_group", "MoE GPT, TP=2+SP, EP=1",
         WholeModel(CORE, "gpt.moe_job", num_attention_heads=max(TP_SIZES)), SP2,
-        Gradients("*.experts.*"), Harm.DRIFT, fixed_on=NEWEST_CORE, grows=True,
+        Gradients("*.experts.*"), fixed_on=NEWEST_CORE, grows=True,
     ),
     Case(
         "grad_norm_shards", "GPT without `perform_initialization`, TP=2+SP",
         gpt(perform_initialization=False, num_attention_heads=max(TP_SIZES)), SP2,
-        Norm(), Harm.WRONG_NORM, fixed_on=NEWEST_CORE, grows=True,
+        Norm(), fixed_on=NEWEST_CORE, grows=True,
         reads=(
             ("megatron.core.tensor_parallel.layers", "param_is_not_tensor_parallel_duplicate"),
             REDUCTION,
@@ -35,133 +34,131 @@ CASES = (
     Case(
         "grad_norm_shards", "GPT, only sinks trained, TP=2+SP",
         WholeModel(CORE, "gpt.sinks_alone_job"), SP2,
-        Norm(), Harm.WRONG_NORM, variant="sinks", fixed_on=NEWEST_CORE,
+        Norm(), variant="sinks", fixed_on=NEWEST_CORE,
     ),
     Case(
         "grad_norm_shards", "The first on Megatron-FSDP, TP=2+SP",
         Rig(CORE, "optimizers.norm_under_fsdp"), SP2,
-        Norm(), Harm.WRONG_NORM, variant="fsdp", fixed_on=NEWEST_CORE,
+        Norm(), variant="fsdp", fixed_on=NEWEST_CORE,
     ),
     Case(
         "gdn_out_norm_sum", "Gated delta net, TP=2",
         WholeModel(CORE, "gpt.gated_delta_net_job"), Layout(2),
-        Gradients("*.out_norm.weight"), Harm.DRIFT,
+        Gradients("*.out_norm.weight"),
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
         "moe_aux_loss_tokens", "Router, TP=2+SP†", router(kind="aux_loss"), SP2,
-        Gradients("*", factor=1 / 2), Harm.REWEIGHTED_LOSS, grows=True,
+        Gradients("*", factor=1 / 2), grows=True,
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
         reads=(_ATTACH, (_ROUTER, "get_tokens_per_expert_and_token_count")),
     ),
     Case(
         "moe_aux_loss_tokens", "The same with padding†", router(kind="aux_loss", padded=True), SP2,
-        Gradients("*", factor=2), Harm.REWEIGHTED_LOSS, variant="padded",
+        Gradients("*", factor=2), variant="padded",
         faulty_on="bridge-1.6.5-mcore-0.19.2",
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
         "moe_z_loss_tokens", "Router, TP=2+SP†", router(kind="z_loss"), SP2,
-        Gradients("*", factor=1 / 2), Harm.REWEIGHTED_LOSS, fixed_on=NEWEST_CORE, grows=True,
+        Gradients("*", factor=1 / 2), fixed_on=NEWEST_CORE, grows=True,
     ),
     Case(
         "moe_z_loss_tokens", "The same with padding and a mean loss†",
         router(kind="z_loss", per_token=False, padded=True), SP2,
-        Gradients("*"), Harm.REWEIGHTED_LOSS, variant="padded",
+        Gradients("*"), variant="padded",
     ),
     Case(
         "moe_global_aux_loss_dp", "Router, DP=2†", router(kind="global_aux_loss"), DP2,
-        Gradients("*", factor=1 / 2), Harm.REWEIGHTED_LOSS, reads=(_ATTACH,),
+        Gradients("*", factor=1 / 2), reads=(_ATTACH,),
         backport=backports.global_aux_loss_times_dp, state_with_the_fix="not_needed",
     ),
     Case(
         "aux_loss_without_count", "Router, TP=2+SP†", router(kind="aux_loss", counted=False), SP2,
-        Gradients("*", factor=128), Harm.REWEIGHTED_LOSS,
+        Gradients("*", factor=128),
         backport=partial(backports.aux_loss_over, tokens=128), state_with_the_fix="unsupported",
     ),
     Case(
         "mtp_loss_tokens", "GPT, MTP's mean loss alone, CP=2",
         WholeModel(CORE, "mtp.mtp_with_targets_job"), CP2,
-        Gradients("*"), Harm.REWEIGHTED_LOSS, fixed_on=NEWEST_CORE,
+        Gradients("*"), fixed_on=NEWEST_CORE,
     ),
     Case(
         "mtp_loss_tokens", "The same, at times with no target on a rank",
         WholeModel(CORE, "mtp.gpt_mtp_job", per_token=False), CP2,
-        Gradients("*"), Harm.REWEIGHTED_LOSS, variant="empty", fixed_on=NEWEST_CORE,
+        Gradients("*"), variant="empty", fixed_on=NEWEST_CORE,
     ),
     Case(
         "dsa_indexer", "The layer, two micro-batches, TP=2+SP†", Rig(CORE, "dsa.run"), SP2,
-        Gradients("*", factor=4), Harm.REWEIGHTED_LOSS, fixed_on=NEWEST_CORE,
+        Gradients("*", factor=4), fixed_on=NEWEST_CORE,
     ),
     Case(
         "average_in_collective", "The flag on hybrid Megatron-FSDP, 2 x 2 ranks†",
         quadratic(fsdp=True, instances=2, per_token=True, ddp={"average_in_collective": True}),
-        Layout(dp=4), Gradients("*", factor=1 / 2), Harm.FACTOR_ON_SOME,
+        Layout(dp=4), Gradients("*", factor=1 / 2),
     ),
     Case(
         "fsdp_grad_groups", "Megatron-FSDP, EP=2 on two ranks†",
         quadratic(fsdp=True), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
-        {Harm.FACTOR_ON_SOME: "", Harm.WRONG_GRADIENTS: "where it refuses the job"},
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
         reads=((_FSDP, "GradReducePipeline._bucket_group_gradient_reduce"),),
     ),
     Case(
         "torch_fsdp2_per_token", "FSDP2, 12 tokens on three ranks†",
         quadratic(torch_fsdp2=True, per_token=True), Layout(dp=3),
-        Gradients("*", factor=4), Harm.FACTOR_ON_ALL,
+        Gradients("*", factor=4),
         faulty_on=NEWEST_CORE, refused_with="unexpected keyword argument 'force_all_reduce'",
         backport=backports.fsdp2_scales_gradients, state_with_the_fix="not_needed",
     ),
     Case(
         "label_smoothing_vocab", "The loss alone, TP=2†",
-        Rig(CORE, "single_layers.label_smoothing"), Layout(2), Gradients("*"), Harm.WRONG_GRADIENTS,
+        Rig(CORE, "single_layers.label_smoothing"), Layout(2), Gradients("*"),
     ),
     Case(
         "gathered_logits_loss", "GPT without `parallel_output`, TP=2",
-        gpt(gathers_logits=True), Layout(2), Gradients("*", "loss"), Harm.WRONG_GRADIENTS,
+        gpt(gathers_logits=True), Layout(2), Gradients("*", "loss"),
     ),
     Case(
         "mla_rotary_key_sum", "GPT with MLA, TP=2", WholeModel(CORE, "gpt.mla_job", num_layers=1),
         Layout(2), Gradients("*.linear_kv_down_proj.*", "*.input_layernorm.*", "embedding.*"),
-        Harm.WRONG_GRADIENTS,
         backport=backports.mla_sums_rotary_key, state_with_the_fix="unsupported",
     ),
     Case(
         "strided_reduce", "A transposed copy, TP=2†", Rig(CORE, "single_layers.transposed_copy"),
-        Layout(2), Gradients("*"), Harm.DRIFT, fixed_on=NEWEST_CORE,
+        Layout(2), Gradients("*"), fixed_on=NEWEST_CORE,
     ),
     Case(
         "mtp_repeated_z_loss", "Router, one of three depths†", router(kind="z_loss", mtp_depths=3),
-        Layout(), Gradients("*", factor=3), Harm.REWEIGHTED_LOSS,
+        Layout(), Gradients("*", factor=3),
         faulty_on="bridge-1.6.5-mcore-0.19.2", refused_with="cannot repeat an MTP layer",
         backport=backports.z_loss_over_mtp_depths, state_with_the_fix="not_needed",
     ),
     Case(
         "mamba_packed_samples", "The layer on three packed samples†",
-        Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"), Harm.WRONG_GRADIENTS,
+        Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"),
         faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
     ),
     Case(
         "mtp_embedding_optimizer", "GPT with MTP and `decoupled_lr`, PP=2†",
         Rig(CORE, "optimizers.embedding_update"), Layout(pp=2),
-        Values("the embedding's updates"), Harm.DRIFT, fixed_on=NEWEST_CORE,
+        Values("the embedding's updates"), fixed_on=NEWEST_CORE,
     ),
     Case(
         "resumed_group_rates", "GPT with two rates, saved and loaded†",
         Rig(CORE, "optimizers.resumed_rates"), Layout(),
-        Values("the learning rates"), Harm.ANOTHER_START,
+        Values("the learning rates"),
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
         "resumed_group_rates", "The same without the distributed optimizer†",
         Rig(CORE, "optimizers.resumed_rates", distributed=False), Layout(),
-        Crash("doesn't match the size of optimizer's group"), Harm.CRASH, variant="plain",
+        Crash("doesn't match the size of optimizer's group"), variant="plain",
     ),
     # PEFT
     Case(
         "peft_megatron_lora", "GPT with LoRA, TP=2+SP",
         WholeModel(CORE, "gpt.peft_lora_job"), SP2,
-        Crash("KeyError: 'fan_in_fan_out'"), Harm.CRASH, reference_needs_patch=True,
+        Crash("KeyError: 'fan_in_fan_out'"), reference_needs_patch=True,
         backport=backports.peft_runs_on_megatron,
         reads=(("peft.tuners.lora.tp_layer", "LoraParallelLinear.forward"),),
     ),
@@ -169,7 +166,7 @@ CASES = (
     Case(
         "sink_cp_grad", "GPT with sinks, CP=2",
         WholeModel(ENGINE, "gpt.all_to_all_job", softmax_type="learnable"), CP2,
-        Gradients("*.softmax_offset", factor=2), Harm.FACTOR_ON_SOME,
+        Gradients("*.softmax_offset", factor=2),
         refused_with=r"must be >= 2\.8\.0",
         backport=backports.sinks_return_to_one_rank, state_with_the_fix="not_needed",
     ),

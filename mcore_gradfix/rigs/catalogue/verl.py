@@ -1,7 +1,6 @@
 """Cases on verl's Megatron engine."""
 
 from ..cases import Case, Gradients, WholeModel
-from ..harms import Harm
 from ..suites import VERL
 from .common import CP2, SP2
 
@@ -10,11 +9,10 @@ CASES = (
         "verl_packed_padding", "Qwen3-MoE, TP=2+SP",
         WholeModel(VERL, "verl.packed_job", model_type="qwen3_moe"), SP2,
         Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
-        Harm.REWEIGHTED_LOSS,
     ),
     Case(
         "verl_cp_token_count", "Qwen3 on 29 tokens, CP=2",
         WholeModel(VERL, "verl.counted_job", model_type="qwen3"), CP2,
-        Gradients("*", factor=29 / 28), Harm.FACTOR_ON_ALL,
+        Gradients("*", factor=29 / 28),
     ),
 )  # fmt: skip

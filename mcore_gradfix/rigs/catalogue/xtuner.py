@@ -1,7 +1,6 @@
 """Cases on XTuner."""
 
 from ..cases import Case, Gradients, Rig
-from ..harms import Harm
 from ..suites import XTUNER
 from .common import DP2
 
@@ -9,10 +8,10 @@ CASES = (
     Case(
         "xtuner_fp32_reduce", "Dense Qwen3 with two norms in fp32, DP=2",
         Rig(XTUNER, "xtuner.run_dense"), DP2,
-        Gradients("norm.weight", "*.q_norm.weight"), Harm.DRIFT,
+        Gradients("norm.weight", "*.q_norm.weight"),
     ),
     Case(
         "xtuner_global_aux_loss", "A linear router's local loss, DP=2",
-        Rig(XTUNER, "xtuner.run_aux_loss"), DP2, Gradients("*"), Harm.REWEIGHTED_LOSS,
+        Rig(XTUNER, "xtuner.run_aux_loss"), DP2, Gradients("*"),
     ),
 )  # fmt: skip

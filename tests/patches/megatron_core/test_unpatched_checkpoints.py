@@ -113,6 +113,9 @@ def test_every_replica_goes_on_from_the_first_ones_state(model, layout, form, tm
     for rank, state in enumerate(loaded):
         for name, found in state.items():
             place, own = rank % (layout.etp if ".experts." in name else layout.tp), ~found.isnan()
+            if not AFFECTED:  # each rank gets back what it saved
+                assert found[own].equal(saved[rank][name][own]), (rank, name)
+                continue
             expected = whole(saved[place :: layout.tp], name)
             assert found[own].equal(expected[own]), (rank, name)
             if not whole(saved[rank % layout.tp :: layout.tp], name).equal(expected):

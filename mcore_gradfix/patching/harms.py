@@ -31,7 +31,8 @@ class Harm(enum.Enum):
     )
     FACTOR_ON_ALL = (
         "A factor on all of them",
-        "As above, with the clipping threshold off by that factor",
+        "Adam cancels most of it, but the clipping threshold was off by that factor. SGD cancels "
+        "nothing",
         "Keep the run, and look at your clipping threshold again",
     )
     WRONG_NORM = (

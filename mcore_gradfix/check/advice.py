@@ -1,0 +1,64 @@
+"""What a report means for the job: how bad its faults are, and what to do next."""
+
+from collections import defaultdict
+
+from ..compare.output import TURN_ON
+from ..patches import discover
+from ..patching import Harm
+from ..patching.variables import NAME_LISTS, variable_for
+from .report import Report
+
+_UPSTREAM = {
+    "ms-swift": "https://github.com/modelscope/ms-swift/issues",
+    "mcore-bridge": "https://github.com/modelscope/mcore-bridge/issues",
+    "megatron-bridge": "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues",
+    "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
+    "deepspeed": "https://github.com/deepspeedai/DeepSpeed/issues",
+}
+
+
+def harms(report: Report) -> dict[Harm, list[str]]:
+    """Of the unpatched run, worst first, each with the patches that mend it."""
+    has_drifted: dict[str, bool] = defaultdict(bool)
+    for row in report.rows:
+        for fix in row.fixes:
+            has_drifted[fix.patch] |= bool(row.unpatched and not row.unpatched.replicas_agree)
+    has_drifted |= {fix.patch: False for fix in report.ignored_settings}
+    found = defaultdict(list)
+    if report.outcome("unpatched") == "crashes" and report.crash:
+        found[Harm.CRASH] = [*report.crash.fixed_by]
+    for patch in (each for each in discover() if each.name in has_drifted):
+        seen = {Harm.CRASH: False, Harm.DRIFT: has_drifted[patch.name]}
+        kinds = [harm for harm in patch.harms if seen.get(harm, True)] or [*patch.harms]
+        found[min(kinds, key=[*Harm].index)].append(patch.name)
+    if not found and (wrong := report.wrong_rows("unpatched")):  # no one patch is the cause
+        agree = all(row.unpatched.replicas_agree for row in wrong if row.unpatched)
+        kind = Harm.WRONG_GRADIENTS if agree else Harm.DRIFT
+        found[Harm.WRONG_NORM if wrong == [report.grad_norm] else kind] = []
+    return {harm: found[harm] for harm in Harm if harm in found}
+
+
+def next_step(report: Report) -> str:
+    if report.outcome("patched") != "matches":
+        trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
+        whose = "DeepSpeed" if report.shares else "model's"
+        if report.outcome("unpatched") == "matches":
+            return f"leave the patches off, and send us this output and the {whose} config"
+        return f"do not train this way. Report this output and the {whose} config at {trackers}"
+    is_affected = report.outcome("unpatched") != "matches"
+    if report.unjudged:
+        first = "turn the patches on with MCORE_GRADFIX=1. Then " * is_affected
+        return first + report.unjudged[0].how_to_settle
+    if not is_affected:
+        return "nothing. Check again when the job or a release changes"
+    chosen = report.settings.get("patches") or {}
+    variables = [
+        f"{variable_for(name)}={names if isinstance(names, str) else ','.join(names)}"
+        for name in NAME_LISTS
+        if (names := chosen.get(name))
+    ]
+    return (
+        f"turn these patches on: MCORE_GRADFIX=1 {' '.join(variables)} COMMAND"
+        if variables
+        else TURN_ON
+    )
