@@ -75,6 +75,8 @@ def measure(job: Job, root: Path, count: int) -> dict[str, Any]:
         "peak_bytes": peak,
         "peak_bytes_with_device_chunks": peak_as_on_a_device,
         "kept_bytes": kept,
+        # An address, and the fp32 weight.
+        "copy_bytes": 5 * sum(part[4] - part[3] for part in update["parts"]),
         "file_bytes": written.stat().st_size,
         "tensors_in_file": len(update["parts"]),
     }
@@ -90,7 +92,9 @@ def _row(job: Job, count: int) -> dict[str, Any]:
         raise RuntimeError(f"the recordings do not hold the whole model: {report}")
     slowest = max(ranks, key=lambda each: each["first"]["median"])
     most = {
-        key: max(each[key] for each in ranks) for key in slowest if key.startswith(("peak", "kept"))
+        key: max(each[key] for each in ranks)
+        for key in slowest
+        if key.startswith(("peak", "kept", "copy"))
     }
     return {"job": str(job), **slowest, **most}
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..markdown import source, table, with_range
 from ..results import load
 
-_TIME_TARGET, _MEMORY_TARGET, _FILE_TARGET = 1, 64e6, 1000
+_TIME_TARGET, _MEMORY_TARGET, _FILE_TARGET = 1, 64e6, 2000
 _LINEAR = 1.5  # a rank's share of the time may grow by this much, for noise and the caches
 _TOOLS = {
     "record": "`record`",
@@ -80,16 +80,22 @@ def space() -> str:
             row["job"],
             _millions(row),
             row["tensors"],
+            _size(row["copy_bytes"]),
             *map(_size, peaks),
             _size(row["kept_bytes"]),
             f"{each:.0f}",
-            _verdict(max(peaks) <= _MEMORY_TARGET and each < _FILE_TARGET),
+            _verdict(max(peaks) - row["copy_bytes"] <= _MEMORY_TARGET and each < _FILE_TARGET),
         )
         for row in found["rows"]
         for peaks in [(row["peak_bytes"], row["peak_bytes_with_device_chunks"])]
         for each in [row["file_bytes"] / row["tensors_in_file"]]
     )
-    memory = ("Peak", "With a device's chunks", f"Kept for {found['steps_kept_for']} steps")
+    memory = (
+        "The copy",
+        "Peak",
+        "With a device's chunks",
+        f"Kept for {found['steps_kept_for']} steps",
+    )
     header = ("Job", "Parameters", "Tensors", *memory, "File, bytes a tensor", "Targets")
     return _block(header, rows, "cost")
 

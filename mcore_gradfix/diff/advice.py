@@ -2,8 +2,9 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
-from ..record.file import WAKING_STEPS
+from ..record.file import DTYPES, NOISE_FLOOR, WAKING_STEPS, rank_files
 from .gaps import ZERO
 from .judge import BETWEEN, ROUTING, SHARDS_OR_REPLICAS
 from .reading import Recording
@@ -11,11 +12,12 @@ from .reading import Recording
 IN_FP32 = "record both runs again in fp32 and without TF32, where rounding is 60,000 times smaller"
 
 
-def to_settle(why: str, runs: Sequence[Recording], has_floor: bool, is_drowned: bool) -> str:
-    coarsest = max(runs, key=lambda run: run.dtype != "fp32")
-    if why in (BETWEEN, ROUTING) and not has_floor:
+def to_settle(why: str, runs: Sequence[Recording], is_drowned: bool) -> str:
+    side = max((0, 1), key=lambda each: DTYPES.index(runs[each].dtype))
+    coarsest = runs[side]
+    if why in (BETWEEN, ROUTING) and not rank_files(Path(coarsest.name, NOISE_FLOOR)):
         command = record_command(coarsest, coarsest.name, "--noise-floor")
-        return f"measure the rounding, with the command that {coarsest.name} recorded: {command}"
+        return f"measure the rounding, with the COMMAND that run {'AB'[side]} had: {command}"
     if why in (BETWEEN, ROUTING) or is_drowned:
         return IN_FP32 if coarsest.dtype != "fp32" else "record both again from an earlier step"
     if why == ZERO:
@@ -34,5 +36,6 @@ def record_command(run: Recording, folder: str, *flags: str, steps: int | None =
     header, steps = run.headers[0], steps or run.asked
     words = ["mcore-gradfix", "record", f"./{folder}" if folder[:1] == "-" else folder, *flags]
     words += ["--unpatched"] * (not header.patches) + ["--steps", str(steps)] * (steps > 1)
+    words += ["--cpu"] * header.is_on_cpu
     words += ["--from-step", str(run.steps[0].number)] * bool(header.earlier_steps)
     return f"{shlex.join(words)} -- COMMAND"

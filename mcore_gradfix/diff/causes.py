@@ -20,10 +20,15 @@ class Confounder(NamedTuple):
 
 
 def confounders(
-    runs: Sequence[Recording], steps: Sequence[Step], padded: Sequence[str], wrong: Sequence[str]
+    runs: Sequence[Recording],
+    steps: Sequence[Step],
+    padded: Sequence[str],
+    wrong: Sequence[str],
+    is_everywhere: bool,
 ) -> Iterator[Confounder]:
-    """`wrong` names the gradients that differ."""
+    """`wrong` names the gradients that differ. Randomness would reach most of them."""
     rates = [*dict.fromkeys(each for run in runs for each in run.of_any_rank("randomness"))]
+    rates = rates if is_everywhere else []
     if named := [each.partition("=")[0] for each in rates if each != UNNAMED]:
         flags = " ".join(f"--{name} 0" for name in dict.fromkeys(named))
         stacks = [run.headers[0].versions for run in runs]

@@ -91,7 +91,7 @@ class Comparison:
         verdicts = judge.verdicts()
         if errors := [gap.distance.error for gap in gaps if gap.has_figures]:
             self._typical_error = max(median(errors), 1e-9, before if step.is_extra else 0.0)
-        shared = judge.factor_on_all, judge.factor_on_a_kind
+        shared = 0.0 if step.is_extra else judge.factor_on_all, judge.factor_on_a_kind
         self._shared_bounds = [*map(max, self._shared_bounds, shared)]
         for each in (each for each in verdicts if each.agrees):
             factor, error = self._bounds.get(each.name, (0.0, 0.0))
@@ -103,8 +103,9 @@ class Comparison:
         ]
         if apart and not any(each.diagnosis and each.is_certain for each in apart):
             names = [each.name for each in apart]
+            is_everywhere = 4 * len(apart) >= len(gaps)
             self._confounders = [
-                *causes.confounders(self._runs, (step.a, step.b), step.padded, names)
+                *causes.confounders(self._runs, (step.a, step.b), step.padded, names, is_everywhere)
             ]
             for each in apart if self._confounders else ():
                 each.doubt(self._confounders[0].cause)
@@ -148,7 +149,10 @@ class Comparison:
         has_moved = any(
             g.name in dormant and all(g.update_norms) for gs in of_each[:-1] for g in gs
         )
-        return bool(dormant) and not (has_woken or has_moved)
+        # Such weights may lie behind one another, as in adaLN-Zero.
+        earlier = {gap.name for gaps in of_each[:-1] for gap in gaps}
+        is_next = any(is_dormant(gap) and gap.name not in earlier for gap in of_each[-1])
+        return is_next or (bool(dormant) and not (has_woken or has_moved))
 
     def _rows(self, verdicts: Sequence[Verdict], suggests_patches: bool = True) -> tuple[Row, ...]:
         kinds = defaultdict(list)
@@ -181,10 +185,9 @@ class Comparison:
             for each in verdicts.values():
                 if each.why_unjudged and not is_zero.get(each.why_unjudged):
                     by_reason[each.why_unjudged].append(prefix + each.name)
-        has_floor = all(step.floor for step in self._steps[: self._judged])
         remedies = dict(self._confounders)
         for why, names in by_reason.items():
-            how = remedies.get(why) or advice.to_settle(why, self._runs, has_floor, why == _DROWNED)
+            how = remedies.get(why) or advice.to_settle(why, self._runs, why == _DROWNED)
             yield Unjudged(why, tuple(dict.fromkeys(names)), how)
         for cause, remedy in self._confounders[1:]:
             yield Unjudged(cause, (), remedy)

@@ -156,6 +156,7 @@ def _checked(header: Header) -> Header:
     words += (*header.randomness, *header.balancing, header.disturbed_in or "")
     _require(int, (header.rank, header.world_size, header.steps, header.earlier_steps, *places))
     _require(str, (header.framework, *header.versions.values(), *words))
+    _require(bool, [header.is_on_cpu])
     if not 0 <= header.rank < header.world_size or {*map(len, header.axes.values())} - {2}:
         raise ValueError("its rank has no place in the job")
     if len(header.axes) > file.MAX_AXES:

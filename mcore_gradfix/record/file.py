@@ -88,6 +88,8 @@ class Header:
     """What makes its forward pass random, such as "hidden_dropout=0.1"."""
     balancing: list[str] = field(default_factory=list)
     """Settings by which a token's gradient depends on the rest of its micro-batch."""
+    is_on_cpu: bool = False
+    """Whether it ran under `--cpu`."""
     disturbed_in: str | None = None
     """In a run for the noise floor, the dtype by whose rounding it was disturbed."""
 

@@ -102,7 +102,7 @@ class ForwardPasses:
     def _read_settings(self, model: nn.Module) -> None:
         self.randomness |= dict.fromkeys(settings.randomness(model))
         self.balancing |= dict.fromkeys(settings.balancing(model))
-        for module in model.modules():
+        for module in model.modules():  # compiled ones show no output
             for parameter in module.parameters(recurse=False):
                 self.note_dtype(parameter)
                 if _multiplies_in_tf32(module, parameter.device.type):
@@ -117,6 +117,8 @@ class ForwardPasses:
         self.note_dtype(output)
         if vars(module).get("fp8") is True:  # a layer of Transformer Engine's
             self.dtypes.add("fp8")
+        elif isinstance(output, Tensor) and _multiplies_in_tf32(module, output.device.type):
+            self.dtypes.add("tf32")
         inputs = (*args, *kwargs.values())
         if self.disturbance and self.disturbance.applies_to(module, inputs, output):
             self.disturbance.apply(output, self.dtype)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..patching import Patch, PatchStatus, State
 from ..patching.framework import Axis
 from ..patching.introspection import installed_version
+from ..patching.variables import is_on_cpu
 from .file import Header
 
 Survey = Callable[[], Iterable[tuple[Patch, PatchStatus]]]
@@ -66,5 +67,6 @@ def header_of(job: Job, survey: Survey, warnings: Iterable[str], **fields: Any) 
             and patch.required_modules <= sys.modules.keys()
         ],
         warnings=[*warnings, *(f"{f.name}: {text}" for _, f in patches for text in f.warnings)],
+        is_on_cpu=is_on_cpu(),
         **fields,
     )

@@ -99,11 +99,13 @@ class TorchOptimizers:
     def _is_idle(self) -> bool:
         return torch.compiler.is_compiling() or not self._recorder.is_on
 
-    def _on_scaled_step(self, _: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_scaled_step(
+        self, _: Context, wrapped: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         begun = self._steps_begun
-        result = wrapped(*args, **kwargs)
+        result = wrapped(scaler, optimizer, *args, **kwargs)
         if begun == self._steps_begun and not self._recorder.updates_under_way:
-            self._recorder.guarded(self._recorder.skip)()
+            self._recorder.guarded(self._recorder.skip)(optimizer)
         return result
 
     def _before(self, optimizer: Any, *_: Any) -> None:
@@ -130,15 +132,15 @@ class TorchOptimizers:
 
     def _read(self, optimizer: Any) -> None:
         models = self._recorder.forward.models
-        parameters = pytorch.local_parameters(optimizer, models, self._clipping.factors)
-        update = self._recorder.read(optimizer, parameters)
+        parameters = [*pytorch.local_parameters(optimizer, models, self._clipping.factors)]
         # DeepSpeed and checkpoint loaders step on zeros, before any pass, to allocate the state.
-        if update and (models or update.has_gradient):
-            self._update = update
+        if models or any(each.gradient is not None and each.gradient.any() for each in parameters):
+            self._update = self._recorder.read(optimizer, parameters)
 
     def _after(self, optimizer: Any, *_: Any) -> None:
-        if self._last_hook:
+        if not torch.compiler.is_compiling() and self._last_hook:
             self._last_hook.remove()
+            self._last_hook = None
         if self._is_idle:
             return
         self._recorder.updates_under_way -= 1

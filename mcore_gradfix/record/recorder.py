@@ -45,7 +45,6 @@ class Reading:
     update: file.Update
     parts: dict[_Key, file.Part] = dataclasses.field(default_factory=dict)
     weights: dict[_Key, WeightsBefore] = dataclasses.field(default_factory=dict)
-    has_gradient: bool = False
 
 
 class Recorder:
@@ -152,15 +151,14 @@ class Recorder:
         if self._is_early:
             return
         part = reading.parts[key] = fingerprint(held, self._addressed[key])
-        reading.has_gradient |= any(part.values)
         if not held.is_updated_later:
             reading.weights[key] = WeightsBefore(held, part, self._addressed[key])
 
-    def skip(self) -> None:
+    def skip(self, optimizer: Any) -> None:
         """The job leaves an update out, as after an overflow in fp16."""
         if self._passes_at_the_last_skip != self.forward.count:  # not once for each optimizer
             self._passes_at_the_last_skip = self.forward.count
-            self._number = (self._number or 1) + 1
+            self._number = (self._number or steps_taken(optimizer) + 1) + 1
             self.forward.take_samples()
 
     def write(
@@ -168,7 +166,7 @@ class Recorder:
     ) -> None:
         """After the update."""
         if not outcome.is_applied:
-            self.skip()
+            self.skip(optimizer)
             return
         if not self._is_early:
             self._append(reading, outcome, job)

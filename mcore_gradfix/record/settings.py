@@ -24,8 +24,10 @@ def randomness(model: nn.Module) -> Iterator[str]:
 
 
 def draws_in_vain(model: nn.Module) -> bool:
-    """OPT and BART draw a number for each layer, even if they drop none."""
-    return any(vars(module).get("layerdrop") == 0 for module in model.modules())
+    """OPT and BART draw a number for each layer, even if they drop none. Transformer Engine's
+    fused attention takes a random state at any rate of dropout."""
+    fields = map(vars, model.modules())
+    return any(each.get("layerdrop") == 0 or "fp8_meta" in each for each in fields)
 
 
 def balancing(model: nn.Module) -> Iterator[str]:

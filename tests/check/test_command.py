@@ -40,7 +40,10 @@ def test_each_fault_has_its_factor_its_diagnosis_and_its_patch():
     assert "counted TP times: fixed by gdn_tp_average" in text
     assert "hidden_size=4096->32" in text and "FP8" in text and "vision" in text
     assert report.ok and "NO PATCH" not in text
-    assert text.splitlines()[-1].startswith("AFFECTED, AND FIXED BY THE PATCHES")
+    assert "\nAFFECTED, AND FIXED BY THE PATCHES" in text
+    assert "Harm      A factor on some parameters (gdn_tp_average). Adam cancels" in text
+    assert json.loads(report.to_json())["harms"] == ["A factor on some parameters", "A wrong norm"]
+    assert text.endswith(" import mcore_gradfix; mcore_gradfix.apply()")
 
 
 def test_a_row_that_is_still_wrong_is_not_called_fixed(tmp_path):
@@ -61,7 +64,21 @@ def test_a_row_that_is_still_wrong_is_not_called_fixed(tmp_path):
 def test_exit_codes(flags, code, verdict, tmp_path, capfd):
     found, output, errors = run_check(capfd, config_file(tmp_path), *flags.split())
     assert (found, errors) == (code, "")
-    assert output.splitlines()[-1].startswith(verdict)
+    assert f"\n{verdict}" in output
+
+
+def test_a_fault_in_loading_is_looked_for_unasked(tmp_path):
+    report = check_model(config_file(tmp_path, "ernie4_5_moe"), Layout(ep=2, dp=2), unpatched=True)
+    assert report.verdict == "differs"
+    assert "ernie_router_bias" in {p for each in report.against_transformers for p in fixes(each)}
+
+
+def test_experts_in_bf16_are_not_judged_in_full(tmp_path, capfd):
+    path = config_file(tmp_path, "qwen3_moe")
+    code, output, _ = run_check(capfd, path, "--ep", 2, "--bf16", "--json")
+    found = json.loads(output)
+    assert (code, found["verdict"], bool(found["gradients"])) == (2, "not_judged", True)
+    assert "top-k" in found["error"] and "without --bf16" in found["next_step"]
 
 
 def test_bf16_still_shows_a_doubled_gradient_in_gated_delta_net(tmp_path):
@@ -119,7 +136,7 @@ def test_a_skipped_patch_leaves_its_fault_and_a_name_cannot_forge_the_verdict(tm
     path = in_a_hostile_folder(tmp_path)
     code, text, errors = run_check(capfd, path, "--tp", 2, "--skip", "grad_norm_shards")
     assert (code, errors) == (1, "")
-    assert text.splitlines()[-1].startswith("AFFECTED, AND NOT FIXED")
+    assert "\nAFFECTED, AND NOT FIXED" in text
     assert "\x1b" not in text and "\nNOT AFFECTED" not in text
 
 
@@ -144,6 +161,7 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert shlex.split(found["command"])[2:] == arguments
     assert found["grad_norm"]["unpatched"]["ratio"] < 0.99  # the variable did not patch that run
     assert set(found) == {
+        *("unjudged", "ignored_settings", "harms", "next_step"),
         *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
         *("judged", "loss", "grad_norm", "gradients", "against_transformers", "crash"),
         *("shrunk", "left_out", "warnings", "command", "real_layout", "changed", "shares"),

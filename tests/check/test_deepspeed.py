@@ -53,6 +53,23 @@ def test_a_swift_command_is_judged_unpatched_with_each_micro_batchs_share():
     }
 
 
+def test_zero_plus_plus_with_ulysses_does_not_pass():
+    config = json.dumps({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}})
+    command = "swift", "sft", "--deepspeed", config, "--sequence_parallel_size", 2
+    report = check("--", *command, exit_code=2)
+    assert [each["what"] for each in report["unjudged"]] == [
+        "--sequence_parallel_size",
+        "zero_optimization.zero_quantized_weights",
+    ]
+    assert "mcore-gradfix record" in report["next_step"]
+
+
+def test_a_dynamic_loss_scale_grows_within_the_check():
+    given = "--set", "fp16.enabled=true", "--set", "zero_optimization.stage=1", "--driver", "loop"
+    report = check("--deepspeed", EXAMPLE, *given)
+    assert "loss_scale_growth" in {f["patch"] for row in report["gradients"] for f in row["fixes"]}
+
+
 def test_a_sound_config_matches_unpatched():
     report = check("--deepspeed", EXAMPLE, "--set", "zero_optimization.stage=3", "--unpatched")
     assert all(each == [1] * 4 for each in shares(report).values())

@@ -75,7 +75,24 @@ def test_no_tracker_path_or_vast_bucket_is_passed_on(tmp_path):
     assert found.job.config.keys() == {"zero_optimization"}
     assert found.job.config["zero_optimization"]["offload_optimizer"] == {"device": "cpu"}
     assert found.job.config["zero_optimization"]["reduce_bucket_size"] == 100
-    assert "compile" in found.left_out
+    assert not found.not_run
+
+
+@pytest.mark.parametrize(
+    ("config", "not_run"),
+    [
+        ({"compile": {"deepcompile": True}, "amp": {"enabled": False}}, ["compile"]),
+        ({"sequence_parallel_size": 4, "_comment": "ours"}, ["sequence_parallel_size"]),
+        ({"sequence_parallel_size": 1, "optimizer": {"type": "AdamW"}}, []),
+        ({"optimizer": {"type": "OneBitAdam"}}, ["the optimizer OneBitAdam"]),
+        (
+            {"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}},
+            ["zero_optimization.zero_quantized_gradients"],
+        ),
+    ],
+)
+def test_a_setting_that_changes_the_algorithm_is_kept_apart(config, not_run, tmp_path):
+    assert planned(tmp_path, {"gradient_clipping": 1, **config}).not_run == not_run
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("no", "float32")])

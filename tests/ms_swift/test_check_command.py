@@ -16,6 +16,7 @@ from .inputs import write_chats
 TP2 = "--tensor_model_parallel_size 2 --sequence_parallel true"
 CP2 = "--context_parallel_size 2"
 DP2 = ""
+LORA = "--tuner_type lora --lora_dropout 0"
 SINCE_4_6 = [pytest.mark.stack("swift-4.6.0", "swift-4.6.0-mcore-0.19.2")]
 
 
@@ -45,7 +46,7 @@ def job(*values, marks=()):
     kto=f"rlhf --rlhf_type kto {DP2}",
     reward=job(f"rlhf --rlhf_type rm {DP2}"),
     pretraining=job("pt --pipeline_model_parallel_size 2 --packing true --max_length 8192"),
-    classes=job(f"sft --task_type seq_cls --num_labels 1000000000 --tuner_type lora {DP2}"),
+    classes=job(f"sft --task_type seq_cls --num_labels 1000000000 {LORA} {DP2}"),
     reranker=job(f"sft --task_type generative_reranker --loss_type pointwise_reranker {DP2}"),
     overlap=job(f"sft --overlap_grad_reduce true --overlap_param_gather true {DP2}"),
     per_layer=job(f"sft --cp_comm_type p2p a2a {CP2}", marks=SINCE_4_6),
@@ -90,6 +91,19 @@ dpo_trainer.MegatronDPOTrainer.loss_func = times_dp
     report = check_command(command(f"rlhf --rlhf_type dpo --external_plugins {plugin}"))
     assert not report.ok
     assert {found.patched.diagnosis for found in report.gradients} == {"counted DP times"}
+
+
+def test_a_setting_that_cannot_run_keeps_the_job_from_passing(command):
+    words = command("sft --moe_expert_capacity_factor 2 --external_plugins absent.py", "qwen3_moe")
+    output = mcore_gradfix_command("check", "--", *words.split(), exit_code=2)
+    assert "Unjudged  --moe_expert_capacity_factor; --external_plugins that" in output
+    assert "NOT JUDGED IN FULL" in output
+
+
+@pytest.mark.full
+def test_fused_rope_runs(command):
+    report = check_command(command("sft --apply_rope_fusion true --freeze_vit true", "qwen2_5_vl"))
+    assert report.ok and not any(each.field == "apply_rope_fusion" for each in report.changed)
 
 
 def patches_named(report):
@@ -168,6 +182,8 @@ def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path)
     assert report.ok and report.layout == Layout(tp=2, sp=True)
     named = {patch for found in report.gradients for patch in fixes(found)}
     assert named == where_affected("expert_dp_group")
+    assert [fix.patch for fix in report.ignored_settings] == ["lora_options"]
+    assert "lora_dropout=0.05 now takes effect" in str(report)
     assert any(str(chats) in line for line in report.left_out)
     assert {path.name for path in {*tmp_path.rglob("*")} - before} == {
         "Qwen3-30B-A3B",

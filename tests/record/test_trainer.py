@@ -23,8 +23,8 @@ ZERO_3 = {**ZERO_2, "zero_optimization": {"stage": 3}}
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
-def train(factor=1, **arguments):
-    from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainingArguments
+def train(factor=1, resumes=False, **arguments):
+    from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainerState, TrainingArguments
 
     if (ranks := dist.get_world_size()) > 1:
         accelerate.install()  # it shards a model only over accelerators
@@ -45,14 +45,19 @@ def train(factor=1, **arguments):
             per_device_train_batch_size=2,
             gradient_accumulation_steps=BATCH // 2 // ranks,
             max_steps=STEPS,
-            optim="adamw_torch",
+            optim="sgd" if resumes else "adamw_torch",  # which counts no steps of its own
             report_to="none",
             save_strategy="no",
             disable_tqdm=True,
             **arguments,
         )
         trainer = Trainer(model, settings, train_dataset=data)
-        trainer.train()
+        if resumes:
+            model.save_pretrained(folder)
+            TrainerState(global_step=1, train_batch_size=2).save_to_json(
+                f"{folder}/trainer_state.json"
+            )
+        trainer.train(folder if resumes else None)
     assert ranks == 1 or trainer.is_deepspeed_enabled or trainer.accelerator.is_fsdp2
 
 
@@ -77,3 +82,8 @@ def test_it_matches_and_a_planted_factor_does_not(arguments, one, tmp_path):
     )
     assert (sound.ok, sound.steps, sound.unjudged, sound.warnings) == (True, STEPS, (), ())
     assert wrong(faulty).keys() == {each.tensor for each in sound.tensors} - {"lm_head.weight"}
+
+
+def test_a_resumed_job_has_the_trainers_own_step_numbers(one, tmp_path):
+    a, b = (record(tmp_path / name, functools.partial(train, resumes=True)) for name in "ab")
+    assert "gradients agree in step 2," in str(diff(a, b))

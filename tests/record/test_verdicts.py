@@ -209,6 +209,22 @@ def test_an_idle_expert_is_no_reason_to_doubt(steps, compare):
     assert report.ok and "experts.weight" in report.zero
 
 
+def test_weights_that_are_loaded_after_a_step_on_zeros_are_the_ones_recorded(compare):
+    def work():
+        model = Model(seed=1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+        model.load_state_dict(Model().state_dict())
+        train(model, optimizer, steps=2)
+
+    def plain():
+        train(model := Model(), torch.optim.SGD(model.parameters(), 0.1), steps=2)
+
+    assert compare(plain, work, steps=2).ok
+
+
 def test_a_match_that_needs_a_patch_says_so_in_its_verdict(run, tmp_path):
     (path,) = record(tmp_path, Script()).iterdir()
     path.write_text(path.read_text().replace('"acted":[]', '"acted":["expert_dp_group"]'))
@@ -278,6 +294,11 @@ def test_dropout_is_named_and_not_blamed(how, cause, compare):
 def test_dropout_does_not_excuse_a_gradient_that_never_arrives(compare):
     report = compare(lambda: with_dropout("module"), lambda: with_dropout("module", 0), 2)
     assert wrong(report)["head.weight"] == "no gradient arrives"
+
+
+def test_dropout_that_fell_alike_in_both_runs_excuses_nothing(compare):
+    report = compare(lambda: with_dropout("module"), lambda: with_dropout("module", 1.01))
+    assert wrong(report) == {"head.weight": "scaled wrongly"}
 
 
 class Balanced(Model):

@@ -26,7 +26,8 @@ TOLERANCE = accelerator.tolerance("cuda")
 
 def test_it_takes_the_accelerators_and_lists_what_needs_more(monkeypatch):
     two_devices.emulate(monkeypatch.setattr, count=2)
-    report = selftest("expert_dp_group", "average_in_collective", "dsa_indexer")
+    report = selftest("expert_dp_group", "average_in_collective", "dsa_indexer", exit_code=2)
+    assert report["next_step"].endswith("selftest --device cpu average_in_collective")
     assert verdicts(report) == {
         "expert_dp_group": "fixed",
         "dsa_indexer": "fixed",

@@ -33,14 +33,15 @@ def test_json_has_each_kind_of_result_that_passes():
     assert (report["hardware"]["device"], report["versions"]["megatron-core"]) == ("cpu", "0.16.1")
     fixed, not_run, *_ = report["cases"]
     assert fixed["off"]["error"] > 1e-2 > 1e-5 > fixed["on"]["error"]
-    assert "cannot repeat an MTP layer" in not_run["why"]
+    assert "cannot repeat an MTP layer" in not_run["why"] and not not_run["applies"]
 
 
 def test_a_patch_that_does_not_mend_its_fault_fails_it(monkeypatch):
     monkeypatch.setattr(trial, "ALL_ON", {"skip": QUICK})
     printed = mcore_gradfix_command("selftest", QUICK, "strided_reduce", exit_code=1)
     assert "WRONG: logits has" in printed
-    assert printed.endswith("Of 2: 1 fixed, 1 WRONG.\n")
+    assert "Of 2: 1 fixed, 1 WRONG.\nNext " in printed
+    assert printed.endswith(f"mcore-gradfix selftest --verbose {QUICK}\n")
 
 
 def test_a_crash_that_only_the_patches_cause_fails_it(monkeypatch):
@@ -50,11 +51,13 @@ def test_a_crash_that_only_the_patches_cause_fails_it(monkeypatch):
     assert "no such patch" in case["on"]["crash"]
 
 
-def test_a_case_that_crashes_without_any_patch_is_not_run(monkeypatch):
+def test_a_case_that_crashes_without_any_patch_keeps_it_from_passing(monkeypatch):
     monkeypatch.setattr(single_layers, "own_shard", lambda _: 1 / 0)
-    report = selftest(QUICK, exit_code=2)
-    assert (report["verdict"], verdicts(report)) == ("not_judged", {QUICK: "not_run"})
+    report = selftest(QUICK, "mamba_packed_samples", exit_code=2)
+    assert report["verdict"] == "not_judged"
+    assert verdicts(report) == {QUICK: "not_run", "mamba_packed_samples": "no_fault"}
     assert report["cases"][0]["why"] == "ZeroDivisionError: division by zero"
+    assert report["next_step"].endswith(f"--verbose {QUICK}")
 
 
 @pytest.mark.parametrize(
