@@ -22,7 +22,7 @@ _LENGTH = 24
 _ROW_PARALLEL = ("o_proj", "down_proj")
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 REFERENCE, EAGER, SPLIT, ACCUMULATED = "reference", "eager attention", "TP=2", "micro-batches"
-BOTH = f"{SPLIT}, {ACCUMULATED}"
+BOTH = f"{EAGER}, {ACCUMULATED}"
 Watcher = Callable[[nn.Module, int, int], None]
 """Is called after each backward pass, with the step and the micro-batch, counted from 1."""
 
@@ -82,7 +82,7 @@ class Job:
         torch.manual_seed(self.batch)
         options = {
             "dtype": torch.bfloat16 if self.dtype == "bf16" else torch.float32,
-            "attn_implementation": "eager" if way == EAGER else "sdpa",
+            "attn_implementation": "eager" if EAGER in way else "sdpa",
         }
         if self.model == "tiny":
             config = LlamaConfig(vocab_size=text.VOCABULARY, num_attention_heads=4, **_TINY)

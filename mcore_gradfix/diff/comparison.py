@@ -102,7 +102,7 @@ class Comparison:
             v for v in verdicts if v.diagnosis or v.why_unjudged in (BETWEEN, ROUTING, _DROWNED)
         ]
         if apart and not any(each.diagnosis and each.is_certain for each in apart):
-            names = [each.name for each in apart]
+            names = [each.name for each in apart if each.diagnosis]
             is_everywhere = 4 * len(apart) >= len(gaps)
             self._confounders = [
                 *causes.confounders(self._runs, (step.a, step.b), step.padded, names, is_everywhere)

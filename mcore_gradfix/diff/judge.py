@@ -97,7 +97,7 @@ class Judge:
         errors, factors = self._rounding.error_of(gap), self._rounding.factor_of(gap)
         error, off, verdict.allowed = apart.error, abs(apart.off), errors.sound
         is_within = error <= errors.sound and off <= factors.sound
-        is_within &= apart.factor > 0 and apart.turn < _RIGHT_ANGLE
+        is_within &= apart.factor > 0 and apart.is_sign_known and apart.turn < _RIGHT_ANGLE
         if (not is_within or any(gap.spreads)) and self._is_negligible(gap, is_within):
             return verdict.doubt(NEGLIGIBLE)
         if any(differ := self._replicas_differ(gap, is_within)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..record.file import BUCKETS, FREQUENCIES
 
-_SLIGHT = 0.05
+_SLIGHT, _SURE = 0.05, 4
 _FEW = 8  # of the buckets. A dense gradient fills about 21
 
 
@@ -105,6 +105,7 @@ class Distance(NamedTuple):
     factor: float
     turn: float
     """The distance between the two at a norm of 1, after any change of sign."""
+    is_sign_known: bool = True
 
     @property
     def off(self) -> float:
@@ -127,8 +128,11 @@ def distance(found: Sketch, reference: Sketch) -> Distance:
     # All that is known of a constant's partial sums is one number, which may nearly cancel.
     if not is_exact and is_one_number(reference) and (gap := error(found, reference)) < _SLIGHT:
         return Distance(1.0, gap)
-    either = (Distance(each, error(found, reference.scaled(each))) for each in (size, -size))
-    return min(either, key=lambda each: each.turn)
+    same, opposite = (error(found, reference.scaled(each)) for each in (size, -size))
+    # A constant's few sums may all be small, so that noise alone can flip them.
+    if opposite * (_SURE if is_one_number(reference) else 1) < same:
+        return Distance(-size, opposite)
+    return Distance(size, same, 1.5 * same <= opposite or not is_one_number(reference))
 
 
 def is_one_number(sketch: Sketch) -> bool:

@@ -190,7 +190,7 @@ class MeasuredRounding(Rounding):
         floor, error = self.floor_of(gap), self.error_of(gap)
         if gap.is_coarse or self._is_exact:
             return Limit(math.log1p(error.sound), math.log1p(error.fault))
-        return Limit(math.log1p(2 * floor), math.log1p(max(6 * floor, self._floor.worst)))
+        return Limit(math.log1p(2 * floor), math.log1p(max(6 * floor, 4 * self._floor.worst)))
 
     def shared_error(self, gaps: Sequence[Gap], is_all: bool) -> tuple[float, Limit]:
         floor, size = median(map(self._noise_of, gaps)), median(g.distance.error for g in gaps)

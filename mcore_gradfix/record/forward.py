@@ -126,6 +126,8 @@ class ForwardPasses:
             self._models[module] = None
             self.count += 1
             self._look_for_randomness(module)
+            if isinstance(output, Mapping) and output.get("aux_loss") is not None:
+                self.balancing["output_router_logits"] = None  # transformers' switch for that loss
             found = [*_samples(args, kwargs, is_first=module is next(iter(self._models)))]
             self._counted_passes += any(kind != "labels" for kind, _ in found)
             for kind, values in found:

@@ -36,8 +36,6 @@ def balancing(model: nn.Module) -> Iterator[str]:
         if type(module).__name__ == "TopKGate":
             yield "DeepSpeed's MoE gate"
         config = getattr(vars(module).get("config"), "__dict__", {})
-        if config.get("output_router_logits") and config.get("router_aux_loss_coef"):
-            yield f"router_aux_loss_coef={config['router_aux_loss_coef']}"
         if not config.get("num_moe_experts"):
             continue
         kinds, weights = (

@@ -78,6 +78,14 @@ def test_a_factor_is_exact(factor, is_constant):
     assert sketch.error(found, reference.scaled(factor)) < 1e-5
 
 
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.integers(0, 9999))
+def test_noise_on_a_constants_gradient_is_never_taken_for_the_opposite_sign(seed):
+    weights, gradient, noise = draw(seed, 64, is_constant=True)
+    found = whole(weights, gradient + 0.3 * noise)
+    assert sketch.distance(found, whole(weights, gradient)).factor > 0
+
+
 def test_a_gradients_mean_does_not_swamp_its_buckets():
     weights, gradient, _ = draw(0, 1_000_000)
     found = whole(weights, gradient + 1)
