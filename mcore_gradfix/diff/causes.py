@@ -47,7 +47,7 @@ def confounders(
             is_own_script and any(ROUTED.search(n) and "expert" not in n for n in wrong)
         ):
             yield Confounder(
-                f"a micro-batch has {sizes[0]:.0f} tokens in A and {sizes[1]:.0f} in B, and "
+                f"B's micro-batches are {sizes[1] / sizes[0]:.2g} times as large as A's, and "
                 f"{listed(settings) or 'an MoE loss of the script, if it has one,'} balances the "
                 "experts over each",
                 "record both with one micro-batch size, or without that balancing, as with: "
@@ -63,8 +63,8 @@ def confounders(
 
 
 def _micro_batch_size(run: Recording, step: Step) -> float:
-    """0 if it is not known. CP and Ulysses give each rank a part."""
-    inputs = (sum(counts) for kind, counts in step.samples.items() if kind != "labels")
+    """0 if it is not known. Zeros and the commonest value may pad, and CP cuts the samples up."""
+    inputs = (sum(n[1:]) - max(n[1:]) for kind, n in step.samples.items() if kind != "labels")
     parts = run.sizes.get("CP", 1) * run.sizes.get("SP", 1)
     return max(inputs, default=0) * parts / step.passes if step.passes else 0.0
 

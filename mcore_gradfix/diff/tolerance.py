@@ -76,7 +76,8 @@ class Rounding:
         # Adam's first updates are near lr * sign(g). An error of e flips a share e of the signs,
         # which moves the update by the root of e, and may move the next gradient as far.
         self._drift = 3 * math.sqrt(before)
-        self.typical = median([g.distance.turn for g in gaps if g.name not in woken] or [0.0])
+        turns = sorted(gap.distance.turn for gap in gaps if gap.name not in woken) or [0.0]
+        self.typical, self._quietest = median(turns), turns[len(turns) // 10]
         self._was_quiet = 0 < before <= self._error / 4
         self._is_quiet = self.typical <= self._error / 2 and (self._was_quiet or not before)
 
@@ -87,6 +88,10 @@ class Rounding:
         if gap.name in self._woken:
             sound = max(self._error, min(self._drift, MOST))
             return Limit(sound, max(sound, self._drift) if self._is_exact else math.inf)
+        if self._is_exact:
+            return Limit(
+                self._error, max(self._error, self._drift, min(100 * self._quietest, 0.01))
+            )
         sound = max(self._error, min(self._margin * self.least.error, 6 * self.typical))
         fault = max(sound, self._margin * self._error, self._drift, 25 * self.typical)
         return Limit(sound, fault if self._is_quiet else math.inf)

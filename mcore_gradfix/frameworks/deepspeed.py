@@ -250,11 +250,14 @@ def _globally_named(engine: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _masters(engine: Any) -> Iterator[tuple[Any, Any]]:
-    """ZeRO's fp32 copy of the weights whose gradient this rank has."""
+    """The optimizer's fp32 copy of the weights whose gradient this rank has."""
     optimizer = engine.optimizer
     for group in range(len(_flat_groups(optimizer))):
         partition = optimizer.single_partition_of_fp32_groups[group].detach()
         yield from ((p, partition[at.start : at.stop]) for p, _, at in fragments(optimizer, group))
+    if type(optimizer).__name__ == _UNFUSED:
+        for pairs in map(zip, optimizer.fp16_groups, optimizer.fp32_groups):
+            yield from pairs
     for parameter in engine.module.parameters():
         if hasattr(parameter, "ds_id") and parameter.requires_grad:
             yield parameter, optimizer.get_local_fp32_param(parameter)

@@ -170,7 +170,7 @@ def _plain_autograd(samples: int, sparse: bool, experts: bool, record: Path | No
             (model(*sample(number)) / samples).backward()
         grads = {name: _grad(parameter) for name, parameter in model.named_parameters()}
         assert all(grad.any() for grad in grads.values())
-        torch.optim.SGD(model.parameters()).step()
+        torch.optim.SGD(model.parameters(), LR).step()
         return step_of(grads)
 
     return run_patched(step, 1, {"only": (), "record": record})[0]

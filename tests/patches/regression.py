@@ -51,12 +51,12 @@ class Regression(Rows):
             if isinstance(run, Crash):
                 continue
             report = diff(live, recording(case, is_on)) if live else diff(*replayed(run))
-            assert wrong(report).keys() == run.comparison.wrong_grads.keys()
+            assert wrong(report).keys() == run.comparison.wrong_grads.keys(), str(report)
             assert {*report.zero} == {
                 name for name, grad in run.reference.grads.items() if not grad.any()
             }
             is_unseen = isinstance(case.wrong, Norm) and not live  # a replay has no norm
-            assert report.ok == (is_on or is_unseen)
+            assert report.ok == (is_on or is_unseen), str(report)
             if live:
                 assert any(case.patch in row.patches for row in report.rows) != is_on
 

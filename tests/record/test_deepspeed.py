@@ -54,7 +54,7 @@ def plain(tmp_path_factory):
         (1, {}, {}),
         (2, BF16, {}),
         (3, {}, {}),
-        full(0, BF16, {}),
+        pytest.param(0, BF16, {}, marks=pytest.mark.stack("deepspeed-0.14.2")),
         full(1, {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}, {}),
         full(2, {}, {}),
         full(2, {}, OFFLOAD),
@@ -73,6 +73,14 @@ def test_each_stage_matches_plain_torch(stage, config, zero, plain, tmp_path):
     assert report.grad_norm or stage == 0
 
 
+@pytest.mark.stack("deepspeed-0.20.4")
+def test_a_wrapper_that_has_adam_count_a_step_on_zeros_makes_a_smaller_update(plain, tmp_path):
+    report = diff(plain, record(tmp_path, functools.partial(train, 0, BF16), 2, steps=2))
+    corrected_as_in_step_2 = (0.1 / 0.19) / (0.001 / 0.001999) ** 0.5
+    assert (report.verdict, wrong(report)) == ("differs", {})
+    assert report.updates[-1].worst.ratio == pytest.approx(corrected_as_in_step_2, rel=0.02)
+
+
 def against_torch_in_fp16(stage, folder):
     def work():
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
@@ -87,7 +95,8 @@ def against_torch_in_fp16(stage, folder):
 )
 def test_in_fp16_the_loss_scale_is_taken_off(stage, tmp_path):
     report = against_torch_in_fp16(stage, tmp_path)
-    assert (report.ok, report.tolerance.dtype) == (True, "fp16")
+    # Plain Adam's moments underflow in fp16, so only the gradients can be compared.
+    assert (wrong(report), unjudged(report), report.tolerance.dtype) == ({}, {}, "fp16")
     assert len(report.tensors) >= 24
 
 

@@ -324,7 +324,7 @@ def test_a_balancing_loss_is_named_only_at_two_micro_batch_sizes(sizes, compare)
     is_alike = sizes[0] == sizes[1]
     report = compare(lambda: work(sizes[0], 0), lambda: work(sizes[1], int(is_alike)))
     assert report.verdict == ("differs" if is_alike else "not_judged")
-    assert is_alike or "48 tokens in A and 12 in B" in unjudged(report)["router.weight"]
+    assert is_alike or "0.25 times as large" in unjudged(report)["router.weight"]
 
 
 def test_unequal_padding_of_the_output_layer_is_named(compare):
