@@ -9,6 +9,7 @@ from .gaps import ZERO
 from .judge import BETWEEN, ROUTING, SHARDS_OR_REPLICAS
 from .reading import Recording
 
+ON_ONE_RANK = "both may be wrong alike, so record the job on one rank, and compare with that"
 IN_FP32 = "record both runs again in fp32 and without TF32, where rounding is 60,000 times smaller"
 
 
@@ -25,7 +26,7 @@ def to_settle(why: str, runs: Sequence[Recording], is_drowned: bool) -> str:
         command = record_command(runs[0], "OUT", steps=steps)
         return f"record both again, until the weights that start at zero have moved: {command}"
     if why == SHARDS_OR_REPLICAS:
-        return "those may be shards or replicas, so compare with a run on one rank"
+        return ON_ONE_RANK
     if "not finite" in why:
         return "find what makes these gradients overflow, and record both again"
     return "turn off the feature that hides these gradients, and record both again"

@@ -48,7 +48,7 @@ def diff(
 def measure(runs: Sequence[Recording], dtype: str, wanted: int) -> list[MeasuredStep]:
     count = min(wanted, *(run.asked for run in runs))
     found: list[MeasuredStep] = []
-    for step in measured(runs[0], runs[1], count, wakes=True):
+    for step in measured(runs[0], runs[1], count):
         firsts = (gap for gap in (found or [step])[0].gaps.values() if isinstance(gap, Gap))
         if step.is_extra and not any(map(is_dormant, firsts)):
             break  # what has had no gradient is idle, as an expert can be

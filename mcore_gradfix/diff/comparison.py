@@ -50,7 +50,7 @@ class Comparison:
         self._typical_error = math.inf if runs[0].headers[0].earlier_steps else 0.0
         self._confounders: list[causes.Confounder] = []
         self._idle_at_first = {n for n, gap in steps[0].gaps.items() if not isinstance(gap, Gap)}
-        self._floor = Floor([step.floor for step in steps], self._idle_at_first)
+        self._is_norm_off_in_both = False
 
     def judge_next(self) -> bool:
         """Whether a later step can say more. After a difference, the weights differ too."""
@@ -64,12 +64,14 @@ class Comparison:
             self._norm = _more_telling(self._norm, norm)
             is_sound &= not norm or norm.ok
             if is_sound:
+                self._is_norm_off_in_both |= updates.is_norm_off_in_both(
+                    self._runs, step, verdicts, self._least
+                )
                 clipping = updates.of_clipping(verdicts, self._least)
                 self._clipping = _more_telling(self._clipping, clipping)
                 is_sound &= not clipping or clipping.ok
         if is_sound and not self._confounders and not step.is_extra:
-            first, other = (run.headers[0] for run in self._runs)
-            alike = first.framework == other.framework or self._judged + first.earlier_steps == 1
+            alike = len({run.headers[0].framework for run in self._runs}) == 1 or self._age == 1
             self._has_seen_updates = True
             of_updates = self._update_judge.verdicts(verdicts, step.floor_of_updates, alike)
         for kept, found in ((self._gradients, verdicts), (self._updates, of_updates)):
@@ -79,14 +81,22 @@ class Comparison:
         is_sound &= not any(each.diagnosis for each in of_updates)
         return is_sound and not self._confounders and self._judged < len(self._steps)
 
+    @property
+    def _age(self) -> int:
+        """The steps that the jobs have taken, with the present one."""
+        return self._runs[0].headers[0].earlier_steps + self._judged
+
+    def _rounding(self, step: MeasuredStep, gaps: Sequence[Gap]) -> Rounding:
+        known = self._least.dtype, gaps, self._typical_error
+        if not step.floor:
+            return Rounding(*known, self._idle_at_first)
+        floors = [each.floor for each in self._steps]
+        floor = Floor(floors, self._judged - 1, self._age, self._idle_at_first)
+        return MeasuredRounding(*known, floor)
+
     def _of_gradients(self, step: MeasuredStep) -> list[Verdict]:
         gaps = [each for each in step.gaps.values() if isinstance(each, Gap)]
-        dtype, before = self._least.dtype, self._typical_error
-        rounding = (
-            MeasuredRounding(dtype, gaps, before, step.floor, self._floor)
-            if step.floor
-            else Rounding(dtype, gaps, before, self._idle_at_first)
-        )
+        before, rounding = self._typical_error, self._rounding(step, gaps)
         judge = Judge(self._runs, step, rounding)
         verdicts = judge.verdicts()
         if errors := [gap.distance.error for gap in gaps if gap.has_figures]:
@@ -189,6 +199,9 @@ class Comparison:
         for why, names in by_reason.items():
             how = remedies.get(why) or advice.to_settle(why, self._runs, why == _DROWNED)
             yield Unjudged(why, tuple(dict.fromkeys(names)), how)
+        if self._is_norm_off_in_both:
+            why = "in both runs, the norm that the job clips by is not that of its gradients"
+            yield Unjudged(why, (), advice.ON_ONE_RANK)
         for cause, remedy in self._confounders[1:]:
             yield Unjudged(cause, (), remedy)
 
@@ -217,10 +230,10 @@ class Comparison:
         agreeing = [each.gap for each in self._gradients.values() if each.agrees and each.gap]
         if any(gap.is_of_version_1 for gap in agreeing):
             yield "the clipping and the updates, which a recording of version 1 lacks"
-        elif (
-            lost := sum(gap.name not in self._updates for gap in agreeing)
-        ) and self._has_seen_updates:
-            yield f"the updates of {lost} tensors, which the weights' own rounding hides"
+        elif self._has_seen_updates and (
+            lost := sum(g.name not in self._updates for g in agreeing)
+        ):
+            yield f"{lost} updates that are lost in the weights' own rounding, or not recorded"
 
 
 def _factor(logarithm: float) -> float:

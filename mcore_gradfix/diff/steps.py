@@ -31,12 +31,12 @@ class MeasuredStep:
     """Gradients that the disturbed run shows to be zero but for that. They have no floor."""
 
 
-def measured(a: Recording, b: Recording, count: int, wakes: bool) -> Iterator[MeasuredStep]:
-    """The first `count` steps. With `wakes`, also the extra ones."""
+def measured(a: Recording, b: Recording, count: int) -> Iterator[MeasuredStep]:
+    """The first `count` steps, and then the extra ones."""
     waiting: set[str] | None = None
     for number, (ours, theirs) in enumerate(zip(a.steps, b.steps, strict=False)):
         if is_extra := number >= count:
-            if not (wakes and waiting):
+            if not waiting:
                 return
             ours, theirs = (_only(step, waiting) for step in (ours, theirs))
         pairs = matching.pairs(ours, theirs, is_partial=is_extra)
@@ -48,14 +48,7 @@ def measured(a: Recording, b: Recording, count: int, wakes: bool) -> Iterator[Me
                 for n, each in found.items()
                 if isinstance(each, Gap) or each.is_wrong or "finite" in each.why
             }
-        held = {
-            p.name
-            for x, y in pairs
-            if x.name in idle
-            for t in (x, y)
-            for ps in t.parts
-            for _, p in ps
-        }
+        held = {name for x, y in pairs if x.name in idle for name in (*x.names, *y.names)}
         waiting = held if waiting is None else waiting & held
         padded = [x.name for x, y in pairs if matching.is_padded(x, y)]
         is_sharded = [_has_shards([pair[side] for pair in pairs]) for side in (0, 1)]
@@ -108,7 +101,7 @@ def with_floor(
         return [*steps]
     count = min(run.asked, floor.asked, sum(not step.is_extra for step in steps))
     found = [*steps]
-    for number, noise in zip(range(len(steps)), measured(run, floor, count, True), strict=False):
+    for number, noise in zip(range(len(steps)), measured(run, floor, count), strict=False):
         step, errors, turns = steps[number], {}, {}
         if noise.is_extra and not step.is_extra:
             break

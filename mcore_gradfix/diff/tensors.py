@@ -48,6 +48,7 @@ class Tensor:
         self.has_gap = False
         """Whether the gradient of some elements is on no rank."""
         self.parts = of_each_name
+        self.names = [parts[0][1].name for parts in of_each_name if parts]
         everywhere = [part for parts in of_each_name for _, part in parts]
         self.is_trained = all(part.values for part in everywhere)
         firsts = (Weights(part.digest, part.size) for part in everywhere if part.start == 0)

@@ -19,12 +19,13 @@ from statistics import median
 from typing import NamedTuple
 
 from ..compare.rows import folded
+from ..record.file import WAKING_STEPS
 from .gaps import Gap
 
 MOST = 0.25
 """If the typical gradient moves further by rounding alone, a fault could hide in all of them."""
 _LAYER = re.compile(r".*?\.\d+\.")
-_MANY = 4
+_MANY, _ALONG = 4, 3
 _SATURATED = 0.06  # what a large error makes of a shared factor: it comes from flipped signs
 
 
@@ -138,19 +139,31 @@ class Rounding:
     def _if_sure(self, fault: float, gaps: Sequence[Gap]) -> float:
         if len(gaps) < _MANY and (not self._is_quiet or any(gap.is_coarse for gap in gaps)):
             return min(self.factor_of(gap).fault for gap in gaps)
+        if self._drift:  # which, unlike rounding, may well lie along the gradient
+            fault = max(fault, _ALONG * median(map(self._noise_of, gaps)))
         return fault if self._is_quiet else 1.5 * fault
 
 
 class Floor:
-    """Each gradient's error in a disturbed run, by step.
+    """Each gradient's error in one step of a disturbed run.
 
-    One run is one draw, so a tensor also borrows from the other steps, its kind and its layer.
+    One run is one draw, so a tensor also borrows from its kind, its layer and the steps beside it.
+    Those are scaled down if the runs have drifted apart by then. `age` counts the job's steps.
     """
 
-    def __init__(self, steps: Sequence[Mapping[str, float]], woken: Set[str]) -> None:
+    def __init__(
+        self, steps: Sequence[Mapping[str, float]], place: int, age: int, woken: Set[str]
+    ) -> None:
+        def typical(step: Mapping[str, float]) -> float:
+            return median([error for name, error in step.items() if name not in woken] or [0.0])
+
+        self.errors, self.has_drifted = steps[place], age > WAKING_STEPS
+        own = typical(self.errors)
         highest: dict[str, float] = defaultdict(float)
-        for name, error in (each for step in steps for each in step.items()):
-            highest[name] = max(highest[name], error)
+        for step in steps[max(0, place - 2) : place + 3]:
+            scale = min(1.0, 2 * own / other) if own and (other := typical(step)) else 1.0
+            for name, error in step.items():
+                highest[name] = max(highest[name], scale * error)
 
         def layer(name: str) -> str:
             return f"{found[0]}{name in woken}" if (found := _LAYER.match(name)) else name
@@ -166,20 +179,21 @@ class Floor:
 
 
 class MeasuredRounding(Rounding):
-    """With a noise floor. `errors` are those of the disturbed run in this step."""
+    """With a noise floor."""
 
     def __init__(
         self,
         dtype: str,
         gaps: Sequence[Gap],
         before: float,
-        errors: Mapping[str, float],
         floor: Floor,
     ) -> None:
         super().__init__(dtype, gaps, before, frozenset())
-        self._errors, self._floor = errors, floor
+        self._floor = floor
         self._error = max(self.least.error, 1e-3 * bool(before))
-        self.typical = median(errors.values())
+        self.typical = median(floor.errors.values())
+        # Signs flip so rarely in fp32 that one disturbed run may have had none.
+        self._drift = 3 * math.sqrt(min(before, self.typical)) * self._is_exact
 
     def floor_of(self, gap: Gap) -> float:
         own = self._floor.of_tensor.get(gap.name) or self._floor.of_kind.get(folded(gap.name), 0.0)
@@ -189,7 +203,8 @@ class MeasuredRounding(Rounding):
         floor = self.floor_of(gap)
         worst = self._floor.worst_of_kind.get(folded(gap.name), 0.0)
         sound = max(5 * floor, 1.5 * worst) if gap.is_coarse else 4 * floor
-        return Limit(sound, max(self._margin * self._error, 12 * floor, 6 * self._floor.worst))
+        least = max(self._margin * self._error, self._drift)
+        return Limit(sound, max(least, 12 * floor, 6 * self._floor.worst))
 
     def factor_of(self, gap: Gap) -> Limit:
         floor, error = self.floor_of(gap), self.error_of(gap)
@@ -202,13 +217,15 @@ class MeasuredRounding(Rounding):
         if len(gaps) < _MANY and not is_all:
             return size, Limit(math.inf, math.inf)
         sound = max(self._error * self._is_exact, (2.5 if is_all else 3.5) * floor)
-        return size, Limit(sound, max(sound, self._error, (4 if is_all else 6) * floor))
+        return size, Limit(
+            sound, max(sound, self._error, self._drift, (4 if is_all else 6) * floor)
+        )
 
     def _noise_of(self, gap: Gap) -> float:
-        return max(self._errors.get(gap.name) or self.floor_of(gap), self._error / 4)
+        return max(self._floor.errors.get(gap.name) or self.floor_of(gap), self._error / 4)
 
     def _if_sure(self, fault: float, gaps: Sequence[Gap]) -> float:
-        return fault
+        return max(fault, _ALONG * median(map(self._noise_of, gaps)) * self._floor.has_drifted)
 
 
 def _by(

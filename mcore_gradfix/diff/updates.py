@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from ..compare.rows import Measure
-from .gaps import Gap
+from .gaps import ZERO, Gap
 from .judge import BETWEEN, Verdict
-from .reading import Step
+from .reading import Recording, Step
+from .steps import MeasuredStep
 from .tolerance import MOST, Tolerance
 
 NORM, CLIPPING = "gradient norm", "clipping"
@@ -49,6 +50,20 @@ def of_norm(a: Step, b: Step, verdicts: Sequence[Verdict], least: Tolerance) -> 
         diagnosis = f"{why}{side}" if is_sound else "follows from the gradients"
     found = int(diagnosis is not None), agree, diagnosis
     return Measure(theirs / ours, gap(theirs, expected), tolerance, NORM, rank, *found)
+
+
+def is_norm_off_in_both(
+    runs: Sequence[Recording], step: MeasuredStep, verdicts: Sequence[Verdict], least: Tolerance
+) -> bool:
+    """A framework on several ranks may have miscounted alike. A script may clip any subset."""
+    if any(each.gap is None and each.why_unjudged != ZERO for each in verdicts):
+        return False
+    return all(
+        run.headers[0].framework != "torch"
+        and len(run.headers) > 1
+        and any(abs(norm - own) > _exactness(least) * own for norm in side.grad_norms.values())
+        for run, side, own in zip(runs, (step.a, step.b), _norms(verdicts), strict=True)
+    )
 
 
 def of_clipping(verdicts: Sequence[Verdict], least: Tolerance) -> Measure | None:

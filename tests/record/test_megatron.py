@@ -164,3 +164,10 @@ def test_the_noise_floor_of_a_sharded_job_keeps_its_replicas_equal(tmp_path):
     report = compare(tmp_path, "MoE", layout, floor=True)
     assert report.ok and report.has_noise_floor, str(report)
     assert diff(tmp_path / "b", tmp_path / "b" / "noise-floor").ok
+
+
+def test_two_runs_that_miscount_their_norm_alike_do_not_pass(tmp_path):
+    for name in "12":
+        compare(tmp_path / name, "dense", Layout(2), patches={"skip": "grad_norm_shards"})
+    report = diff(tmp_path / "1" / "b", tmp_path / "2" / "b")
+    assert report.verdict == "not_judged" and "on one rank" in str(report)
