@@ -31,7 +31,7 @@ def _seconds(step: Step) -> tuple[float, float]:
 
 
 def _patches_that_acted(_: Step) -> list[str]:
-    return [name for name, found in mcore_gradfix.status().items() if found.changes or found.notes]
+    return [name for name, found in mcore_gradfix.status().items() if found.acts]
 
 
 def _ratios(seconds: dict[str, list[Any]]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def measure(release: str, save: bool) -> None:
     statuses = [ranks[name] for run in runs for ranks in run.statuses for name in by_default]
     figures = {
         "settings": {words: _outcome(words, off[words], on[words]) for words in _JOBS},
-        "acted": sorted({each.name for each in statuses if each.changes or each.notes}),
+        "acted": sorted({each.name for each in statuses if each.acts}),
         "warnings": sorted({text for each in statuses for text in each.warnings}),
     }
     if save:

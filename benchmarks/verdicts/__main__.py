@@ -36,8 +36,8 @@ def _run(root: Path, first: int, job: Job) -> tuple[list[Any], list[Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder for the recordings, to use again")
-    # The limits were chosen on the batches below 15.
-    parser.add_argument("--first-batch", type=int, default=15)
+    # The limits were chosen on the batches below 20.
+    parser.add_argument("--first-batch", type=int, default=20)
     arguments = parser.parse_args()
     logging.getLogger("mcore_gradfix").setLevel(logging.WARNING)
     jobs = [

@@ -140,7 +140,7 @@ class Experiment:
         shown = {fix.patch for row in rows for fix in row.fixes}
         of_settings = (p for p in discover() if Harm.ANOTHER_START in p.harms)
         names = {patch.name for patch in of_settings if not patch.acts_on_sound_jobs} - shown
-        found = (Fix(s.name, note) for s in self._statuses if s.name in names for note in s.notes)
+        found = (Fix(s.name, note) for s in self._statuses if s.name in names for note in s.acts)
         return tuple(dict.fromkeys(found))
 
     def _blurred(self) -> list[Unjudged]:

@@ -10,8 +10,8 @@ _WIDTH, _INDENT = 100, 10
 _NAMES_SHOWN = 4
 EXIT_CODES = {"matches": 0, "differs": 1, "not_judged": 2}
 TURN_ON = (
-    "turn the patches on. Put MCORE_GRADFIX=1 in front of your command, or start your script "
-    "with: import mcore_gradfix; mcore_gradfix.apply()"
+    "turn the patches on. Start your command with MCORE_GRADFIX=1, or your script with: "
+    "import mcore_gradfix; mcore_gradfix.apply()"
 )
 
 

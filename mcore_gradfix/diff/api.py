@@ -8,8 +8,7 @@ from ..compare.errors import CannotJudge
 from ..compare.output import listed
 from ..record.file import DTYPES
 from . import matching
-from .comparison import Comparison, is_dormant
-from .gaps import Gap
+from .comparison import Comparison
 from .reading import Recording, read
 from .report import Report, Unjudged
 from .steps import MeasuredStep, measured, noise_floor_of, with_floor
@@ -47,12 +46,7 @@ def diff(
 
 def measure(runs: Sequence[Recording], dtype: str, wanted: int) -> list[MeasuredStep]:
     count = min(wanted, *(run.asked for run in runs))
-    found: list[MeasuredStep] = []
-    for step in measured(runs[0], runs[1], count):
-        firsts = (gap for gap in (found or [step])[0].gaps.values() if isinstance(gap, Gap))
-        if step.is_extra and not any(map(is_dormant, firsts)):
-            break  # what has had no gradient is idle, as an expert can be
-        found.append(step)
+    found = [*measured(runs[0], runs[1], count)]
     for side, run in enumerate(runs):
         if floor := noise_floor_of(run):
             found = with_floor(found, side, run, floor, dtype)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -19,13 +18,7 @@ from .report import Bounds, Report, Row, Run, Unjudged
 from .steps import MeasuredStep
 from .tolerance import MOST, TOLERANCES, Floor, MeasuredRounding, Rounding
 
-_STARTS_AT_ZERO_FREELY = re.compile("bias|norm|(^|[._])ln", re.IGNORECASE)
 _DROWNED = "rounding alone moves most gradients by over a quarter"
-
-
-def is_dormant(gap: Gap) -> bool:
-    """Whether it is all zero, as a new `lora_B` is, so that no gradient passes through it."""
-    return gap.x.weights.digest == 0 and not _STARTS_AT_ZERO_FREELY.search(gap.name)
 
 
 @functools.cache
@@ -70,7 +63,7 @@ class Comparison:
                 clipping = updates.of_clipping(verdicts, self._least)
                 self._clipping = _more_telling(self._clipping, clipping)
                 is_sound &= not clipping or clipping.ok
-        if is_sound and not self._confounders and not step.is_extra:
+        if is_sound and not self._confounders:
             alike = len({run.headers[0].framework for run in self._runs}) == 1 or self._age == 1
             self._has_seen_updates = True
             of_updates = self._update_judge.verdicts(verdicts, step.floor_of_updates, alike)
@@ -154,14 +147,14 @@ class Comparison:
         """Whether weights that start at zero may be why some gradients have stayed so."""
         steps = self._steps[: self._judged]
         of_each = [[gap for gap in step.gaps.values() if isinstance(gap, Gap)] for step in steps]
-        dormant = [gap.name for gap in of_each[0] if is_dormant(gap)]
+        dormant = [gap.name for gap in of_each[0] if gap.is_dormant]
         has_woken = any(gap.name in self._idle_at_first for gaps in of_each for gap in gaps)
         has_moved = any(
             g.name in dormant and all(g.update_norms) for gs in of_each[:-1] for g in gs
         )
         # Such weights may lie behind one another, as in adaLN-Zero.
         earlier = {gap.name for gaps in of_each[:-1] for gap in gaps}
-        is_next = any(is_dormant(gap) and gap.name not in earlier for gap in of_each[-1])
+        is_next = any(gap.is_dormant and gap.name not in earlier for gap in of_each[-1])
         return is_next or (bool(dormant) and not (has_woken or has_moved))
 
     def _rows(self, verdicts: Sequence[Verdict], suggests_patches: bool = True) -> tuple[Row, ...]:
@@ -233,7 +226,7 @@ class Comparison:
         elif self._has_seen_updates and (
             lost := sum(g.name not in self._updates for g in agreeing)
         ):
-            yield f"{lost} updates that are lost in the weights' own rounding, or not recorded"
+            yield f"{lost} updates that are lost in the weights' own rounding"
 
 
 def _factor(logarithm: float) -> float:

@@ -1,6 +1,7 @@
 """Measure how far each tensor of run B is from run A's. What that means is for `judge`."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import median
@@ -10,7 +11,8 @@ from .matching import Pair, is_padded
 from .sketch import Distance, Sketch, distance, error, is_concentrated
 from .tensors import Copy, Tensor
 
-ZERO = "zero in both runs"
+ZERO, GAP = "zero in both runs", "no rank has the gradient of some elements"
+_STARTS_AT_ZERO_FREELY = re.compile("bias|norm|(^|[._])ln", re.IGNORECASE)
 _SEVERAL = 4
 
 
@@ -51,6 +53,11 @@ class Gap(NamedTuple):
         return any(each.parts[0][0][1].is_of_version_1 for each in (self.x, self.y))
 
     @property
+    def is_dormant(self) -> bool:
+        """Whether it starts as zeros, as `lora_B` does, so that no gradient passes through it."""
+        return self.x.weights.digest == 0 and not _STARTS_AT_ZERO_FREELY.search(self.name)
+
+    @property
     def has_figures(self) -> bool:
         return 0 < abs(self.distance.factor) < math.inf
 
@@ -83,7 +90,7 @@ def _unmeasured(x: Tensor, y: Tensor) -> Unmeasured | None:
     if x.is_trained != y.is_trained:
         return Unmeasured(x.name, f"trained in {'A' if x.is_trained else 'B'} only", True)
     if x.has_gap or y.has_gap:
-        return Unmeasured(x.name, "no rank has the gradient of some elements")
+        return Unmeasured(x.name, GAP)
     if not x.total.is_finite and not y.total.is_finite:
         return Unmeasured(x.name, "not finite in both runs")
     if not x.total.is_finite or not y.total.is_finite:

@@ -20,7 +20,7 @@ class MeasuredStep:
     b: Step
     gaps: Mapping[str, Gap | Unmeasured]
     is_extra: bool
-    """Such a step has only the tensors that had no gradient before it."""
+    """Such a step has only the tensors that had no gradient or no update before it."""
     padded: list[str]
     is_sharded: Sequence[bool]
     """Whether each run cuts any tensor up."""
@@ -33,7 +33,9 @@ class MeasuredStep:
 
 def measured(a: Recording, b: Recording, count: int) -> Iterator[MeasuredStep]:
     """The first `count` steps, and then the extra ones."""
-    waiting: set[str] | None = None
+    waiting: set[str] = set()
+    ever_zero: set[str] | None = None
+    is_dormant, has_moved = False, False
     for number, (ours, theirs) in enumerate(zip(a.steps, b.steps, strict=False)):
         if is_extra := number >= count:
             if not waiting:
@@ -41,15 +43,20 @@ def measured(a: Recording, b: Recording, count: int) -> Iterator[MeasuredStep]:
             ours, theirs = (_only(step, waiting) for step in (ours, theirs))
         pairs = matching.pairs(ours, theirs, is_partial=is_extra)
         found = gaps.measure(pairs)
-        idle = {n for n, each in found.items() if each == Unmeasured(n, gaps.ZERO)}
-        if is_extra:  # a rank whose share has had a gradient has stopped recording it
+        figures = [each for each in found.values() if isinstance(each, Gap)]
+        zero = {name for name, each in found.items() if each == Unmeasured(name, gaps.ZERO)}
+        ever_zero = zero if ever_zero is None else ever_zero & zero
+        # Without a dormant weight, what has had no gradient is idle, as an expert can be.
+        is_dormant |= any(gap.is_dormant for gap in figures)
+        has_moved |= any(any(gap.update_norms) or not gap.update for gap in figures)
+        awaited = {*(ever_zero if is_dormant else ()), *(() if has_moved else found)}
+        waiting = {name for x, y in pairs if x.name in awaited for name in (*x.names, *y.names)}
+        if is_extra:  # a rank may have stopped recording its share
             found = {
-                n: each
-                for n, each in found.items()
-                if isinstance(each, Gap) or each.is_wrong or "finite" in each.why
+                name: each
+                for name, each in found.items()
+                if each != Unmeasured(name, gaps.GAP) and name not in zero
             }
-        held = {name for x, y in pairs if x.name in idle for name in (*x.names, *y.names)}
-        waiting = held if waiting is None else waiting & held
         padded = [x.name for x, y in pairs if matching.is_padded(x, y)]
         is_sharded = [_has_shards([pair[side] for pair in pairs]) for side in (0, 1)]
         yield MeasuredStep(ours, theirs, found, is_extra, padded, is_sharded)

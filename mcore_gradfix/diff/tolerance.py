@@ -131,17 +131,19 @@ class Rounding:
         noise *= share
         least = self._factor * (1 if is_all or self._is_exact else 1.5)
         sound, fault = max(least, 0.75 * noise), max(least * (1 if self._is_exact else 2), noise)
-        return median(gap.distance.off for gap in gaps), Limit(sound, self._if_sure(fault, gaps))
+        return median(gap.distance.off for gap in gaps), Limit(
+            sound, self._if_sure(fault, gaps, is_all)
+        )
 
     def _noise_of(self, gap: Gap) -> float:
         return gap.distance.turn
 
-    def _if_sure(self, fault: float, gaps: Sequence[Gap]) -> float:
+    def _if_sure(self, fault: float, gaps: Sequence[Gap], is_all: bool) -> float:
         if len(gaps) < _MANY and (not self._is_quiet or any(gap.is_coarse for gap in gaps)):
             return min(self.factor_of(gap).fault for gap in gaps)
         if self._drift:  # which, unlike rounding, may well lie along the gradient
             fault = max(fault, _ALONG * median(map(self._noise_of, gaps)))
-        return fault if self._is_quiet else 1.5 * fault
+        return fault if self._is_quiet or is_all else 1.5 * fault
 
 
 class Floor:
@@ -224,7 +226,7 @@ class MeasuredRounding(Rounding):
     def _noise_of(self, gap: Gap) -> float:
         return max(self._floor.errors.get(gap.name) or self.floor_of(gap), self._error / 4)
 
-    def _if_sure(self, fault: float, gaps: Sequence[Gap]) -> float:
+    def _if_sure(self, fault: float, gaps: Sequence[Gap], is_all: bool) -> float:
         return max(fault, _ALONG * median(map(self._noise_of, gaps)) * self._floor.has_drifted)
 
 

@@ -15,7 +15,7 @@ def leaving_out_each(
 
     Leaving one patch out shows its fault alone, where several would blur each other.
     """
-    acted = (each.name for each in statuses if each.changes or each.notes)
+    acted = (each.name for each in statuses if each.acts)
     harmless = {patch.name for patch in discover() if patch.acts_on_sound_jobs}
     return {name: _leaving_out(name, patches) for name in acted if name not in harmless}
 

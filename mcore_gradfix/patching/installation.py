@@ -8,7 +8,7 @@ from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
-from .status import State
+from .status import RESTORED, State
 from .wrapping import Wrapping
 
 
@@ -43,7 +43,7 @@ class Installation:
         if displaced := self._displaced():
             self.turn_on()
             if self.installed:
-                self.context.note(f"restored: another library replaced {displaced[0]}", log=True)
+                self.context.note(f"{RESTORED} {displaced[0]}", log=True)
 
     def turn_off(self) -> None:
         self.on, self.context.unsupported = False, None

@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+RESTORED = "restored: another library replaced"
+
 
 class State(str, enum.Enum):
     OFF = "off"
@@ -42,3 +44,8 @@ class PatchStatus:
     """What the patch has changed on this rank."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    @property
+    def acts(self) -> tuple[str, ...]:
+        """What it has done to the job. Putting its own wrapper back is nothing of that."""
+        return (*self.changes, *(note for note in self.notes if not note.startswith(RESTORED)))

@@ -27,8 +27,8 @@ UNNAMED = "its forward pass draws random numbers"
 NOISE_FLOOR = "noise-floor"
 """The folder in a recording that has the disturbed run's."""
 WAKING_STEPS = 3
-"""Up to this step of a job, extra steps record the tensors that have had no gradient. `lora_A` gets
-one a step after `lora_B` has moved, and warm-up may start at a rate of zero."""
+"""Up to this step of a job, extra steps record the tensors that have had no gradient, or all if no
+weight has moved. Warm-up may start at a rate of zero, and `lora_A` has to wait for `lora_B`."""
 
 
 class Part(NamedTuple):

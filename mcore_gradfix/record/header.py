@@ -58,7 +58,7 @@ def header_of(job: Job, survey: Survey, warnings: Iterable[str], **fields: Any) 
         modes=[*job.modes],
         versions={name: version for name in imported if (version := installed_version(name))},
         patches=in_force,
-        acted=[found.name for _, found in patches if found.changes or found.notes],
+        acted=[found.name for _, found in patches if found.acts],
         missing=[
             found.name
             for patch, found in patches

@@ -70,6 +70,7 @@ class Recorder:
         self._addressed: dict[_Key, Addressed] = {}
         self._frozen: dict[_Key, file.Part] = {}
         self._with_a_gradient: set[_Key] = set()
+        self._has_moved = False
         self._hooks = contextlib.ExitStack()
         register_post_import_hook(self.guarded(lambda _: self._follow(frameworks)), "torch")
         self.at_exit = functools.partial(self.guarded(self._at_exit), os.getpid())
@@ -181,6 +182,7 @@ class Recorder:
         for key, part in reading.parts.items():
             if before := reading.weights.pop(key, None):
                 part = before.with_the_change()
+            self._has_moved |= any(part.change)
             if any(part.values):
                 self._with_a_gradient.add(key)
             if outcome.threshold is not None:
@@ -213,7 +215,7 @@ class Recorder:
         if not self._is_extra:
             return
         file.finish(self._path)
-        for key in self._with_a_gradient:
+        for key in self._with_a_gradient if self._has_moved else ():
             self._addressed.pop(key, None)
         # A disturbed run's ranks must all end in the same step, whatever each is waiting for.
         is_waiting = self._addressed or self.request.disturbs

@@ -184,6 +184,7 @@ def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path)
     assert named == where_affected("expert_dp_group")
     assert [fix.patch for fix in report.ignored_settings] == ["lora_options"]
     assert "lora_dropout=0.05 now takes effect" in str(report)
+    assert not report.warnings
     assert any(str(chats) in line for line in report.left_out)
     assert {path.name for path in {*tmp_path.rglob("*")} - before} == {
         "Qwen3-30B-A3B",

@@ -128,6 +128,11 @@ def test_a_recording_in_version_1_of_the_format_matches_a_new_one(one, command):
     assert found["b"]["ranks"] == 2
 
 
+def test_one_in_version_2_brings_its_updates_and_its_noise_floor(one):
+    report = diff(STORED.with_name("version-2"), one, steps=1)  # never write it again either
+    assert report.ok and report.has_noise_floor and report.updates and report.clipping
+
+
 def test_a_file_takes_under_two_kilobytes_for_each_tensor_and_step(one):
     assert (one / "rank-00000.jsonl").stat().st_size < 2 * 26 * 2000
 

@@ -103,6 +103,19 @@ def test_another_learning_rate(dtype, rate, run):
     assert {*rows(report).values()} == {"another size, as from another learning rate"}
 
 
+@pytest.mark.parametrize("rate", [1e-3, 2e-3])
+def test_a_warm_up_from_zero_is_recorded_until_the_weights_move(rate, compare):
+    def work(rate):
+        optimizer = torch.optim.AdamW((model := Model()).parameters())
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for step in range(4):
+            optimizer.param_groups[0]["lr"] = step * rate
+            train(wrapped, optimizer, first=step)
+
+    report = compare(lambda: work(1e-3), lambda: work(rate), 2)
+    assert (report.ok, report.last_step, wrong(report)) == (rate == 1e-3, 2, {})
+
+
 def test_replicas_that_step_at_other_rates(compare):
     def work():
         model = Model()

@@ -64,7 +64,7 @@ class SwiftJob:
         isolate(self._plan.folder)
         if self._plan.flags["rlhf_type"] in ("grpo", "gkd"):
             rollouts.install()
-        GPTBridge.load_weights = lambda *args, **kwargs: None
+        GPTBridge.load_weights = _load_nothing
         # transformers spells a config out for a log line that is off: for Omni, half the run.
         PretrainedConfig.__repr__ = object.__repr__
         wrap_model = base.wrap_model
@@ -147,6 +147,12 @@ class _InFp32(Float16Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+def _load_nothing(
+    self: Any, mg_models: Any, hf_model_dir: Any, peft_format: Any = False, *_: Any, **__: Any
+) -> None:
+    """The patches know that method by these names."""
 
 
 def _widen_pixels(_: Any, args: Any, inputs: dict[str, Any]) -> None:
