@@ -46,6 +46,8 @@ class Job:
         for name, parameter in ddp.named_parameters():
             if self.has_zeros and name.endswith("linear_proj.weight"):
                 parameter.data.zero_()
+            if getattr(parameter, "sequence_parallel", False):  # as its reduction leaves it
+                torch.distributed.all_reduce(parameter.main_grad)
         return ddp, stepper
 
 

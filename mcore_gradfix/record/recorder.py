@@ -224,6 +224,10 @@ class Recorder:
             if self.request.disturbs:
                 raise SystemExit(0)
 
+    def forgo_extra_steps(self) -> None:
+        if self._is_extra:
+            self._finish()
+
     def _at_exit(self, process: int) -> None:
         if self._path and os.getpid() == process:
             if self._stepped or not self._is_extra:

@@ -33,6 +33,7 @@ class Session:
         if present := self._recorder:
             if present.request.folder == path:
                 return  # a launcher's plugin calls `apply()` again
+            present.guarded(present.forgo_extra_steps)()
             if present.is_on:
                 other = present.request.folder
                 present.context.warn(f"not recording to {path}, while recording to {other}")

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from mcore_gradfix import apply
 from mcore_gradfix.diff import CannotJudge, diff
 
 from .support import record, unjudged, wrong
@@ -236,6 +237,16 @@ def test_weights_that_are_loaded_after_a_step_on_zeros_are_the_ones_recorded(com
         train(model := Model(), torch.optim.SGD(model.parameters(), 0.1), steps=2)
 
     assert compare(plain, work, steps=2).ok
+
+
+def test_a_second_recording_takes_over_from_one_that_only_waits(tmp_path):
+    def work():
+        lora(steps=1)
+        apply(only=(), record=tmp_path / "second")
+        lora(steps=1)
+
+    record(tmp_path / "first", work)
+    assert len(diff(tmp_path / "first", tmp_path / "second").tensors) == 2
 
 
 def test_a_match_that_needs_a_patch_says_so_in_its_verdict(run, tmp_path):
