@@ -92,7 +92,7 @@ def test_status_into_a_closed_pipe_is_quiet():
 def test_every_argument_has_a_variable():
     values = {"ONLY": "a,b", "SKIP": "c d", "ENABLE": "e", "STRICT": "yes"}
     values |= {"GUARD": "Raise", "GUARD_EVERY": " 500", "SYNC": "*.a=sum, *=none,*.a=Average"}
-    values |= {"RECORD": "out", "RECORD_STEPS": "2"}
+    values |= {"RECORD": "out", "RECORD_STEPS": "2", "RECORD_FROM": "7", "RECORD_NOISE": "on"}
     environment = {f"MCORE_GRADFIX_{name}": value for name, value in values.items()}
     found = read_arguments({**environment, "MCORE_GRADFIX_AVERAGE_IN_COLLECTIVE": "0"})
     assert found.keys() == inspect.signature(mcore_gradfix.apply).parameters.keys()
@@ -106,6 +106,8 @@ def test_every_argument_has_a_variable():
         "guard": "raise",
         "guard_every": 500,
         "record": "out",
+        "record_from": 7,
+        "record_noise": True,
         "record_steps": 2,
     }
 

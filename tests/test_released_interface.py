@@ -22,6 +22,8 @@ VARIABLES = {
     "GUARD_EVERY": "10",
     "SYNC": "*.weight=sum",
     "RECORD": "folder",
+    "RECORD_FROM": "5",
+    "RECORD_NOISE": "1",
     "RECORD_STEPS": "2",
 }
 

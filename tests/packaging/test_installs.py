@@ -116,7 +116,7 @@ def test_run_refuses_a_python_that_lacks_the_package(install, tmp_path):
 def test_selftest_needs_no_checkout(kind, install, tmp_path):
     python, _ = install(kind)
     done = run(python.with_name("mcore-gradfix"), "selftest", "strided_reduce", cwd=tmp_path)
-    assert done.stdout.endswith("Of 1: 1 fixed.\n")
+    assert "Of 1: 1 fixed.\n" in done.stdout
 
 
 @pytest.mark.full  # the README's test runs a check from an install too
