@@ -27,6 +27,7 @@ def test_shards_are_joined_and_one_replica_is_kept():
     assert distance(assembled(ranks, whole, {}, last_replica=True), whole) == pytest.approx(2**0.5)
 
 
+@pytest.mark.full  # the layouts' tests look for drift too
 def test_experts_drift_within_ten_steps_unless_patched(figures):
     (runs,) = figures["seeds"]
     assert saved.problems(figures) == []
@@ -36,6 +37,7 @@ def test_experts_drift_within_ten_steps_unless_patched(figures):
     assert runs[PATCHED]["held_out"] < figures["held_out_before"]
 
 
+@pytest.mark.full  # the layouts' tests look for drift too
 def test_the_verdict_would_fail_patches_that_did_nothing(figures):
     (runs,) = figures["seeds"]
     drift, norm = saved.problems({"seeds": [runs | {PATCHED: runs[UNPATCHED]}]})

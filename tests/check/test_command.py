@@ -104,6 +104,7 @@ def test_auxiliary_losses_are_on_so_that_their_faults_show(tmp_path):
     assert report.ok
 
 
+@pytest.mark.full  # the catalogue has these faults too
 def test_their_patches_are_named_under_lora_too_where_the_router_is_frozen(tmp_path):
     report = check_model(config_file(tmp_path, "qwen3_moe"), Layout(cp=2), lora=True)
     named = {patch for found in report.rows for patch in fixes(found)}

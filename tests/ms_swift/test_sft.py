@@ -104,6 +104,7 @@ def train(inputs, tmp_path_factory):
     return train
 
 
+@pytest.mark.full  # the forked runs train the same job, and tests/record starts torchrun
 def test_torchrun_on_two_nodes_under_record_logs_what_one_rank_does(train, inputs, tmp_path):
     expected = train("full").logged
     assert len(expected) == 6
@@ -137,9 +138,8 @@ def adapter(train):
     return "--adapters", train("lora").file("checkpoint-3")
 
 
-@pytest.mark.parametrize(
-    "layout", [TP2, pytest.param("--pipeline_model_parallel_size 2", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("layout", [TP2, "--pipeline_model_parallel_size 2"])
+@pytest.mark.full  # the catalogue has `lora_seed` too
 def test_a_new_adapter_starts_alike_on_every_layout(layout, train):
     expected = train("lora", patched=True).logged
     assert train("lora", layout, patched=True).logged == pytest.approx(expected, rel=1e-3)

@@ -68,6 +68,7 @@ def test_a_sound_layout_matches_tensor_by_tensor(model, layout, options, tmp_pat
     assert not any("*" in each.tensor for each in report.tensors)  # none had to be pooled
 
 
+@pytest.mark.full  # test_verdicts.py has this in plain torch
 def test_a_new_adapter_is_recorded_until_lora_a_has_a_gradient(tmp_path):
     layout, options = Layout(2, True), {"lora": True, "patches": {"skip": "lora_tp_sync"}}
     first = compare(tmp_path / "1", "gated delta net", layout, **options)
