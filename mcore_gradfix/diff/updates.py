@@ -12,6 +12,7 @@ from .steps import MeasuredStep
 from .tolerance import MOST, Tolerance
 
 NORM, CLIPPING = "gradient norm", "clipping"
+_ALL = "all the weights"
 _LOST_IN_ROUNDING = 0.5
 _LEAST_FACTOR, _LEAST_TURN, _SURE_TURN = 2e-3, 0.02, 0.3
 
@@ -167,6 +168,8 @@ class UpdateJudge:
         ]
         rounds_alike &= math.isclose(*own, rel_tol=MOST)
         ours, theirs = (math.hypot(*(gap.update_norms[side] for gap in gaps)) for side in (0, 1))
+        if rounds_alike and rounding >= _LOST_IN_ROUNDING and not (ours and theirs):
+            return Verdict(_ALL).doubt(BETWEEN)  # weights moved in only one of the runs
         if not (0 < ours < math.inf and 0 < theirs < math.inf) or (
             rounding >= _LOST_IN_ROUNDING and not rounds_alike
         ):
@@ -181,7 +184,7 @@ class UpdateJudge:
         if off <= sound:
             return None
         whole = gaps[0]._replace(distance=gaps[0].distance._replace(factor=theirs / ours, turn=0.0))
-        verdict = Verdict("all the weights", whole, allowed=sound)
+        verdict = Verdict(_ALL, whole, allowed=sound)
         if off > 2 * sound:
             return verdict.blame("another size, as from another learning rate", "factor")
         return verdict.doubt(BETWEEN)

@@ -117,6 +117,15 @@ def test_a_warm_up_from_zero_is_recorded_until_the_weights_move(rate, compare):
     assert (report.ok, report.last_step, wrong(report)) == (rate == 1e-3, 2, {})
 
 
+def test_no_update_at_all_does_not_hide_in_the_rounding_of_bf16_weights(compare):
+    def work(rate):
+        model = Model().bfloat16().requires_grad_(False)
+        train(model, torch.optim.AdamW([model.head.weight.requires_grad_()], rate))
+
+    report = compare(lambda: work(2e-5), lambda: work(0.0))
+    assert [*unjudged(report)] == ["the update of all the weights"]
+
+
 def test_replicas_that_step_at_other_rates(compare):
     def work():
         model = Model()
