@@ -39,7 +39,10 @@ class Verdict:
     allowed: float = 0.0
     bounds: tuple[float, float] = (math.inf, math.inf)
     """The least factor, as its logarithm, and the least error that would not have passed."""
-    replicas_agree: bool = True
+
+    @property
+    def replicas_agree(self) -> bool:
+        return self.sign != "replicas"
 
     @property
     def agrees(self) -> bool:
@@ -51,7 +54,7 @@ class Verdict:
 
     def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Verdict":
         self.diagnosis, self.sign, self.why_unjudged = diagnosis, sign, None
-        self.is_certain, self.replicas_agree = is_certain, sign != "replicas"
+        self.is_certain = is_certain
         return self
 
     def doubt(self, why: str) -> "Verdict":

@@ -119,8 +119,9 @@ class ForwardPasses:
             self.dtypes.add("fp8")
         elif isinstance(output, Tensor) and _multiplies_in_tf32(module, output.device.type):
             self.dtypes.add("tf32")
-        inputs = (*args, *kwargs.values())
-        if self.disturbance and self.disturbance.applies_to(module, inputs, output):
+        if self.disturbance and self.disturbance.applies_to(
+            module, (*args, *kwargs.values()), output
+        ):
             self.disturbance.apply(output, self.dtype)
         if is_outermost and _is_training_pass(module):
             self._models[module] = None

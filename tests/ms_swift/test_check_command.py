@@ -194,7 +194,7 @@ def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path)
 
 @parametrize(
     ("words", "cause"),
-    mistyped=("sft --tensor_paralel 2", "does not know '--tensor_paralel"),
+    mistyped=("sft --tensor_paralel 2", r"does not know '--tensor_paralel \*\*\*'"),
     not_a_number=("sft --micro_batch_size two", "invalid int value: 'two'"),
     ray=("rlhf --rlhf_type grpo --use_ray true", "runs on Ray"),
     fsdp=pytest.param("sft --use_megatron_fsdp true", "cannot be checked", marks=SINCE_4_6),
