@@ -10,7 +10,7 @@ from .judge import BETWEEN, ROUTING, SHARDS_OR_REPLICAS
 from .reading import Recording
 
 ON_ONE_RANK = "both may be wrong alike, so record the job on one rank, and compare with that"
-IN_FP32 = "record both runs again in fp32 and without TF32, where rounding is 60,000 times smaller"
+IN_FP32 = "record both runs again in fp32 and without TF32, where rounding is far smaller"
 
 
 def to_settle(why: str, runs: Sequence[Recording], is_drowned: bool) -> str:
