@@ -2,6 +2,8 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Symptom, Unsupported
+from .finding import Finding, faulty, fixed, unknown
+from .fingerprint import is_as_measured
 from .harms import Harm
 from .introspection import (
     arguments,
@@ -19,6 +21,7 @@ from .wrapping import overridden
 
 __all__ = [
     "Context",
+    "Finding",
     "GradfixError",
     "Harm",
     "Hook",
@@ -32,9 +35,13 @@ __all__ = [
     "arguments",
     "call_with",
     "defined",
+    "faulty",
+    "fixed",
+    "is_as_measured",
     "live_instances",
     "mentions",
     "overridden",
     "parameter_names",
     "target",
+    "unknown",
 ]

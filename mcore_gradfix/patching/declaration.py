@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .context import Context
+from .finding import Finding
 from .harms import Harm
 from .releases import Releases
 
@@ -65,6 +66,14 @@ class Patch:
     """The patch takes hold once these, and the modules of its hooks, are imported."""
     probe: Callable[[], None] | None = None
     """Runs at that moment, and raises `Unsupported` if the code is not what the patch expects."""
+    examine: Callable[[], Finding] | None = None
+    """Whether the installed code is faulty, fixed or unknown, by a trial or `is_as_measured`. The
+    hooks and `fix_model` run on faulty code alone. It is asked before each, so it remembers what
+    is slow to find. Any error that it raises means unknown."""
+    idempotent: bool = False
+    """It compares each model or call with the right state, and sets that: it multiplies by nothing
+    and adds no reduction. No fix in any words can make it wrong, so it acts on unknown code too,
+    and needs no `examine`."""
     not_needed: Callable[[], str | None] | None = None
     """Gives the evidence, if there is some, that no model in this process can have the fault. The
     hooks and `fix_model` then do not run. It is asked before each, so it remembers what is slow

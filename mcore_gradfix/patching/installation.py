@@ -6,6 +6,7 @@ from typing import Any
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
+from .finding import Answer, unknown
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import RESTORED, State
@@ -91,6 +92,14 @@ class Installation:
 
     def _not_needed(self) -> str | None:
         """Not asked during an import, since it may call code that imports more."""
+        if self.patch.examine and not self._undecided:
+            try:
+                answer, evidence = self.patch.examine()
+            except Exception as error:
+                answer, evidence = unknown(_describe(error))
+            if answer is Answer.UNKNOWN and not self.patch.idempotent:
+                self._undecided = evidence
+            return evidence if answer is Answer.FIXED else None
         if self.patch.not_needed is None or self._undecided:
             return None
         try:
