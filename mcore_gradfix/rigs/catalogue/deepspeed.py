@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ...harness.layout import Layout
-from .. import backports, deepspeed_backports
+from ..backports import deepspeed as backports
 from ..accumulation import job_of
 from ..cases import Case, Gradients, Norm, Rig
 from ..suites import DEEPSPEED
@@ -130,7 +130,7 @@ _SCALES = (
     _steps(
         "gas_direct_backward", "ZeRO-2, loss and logits", "zero2 logits direct",
         Gradients("*", factor=1 / 4), on="0.18.5",
-        backport=deepspeed_backports.direct_backward_divides_the_loss,
+        backport=backports.direct_backward_divides_the_loss,
         state_with_the_fix="not_needed",
         refused_with="has no attribute 'scale'",
     ),
@@ -160,7 +160,7 @@ _NORMS_AND_AXES = (
     _steps(
         "pipeline_fp32_norm", "The pipeline engine, ZeRO-0", "pipeline", Norm(),
         reads=(_CLIP,), refused_with="Direct calls to tensor.backward",
-        backport=deepspeed_backports.every_stage_in_the_norm, state_with_the_fix="not_needed",
+        backport=backports.every_stage_in_the_norm, state_with_the_fix="not_needed",
     ),
     _steps(
         "bf16_uneven_norm", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum uneven", Norm(),

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...harness.layout import Layout
-from .. import backports
+from ..backports import mcore_bridge as backports
 from ..cases import Case, Crash, Gradients, Rig, Values, WholeModel
 from ..npu_branch import take_npu_branch
 from ..suites import BRIDGE, GEMMA4

@@ -4,7 +4,7 @@ import importlib
 from functools import partial
 
 from ...harness.layout import Layout
-from .. import bridge_backports as backports
+from ..backports import megatron_bridge as backports
 from ..cases import Case, Gradients, Norm, Rig, Values, WholeModel
 from ..suites import ENGINE, MEGATRON_BRIDGE
 from .common import CP2, DP2, SP2

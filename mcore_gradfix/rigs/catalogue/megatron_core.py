@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...harness.layout import Layout
-from .. import backports
+from ..backports import megatron_core as backports
 from ..cases import Case, Crash, Gradients, Norm, Rig, Values, WholeModel
 from ..suites import CORE, ENGINE
 from .common import CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES

@@ -1,8 +1,8 @@
-"""Releases of Megatron-Bridge that do not exist yet, as in `backports.py`."""
+"""Fixes for the cases on Megatron-Bridge."""
 
 import importlib
 
-from .rewriting import edit
+from ..rewriting import edit
 
 _SUM = "from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as summed"
 

@@ -1,6 +1,6 @@
-"""Releases of DeepSpeed that do not exist yet: each function puts one fix into a rank's code."""
+"""Fixes for the cases on DeepSpeed."""
 
-from .rewriting import edit
+from ..rewriting import edit
 
 _ENGINE = "deepspeed.runtime.engine"
 
@@ -19,3 +19,8 @@ def every_stage_in_the_norm() -> None:
     edits = {"mpu.get_model_parallel_rank()": "bwc_tensor_model_parallel_rank(mpu)"}
     edit(utils.__name__, "clip_grad_norm_", edits)
     engine.clip_grad_norm_ = utils.clip_grad_norm_
+
+
+def sparse_not_predivided() -> None:
+    edits = {"self.gradient_predivide_factor()": "1.0"}
+    edit("deepspeed.runtime.engine", "DeepSpeedEngine.sparse_allreduce", edits)

@@ -1,0 +1,74 @@
+"""Fixes for the cases on megatron-core."""
+
+from typing import Any
+
+from ..rewriting import edit, replace
+
+
+def global_aux_loss_times_dp() -> None:
+    dp = "(self.tp_dp_cp_group.size() / self.tp_cp_group.size())"
+    edits = {
+        "probs = self.attach": f"global_aux_loss *= {dp}\nprobs = self.attach",
+        "valid_token_count=local_num_tokens": f"valid_token_count=total_num_tokens / {dp}",
+    }
+    edit("megatron.core.transformer.moe.router", "TopKRouter._apply_global_aux_loss", edits)
+
+
+def aux_loss_over(tokens: int) -> None:
+    call = "MoEAuxLossAutoScaler.set_loss_scale"
+    edits = {f"{call}(loss_scale)": f"{call}(loss_scale / {tokens})"}
+    edit("megatron.core.pipeline_parallel.schedules", "forward_step_calc_loss", edits)
+
+
+def fsdp2_scales_gradients() -> None:
+    def scale_gradients(self: Any, scaling_factor: Any) -> None:
+        for parameter in self.module.parameters():
+            parameter.grad.mul_(float(scaling_factor) * self.process_group.size())
+
+    module = "megatron.core.distributed.torch_fully_sharded_data_parallel"
+    replace(module, "TorchFullyShardedDataParallel.scale_gradients", scale_gradients)
+
+
+def peft_runs_on_megatron() -> None:
+    edits = {'if megatron_kwargs["fan_in_fan_out"]': "if config.fan_in_fan_out"}
+    edit("peft.tuners.lora.model", "dispatch_megatron", edits)
+    config, stored = (
+        'parallel_linear_kwargs["megatron_config"]',
+        "self.lora_B[adapter_name] = lora_b",
+    )
+    settings = (
+        stored,
+        "self.lora_bias[adapter_name] = False",
+        "plain = lora_b if self.is_parallel_a else lora_a",
+        "plain.weight.sequence_parallel = megatron_config.sequence_parallel",
+    )
+    edits = {config: "self.get_base_layer().config", stored: "\n".join(settings)}
+    edit("peft.tuners.lora.tp_layer", "LoraParallelLinear.update_layer", edits)
+    unpacked = "first = lambda out: out[0] if isinstance(out, tuple) else out\n"
+    unpacked += "result = result + first(lora_B(first(lora_A(dropout(x))))) * scaling"
+    edits = {"result = result + lora_B(lora_A(dropout(x))) * scaling": unpacked}
+    edit("peft.tuners.lora.tp_layer", "LoraParallelLinear.forward", edits)
+
+
+def sinks_return_to_one_rank() -> None:
+    module = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
+    line = "torch.cuda.current_stream().wait_stream(cp_stream)"
+    own = "output.view(cp_size, -1)[torch.arange(cp_size) != cp_group.rank()] = 0"
+    edit(module, "flash_attn_a2a_communicate_softmax_offset", {line: f"{line}\n{own}"})
+
+
+def mla_sums_rotary_key() -> None:
+    line = "kv_compressed = self.kv_layernorm(kv_compressed)"
+    summed = "k_pos_emb = tensor_parallel.copy_to_tensor_model_parallel_region(k_pos_emb)"
+    module = "megatron.core.transformer.multi_latent_attention"
+    edit(module, "MLASelfAttention.get_query_key_value_tensors", {line: f"{summed}\n{line}"})
+
+
+def z_loss_over_mtp_depths() -> None:
+    line = "z_loss = z_loss_func("
+    divided = "moe_z_loss_coeff /= self.config.mtp_num_layers or 1"
+    edit(
+        "megatron.core.transformer.moe.router",
+        "TopKRouter.apply_z_loss",
+        {line: f"{divided}\n{line}"},
+    )
