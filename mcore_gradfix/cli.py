@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import GradfixError, PatchStatus, State, __version__, apply
-from .check import command, flags
+from .check import cli as check_command
+from .check import flags
 from .diff import command as diff_command
 from .launch import record, run
 from .patching.variables import asks_for_patches, forget_variables, read_arguments, set_variables
@@ -64,15 +65,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         "check",
         help=summary,
         description=summary,
-        usage="%(prog)s [--unpatched] [--json] -- megatron {sft,pt,rlhf} ...\n"
-        "       %(prog)s [--unpatched] [--json] -- swift {sft,pt,rlhf} --deepspeed ...\n"
-        "       %(prog)s [MODEL] --deepspeed FILE [--driver NAME] [--set FIELD=VALUE] ...\n"
-        "       %(prog)s MODEL [--tp N] [--sp] [--ep N] [--pp N] [--cp N] [--lora [TARGETS]] ...",
         epilog="Exits with 0 if the gradients match, 1 if not, and 2 if they could not be judged.",
         allow_abbrev=False,
     )
     flags.add_arguments(check)
-    check.set_defaults(action=lambda arguments: command.run(arguments, argv))
+    check.set_defaults(action=lambda arguments: check_command.run(arguments, argv))
 
     summary = "run each patch's cases off and on, on this machine's accelerators or its CPU"
     selftest = commands.add_parser("selftest", help=summary, description=summary)

@@ -1,12 +1,14 @@
 """The table of options in docs/check.md, from their declarations."""
 
 from benchmarks import markdown
-from mcore_gradfix.check.declaration import Option, declared
-from mcore_gradfix.check.options import Options
+from mcore_gradfix.check.options import Option, declared
+from mcore_gradfix.check.trainers.own_step.options import ModelOptions
 
 
 def table() -> str:
-    return markdown.table(("Flag", "Keyword", "Default", "Meaning"), map(_row, declared(Options)))
+    return markdown.table(
+        ("Flag", "Keyword", "Default", "Meaning"), map(_row, declared(ModelOptions))
+    )
 
 
 def _row(option: Option) -> tuple[str, ...]:

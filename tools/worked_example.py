@@ -19,7 +19,9 @@ def row() -> str:
 
 
 def option() -> str:
-    return _listing(_excerpt("mcore_gradfix/check/options.py", "overlap_grad_reduce:"))
+    return _listing(
+        _excerpt("mcore_gradfix/check/trainers/own_step/options.py", "overlap_grad_reduce:")
+    )
 
 
 def _excerpt(path: str, start: str) -> str:

@@ -48,7 +48,7 @@ def main() -> None:
     options = parser.parse_args()
     stack = options.stack
     stacks.require(stacks.pinned_in(stack))
-    cpu.preload(*harness.STACK, "mcore_gradfix.check.command_check")
+    cpu.preload(*harness.STACK, "mcore_gradfix.check.trainers.ms_swift.plan")
     found = verdicts(stack) if options.missing else {}
     with tempfile.TemporaryDirectory() as folder:
         for job in [job for job in jobs() if job.name not in found]:

@@ -14,7 +14,9 @@ from mcore_gradfix.rigs.architectures import full_size_config
 from .check_cost import TEN_TIMES, against_the_import, seconds
 from .options import repeats
 
-_PRELOAD = "from mcore_gradfix import cpu; cpu.preload('mcore_gradfix.check.command_check')"
+_PRELOAD = (
+    "from mcore_gradfix import cpu; cpu.preload('mcore_gradfix.check.trainers.ms_swift.plan')"
+)
 IMPORT = [sys.executable, "-c", _PRELOAD]
 _MOE = full_size_config("qwen3_moe")
 _LARGER = {key: TEN_TIMES[key] for key in ("num_hidden_layers", "hidden_size")}

@@ -22,7 +22,7 @@ JOBS = {
 
 
 def build(words: str) -> Step:
-    from mcore_gradfix.check.deepspeed.training import Training
+    from mcore_gradfix.harness.deepspeed.training import Training
 
     training = Training(job_of(f"{words} qwen3"), threshold=1.0)
     engine = training.engine(training.job.micro_batches)

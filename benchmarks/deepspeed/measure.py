@@ -66,7 +66,7 @@ def _outcome(words: str, off: Any, on: Any) -> dict[str, Any]:
 
 
 def _describe(words: str, run: Any) -> dict[str, Any]:
-    from mcore_gradfix.check.deepspeed.steps import shares
+    from mcore_gradfix.harness.deepspeed.steps import shares
 
     if isinstance(run, str):
         return {"error": run[:100]}

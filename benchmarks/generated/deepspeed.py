@@ -6,11 +6,11 @@ import random
 from dataclasses import dataclass
 
 from mcore_gradfix import guard_report
-from mcore_gradfix.check.deepspeed.job import Job, Place
-from mcore_gradfix.check.deepspeed.linear_model import OPTIONAL
-from mcore_gradfix.check.deepspeed.reference import Reference, norm_of, plain_torch
-from mcore_gradfix.check.deepspeed.steps import train
 from mcore_gradfix.compare.difference import Difference
+from mcore_gradfix.harness.deepspeed.job import EngineJob, Place
+from mcore_gradfix.harness.deepspeed.linear_model import OPTIONAL
+from mcore_gradfix.harness.deepspeed.reference import Reference, norm_of, plain_torch
+from mcore_gradfix.harness.deepspeed.steps import train
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import Patches, run_patched
 from mcore_gradfix.rigs.accumulation import can_go_together, job_of
@@ -65,7 +65,7 @@ class DeepSpeedJob:
         return Finished(off, ranks[0][1])
 
     @functools.cached_property
-    def _job(self) -> Job:
+    def _job(self) -> EngineJob:
         layout = Layout(dp=self.replicas, ep=2 if "moe" in self.words else 1)
         job = job_of(self.words, layout)
         return dataclasses.replace(job, last_window=self.last_window, takes_part=self._takes_part)

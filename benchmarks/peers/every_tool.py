@@ -23,7 +23,7 @@ from mcore_gradfix.compare.difference import worst
 from mcore_gradfix.compare.rounding import nudged, tolerances
 from mcore_gradfix.compare.step import Step
 from mcore_gradfix.diff import diff
-from mcore_gradfix.harness.jobs import judge_on
+from mcore_gradfix.harness.calibration import judge_on
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.harness.trainer import Trainer

@@ -4,8 +4,7 @@ Importing this package imports no framework.
 """
 
 from ..harness.layout import Layout
-from .api import check_builder, check_command, check_model
-from .deepspeed_api import check_deepspeed
+from .api import check_builder, check_command, check_deepspeed, check_model
 from .errors import CheckError
 from .report import Report
 

@@ -6,7 +6,7 @@ from ..compare.output import TURN_ON
 from ..patches import discover
 from ..patching import Harm
 from ..patching.variables import NAME_LISTS, variable_for
-from .report import Report
+from .results import Results
 
 _UPSTREAM = {
     "ms-swift": "https://github.com/modelscope/ms-swift/issues",
@@ -17,7 +17,7 @@ _UPSTREAM = {
 }
 
 
-def harms(report: Report) -> dict[Harm, list[str]]:
+def harms(report: Results) -> dict[Harm, list[str]]:
     """Of the unpatched run, worst first, each with the patches that mend it."""
     has_drifted: dict[str, bool] = defaultdict(bool)
     for row in report.rows:
@@ -38,13 +38,13 @@ def harms(report: Report) -> dict[Harm, list[str]]:
     return {harm: found[harm] for harm in Harm if harm in found}
 
 
-def next_step(report: Report) -> str:
+def next_step(report: Results) -> str:
     if report.outcome("patched") != "matches":
         trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
-        whose = "DeepSpeed" if report.shares else "model's"
+        config = report.wording.config
         if report.outcome("unpatched") == "matches":
-            return f"leave the patches off, and send us this output and the {whose} config"
-        return f"do not train this way. Report this output and the {whose} config at {trackers}"
+            return f"leave the patches off, and send us this output and {config}"
+        return f"do not train this way. Report this output and {config} at {trackers}"
     is_affected = report.outcome("unpatched") != "matches"
     if report.unjudged:
         first = "turn the patches on with MCORE_GRADFIX=1. Then " * is_affected

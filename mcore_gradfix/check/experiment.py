@@ -1,80 +1,71 @@
-"""A job on one rank, then on the layout: unpatched, patched, and without each patch that acted."""
+"""The reference, then the layout: unpatched, patched, and without each patch that acted."""
 
-import contextlib
-import functools
-import importlib
-import sys
+import abc
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import Any
 
 from .. import PatchStatus
 from ..compare.diagnosis import LOSS, NORM, Judge
 from ..compare.rounding import BLIND
 from ..compare.rows import Fix, Measures, Row, fold, folded
-from ..compare.step import Step
 from ..harness.attribution import leaving_out_each, with_overlaps
-from ..harness.layout import Layout
-from ..harness.runs import Patches, run_patched, run_step
+from ..harness.runs import Patches, Run
 from ..patches import discover
 from ..patching import Harm
 from ..patching.introspection import installed_version
-from .limits import bounded
 from .options import BaseOptions
-from .report import Crash, Report
+from .report import Report
+from .results import CrashedRun, Description
 from .runs import RunCrashed, explaining
-from .unjudged import IN_FP32, Unjudged
 
 Progress = Callable[[str], None]
 
-_PACKAGES = ("mcore-gradfix", "megatron-core", "mcore-bridge", "transformer-engine", "peft")
-_PACKAGES_BENEATH = ("transformers", "torch")
-_LAZY_LIBRARIES = ("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas")
 _ONLY_ON_A_DEVICE = "GPU kernels, fused ones included, and NCCL"
-_AGAINST = "against_transformers"
-BUCKET_SIZE = 4096
-"""So that a tiny model has several buckets to overlap."""
-LOSS_BY_RANK = (
-    "without calculate_per_token_loss, each CP rank divides the loss by its own tokens, so uneven "
-    "masks change the gradients; turn it on"
-)
 
 
-class Subject(Protocol):
-    """The job that is checked."""
+class Plan(abc.ABC):
+    """A shrunk job, ready to run. `limits` are for `run_patched`."""
 
-    micro_batches: int
-    """Of all the DP ranks together."""
-    warnings: Sequence[str]
-    """They are read after a step on one rank."""
+    about: Description
+    packages: Sequence[str]
+    """Whose versions the report gives."""
 
-    def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step: ...
+    @abc.abstractmethod
+    def reference(self, patches: Patches, **limits: Any) -> Judge:
+        """Take the plainest run that there is."""
+
+    @abc.abstractmethod
+    def run(self, judge: Judge, patches: Patches, **limits: Any) -> Run:
+        """On the layout."""
+
+    def describe(self, judge: Judge, runs: Mapping[str, Run]) -> Description:
+        """With what the runs showed. They are "unpatched" and "patched", unless one crashed."""
+        return self.about
+
+    def measure(self, judge: Judge, run: Run) -> Measures:
+        return judge.measure(run.steps)
 
 
 class Experiment:
-    def __init__(
-        self, job: Subject, layout: Layout, options: BaseOptions, progress: Progress
-    ) -> None:
-        self._job, self._layout, self._options, self._progress = job, layout, options, progress
-        self._statuses: list[PatchStatus] = []
+    def __init__(self, plan: Plan, options: BaseOptions, progress: Progress) -> None:
+        self._plan, self._options, self._progress = plan, options, progress
+        self._runs: dict[str, Run] = {}
         self._crashes: dict[str, RunCrashed] = {}
         progress("one rank")
         with explaining("the run on one rank", 1, options) as limits:
             # Patched, because some faults are there on one rank too.
-            calibrate = functools.partial(_on_one_rank, job, layout)
-            (found,) = run_patched(bounded(calibrate), 1, options.patches, **limits)
-        self._judge, self._warnings, modules = found
-        _import_for_later_ranks(modules)
+            self._judge = plan.reference(options.patches, **limits)
 
-    def report(self, model: str, **description: Any) -> Report:
+    def report(self) -> Report:
         judged = "unpatched" if self._options.unpatched else "patched"
         other = "patched" if self._options.unpatched else "unpatched"
         unpatched = self._attempt("unpatched", None)
-        patched = self._attempt("patched", self._options.patches, self._statuses)
+        patched = self._attempt("patched", self._options.patches)
         if judged in self._crashes:
             # If the unpatched run crashed too, the patches are not to blame.
             raise self._crashes.get("unpatched", self._crashes[judged])
+        job = self._plan.describe(self._judge, self._runs)
         without = {} if patched is None else self._without_each_patch(unpatched)
         finished = {patch: run for patch, run in without.items() if run is not None}
         if unpatched and patched:
@@ -82,49 +73,44 @@ class Experiment:
         rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, run in without.items() if run is None)
         crash = self._crashes.get(other)
-        trainer = ("ms-swift",) if "real_layout" in description else ()
-        packages = (*_PACKAGES, *trainer, *_PACKAGES_BENEATH)
-        versions = {name: installed_version(name) for name in packages}
-        emulated = [_ONLY_ON_A_DEVICE]
-        if (device := self._options.device) != "cpu":
-            emulated, description["settings"] = [], {**description["settings"], "device": device}
-        left_out = (*emulated, "FP8 and FP4", *description.pop("left_out", ()), *self._unseen())
-        of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
-        unjudged = (*description.pop("unjudged", ()), *self._blurred())
-        ignored = self._ignored_settings((*rows.values(), *description.get(_AGAINST, ())))
+        packages = ("mcore-gradfix", *self._plan.packages, "transformers", "torch")
         return Report(
-            model=model,
-            layout=self._layout,
-            versions={name: version for name, version in versions.items() if version},
+            **vars(self._with_what_holds_for_all(job)),
+            versions={name: version for name in packages if (version := installed_version(name))},
             judged=judged,
+            ignored_settings=self._ignored_settings((*rows.values(), *job.against_transformers)),
             loss=rows.pop(LOSS),
             grad_norm=rows.pop(NORM),
             gradients=tuple(rows.values()),
-            crash=Crash(other, str(crash), needed) if crash else None,
-            left_out=left_out,
-            unjudged=unjudged,
-            ignored_settings=ignored,
-            warnings=(*self._warnings, *_unique(of_patches)),
-            **description,
+            crash=CrashedRun(other, str(crash), needed) if crash else None,
         )
 
-    def _attempt(
-        self, name: str, patches: Patches, seen: list[PatchStatus] | None = None
-    ) -> Measures | None:
+    def _with_what_holds_for_all(self, job: Description) -> Description:
+        emulated, settings = [_ONLY_ON_A_DEVICE], {**job.settings, "patches": self._options.patches}
+        if self._options.device != "cpu":
+            emulated, settings["device"] = [], self._options.device
+        of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
+        left_out = (*emulated, "FP8 and FP4", *job.left_out, *self._unseen())
+        warnings = (*job.warnings, *_unique(of_patches))
+        return dataclasses.replace(job, settings=settings, left_out=left_out, warnings=warnings)
+
+    @property
+    def _statuses(self) -> list[PatchStatus]:
+        ranks = self._runs["patched"].statuses if "patched" in self._runs else ()
+        return [each for statuses in ranks for each in statuses.values()]
+
+    def _attempt(self, name: str, patches: Patches) -> Measures | None:
         """`None` if the run crashes."""
-        layout, reference = self._layout, self._judge.reference
-        step = functools.partial(self._job.step, layout, reference.weights)
+        layout = self._plan.about.layout
         self._progress(f"{layout}, {name}")
         title = f"the {name} run at {layout}"
         try:
             with explaining(title, layout.world_size, self._options) as limits:
-                run = run_step(bounded(step), layout.world_size, reference, patches, **limits)
+                run = self._runs[name] = self._plan.run(self._judge, patches, **limits)
         except RunCrashed as crash:
             self._crashes[name] = crash
             return None
-        if seen is not None:
-            seen += [each for statuses in run.statuses for each in statuses.values()]
-        return self._judge.measure(run.steps)
+        return self._plan.measure(self._judge, run)
 
     def _without_each_patch(self, unpatched: Measures | None) -> dict[str, Measures | None]:
         if unpatched is not None and all(found.ok for found in unpatched.values()):
@@ -143,14 +129,6 @@ class Experiment:
         found = (Fix(s.name, note) for s in self._statuses if s.name in names for note in s.acts)
         return tuple(dict.fromkeys(found))
 
-    def _blurred(self) -> list[Unjudged]:
-        """In fp32, a gradient that is mostly rounding is one that should be zero."""
-        if not getattr(self._options, "bf16", False):
-            return []
-        grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
-        rows = _unique(folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
-        return [Unjudged(f"{', '.join(rows)}, which bf16 blurs", IN_FP32)] * bool(rows)
-
     def _unseen(self) -> list[str]:
         """Gradients that match without that saying anything about their scale."""
         grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
@@ -158,20 +136,6 @@ class Experiment:
         unseen = ", ".join(_unique(row for row in map(folded, grads) if row not in seen))
         what = "the scale of gradients that are zero or mostly rounding"
         return [f"{what}: {unseen}"] if unseen else []
-
-
-def _on_one_rank(job: Subject, layout: Layout) -> tuple[Judge, Sequence[str], list[str]]:
-    from ..harness.jobs import calibrated_judge  # it imports Megatron, which DeepSpeed lacks
-
-    return calibrated_judge(job.step, layout, job.micro_batches), job.warnings, [*sys.modules]
-
-
-def _import_for_later_ranks(modules: Iterable[str]) -> None:
-    """Once here, what the libraries import only when it is used, and so again in every run."""
-    for name in modules:
-        if name.partition(".")[0] in _LAZY_LIBRARIES and name not in sys.modules:
-            with contextlib.suppress(Exception):  # a rank will then say why
-                importlib.import_module(name)
 
 
 def _unique(items: Iterable[str]) -> tuple[str, ...]:

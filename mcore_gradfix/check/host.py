@@ -4,84 +4,73 @@ Installing is for good, and has to come before the frameworks are imported. So u
 has done it, the check runs in a new interpreter: this module is its main program.
 """
 
+import dataclasses
 import importlib
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 from .. import cpu
-from ..cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
 from ..harness import accelerator
+from ..harness.cleanup import end_with_the_parent, scratch_folder
 from ..harness.output import silence
-from .cleanup import end_with_the_parent, scratch_folder
 from .errors import CheckError, first_line
-from .options import BaseOptions
 from .report import Report
+from .trainer_spec import Order
 
 
-def load_stack(modules: Sequence[str], verbose: bool, device: str = "cpu") -> None:
+def call(order: Order, progress: Callable[[str], None] | None = None) -> Report:
+    """Whoever follows the `progress` gives up this process to the check."""
+    order.options.validate()
+    fits_here = order.preload is cpu.preload and cpu.is_installed()
+    with mock.patch.dict(os.environ, order.at_import) if order.at_import else nullcontext():
+        if progress is None and not (fits_here and order.options.device == "cpu"):
+            return _call_elsewhere(order)
+        return _call_here(order, progress or (lambda _: None))
+
+
+def load_stack(order: Order, *more: str) -> None:
     try:
-        with silence(not verbose):
-            if device != "cpu":
-                accelerator.use(device, modules)
+        with silence(not order.options.verbose):
+            if order.options.device == "cpu":
+                order.preload(*order.stack, *more)
             else:
-                (_preload_for_deepspeed if _is_deepspeeds(modules) else cpu.preload)(*modules)
+                accelerator.use(order.options.device, (*order.stack, *more))
     except Exception as error:  # a broken framework can raise anything
         message = f"cannot load the training stack: {first_line(error)}"
         raise CheckError(message, traceback.format_exc()) from error
 
 
-def _is_deepspeeds(stack: Sequence[str]) -> bool:
-    """It has an accelerator of its own, and does without the CPU stack."""
-    return stack[0] == "deepspeed"
+def _call_here(order: Order, progress: Callable[[str], None]) -> Report:
+    progress("importing the training stack")
+    load_stack(order, order.planner)
+    from .experiment import Experiment  # it imports torch
+
+    planner = importlib.import_module(order.planner)
+    with (
+        silence(not order.options.verbose),
+        tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder,
+        planner.plan(*order.arguments, order.options, Path(folder), progress) as plan,
+    ):
+        return Experiment(plan, order.options, progress).report()
 
 
-def _preload_for_deepspeed(*modules: str) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    sys.dont_write_bytecode = True  # a training image is left as it was found
-    hide_what_needs_a_gpu()
-    preload_deepspeed()
-    for module in modules:
-        importlib.import_module(module)
-
-
-def call(
-    module: str,
-    stack: Sequence[str],
-    arguments: tuple[Any, ...],
-    options: BaseOptions,
-    progress: Callable[[str], None] | None = None,
-) -> Report:
-    """Call `module`'s `check`. Whoever follows its `progress` gives up this process to it."""
-    verbose, device = options.verbose, options.device
-    if progress is None and (_is_deepspeeds(stack) or device != "cpu" or not cpu.is_installed()):
-        return _call_elsewhere(
-            module, stack, arguments, BaseOptions(verbose=verbose, device=device)
-        )
-    show = progress or (lambda _: None)
-    show("importing the training stack")
-    name = f"{__package__}.{module}"
-    load_stack((*stack, name), verbose, device)
-    with silence(not verbose):
-        report: Report = importlib.import_module(name).check(*arguments, show)
-    return report
-
-
-def _call_elsewhere(
-    module: str, stack: Sequence[str], arguments: tuple[Any, ...], options: BaseOptions
-) -> Report:
+def _call_elsewhere(order: Order) -> Report:
     try:
-        pickled = pickle.dumps(arguments)
+        arguments = pickle.dumps(order.arguments)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise _cannot_travel(error) from error
     with scratch_folder() as folder:
         exchange = Path(folder, "exchange")
-        exchange.write_bytes(pickle.dumps((sys.path, module, stack, pickled, options)))
+        bare = pickle.dumps(dataclasses.replace(order, arguments=()))
+        exchange.write_bytes(pickle.dumps((sys.path, bare, arguments)))
         command = [sys.executable, "-c", f"from {__name__} import serve; serve()", str(exchange)]
         # Interrupted, `run` kills the interpreter, and its ranks follow.
         code = subprocess.run(
@@ -100,15 +89,15 @@ def serve() -> None:
     end_with_the_parent()
     if os.getppid() != int(sys.argv[2]):  # it was killed before we asked
         return
-    sys.path[:], module, stack, pickled, options = pickle.loads(exchange.read_bytes())
+    sys.path[:], bare, pickled = pickle.loads(exchange.read_bytes())
     outcome: Report | CheckError
     try:
-        load_stack(stack, options.verbose, options.device)
+        load_stack(order := pickle.loads(bare))
         try:
             arguments = pickle.loads(pickled)  # imports the builder's module
         except Exception as error:
             raise _cannot_travel(error) from error
-        outcome = call(module, stack, arguments, options, lambda _: None)
+        outcome = _call_here(dataclasses.replace(order, arguments=arguments), lambda _: None)
     except CheckError as error:
         outcome = error
     exchange.write_bytes(pickle.dumps(outcome))

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from ..compare.errors import CannotJudge
 from ..cpu.rank_error import Frame, RankError, Stack
 from ..harness.output import silence
+from ..harness.runs import Patches, run_patched
 from .errors import CheckError
 from .options import BaseOptions
+
+T = TypeVar("T")
 
 _MAX_CAUSE = 400
 _IDLE_SECONDS = 8.0
@@ -34,6 +37,12 @@ def explaining(title: str, ranks: int, options: BaseOptions) -> Iterator[dict[st
         crash = RunCrashed(f"{title} failed: {_cause(error)}", str(error))
         crash.ranks = ranks
         raise crash from None
+
+
+def alone(title: str, work: Callable[[], T], options: BaseOptions, patches: Patches = None) -> T:
+    """In a process of its own, which has a time limit, and whose threads no rank inherits."""
+    with explaining(title, 1, options) as limits:
+        return run_patched(work, 1, patches, **limits)[0]
 
 
 def _on_one_line(text: object) -> str:

@@ -3,55 +3,36 @@
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..compare.output import labelled, paragraphs, what_next
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
 from .advice import harms, next_step
-from .report import Change, Report
+from .results import Change, Results
 
 _LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     parts = (_header, _table, _shares, _against, _uncovered, _notes, _harms, _verdict)
     return paragraphs(part(report) for part in parts)
 
 
-def _header(report: Report) -> Iterator[str]:
-    settings = report.settings
+def _header(report: Results) -> Iterator[str]:
+    settings, wording = report.settings, report.wording
     kind = f" ({report.model_type})" if report.model_type else ""
     device = f", on {settings['device']}" if "device" in settings else ""
-    yield f"{report.model}{kind} at {report.layout}, {', '.join(_how(settings))}{device}"
-    if "deepspeed" in settings:
-        each = f"{settings['micro_batches']} micro-batch{'es' * (settings['micro_batches'] > 1)}"
-        yield from labelled(
-            "Job", f"{settings['trainer']}, with {each} a step, against plain torch"
-        )
-    if report.real_layout:
-        real = f"{report.real_layout} on {report.real_layout.world_size} ranks"
-        yield from labelled("Job", f"{settings['trainer']}, at {real}")
+    yield f"{report.model}{kind} at {report.layout}, {wording.how}{device}"
+    yield from labelled("Job", wording.job or "")
     yield from labelled("Versions", ", ".join(f"{n}=={v}" for n, v in report.versions.items()))
     if changes := [_change(c) for c in report.shrunk if isinstance(c.real, int)]:
         others = [change.field for change in report.shrunk if not isinstance(change.real, int)]
         more = f"; to match: {', '.join(others)}" if others else ""
         yield from labelled("Shrunk", ", ".join(changes) + more)
     if report.changed:
-        dashes = "" if "deepspeed" in settings else "--"
+        dashes = wording.before_a_change
         yield from labelled("Changed", ", ".join(dashes + _change(c) for c in report.changed))
-
-
-def _how(settings: Mapping[str, Any]) -> list[str]:
-    if "deepspeed" in settings:
-        zero = settings["deepspeed"].get("zero_optimization", {})
-        offload = ["offload"] * bool(zero.get("offload_optimizer") or zero.get("cpu_offload"))
-        return [f"ZeRO-{settings['zero_stage']}", *offload, settings["dtype"]]
-    how = ["packed" if settings["packed"] else "padded"]
-    if "lora" in settings:
-        how = ["LoRA" if settings["lora"] else "full", *how, "bf16" if settings["bf16"] else "fp32"]
-    return how
 
 
 def _change(change: Change) -> str:
@@ -106,7 +87,7 @@ def _width(rows: Sequence[Row]) -> int:
     return max(40, *(len(_label(row)) + 1 for row in rows))
 
 
-def _table(report: Report) -> Iterator[str]:
+def _table(report: Results) -> Iterator[str]:
     wrong = [row for row in report.gradients if _is_wrong(row)]
     width = _width([report.loss, *wrong])
     yield f"{'Ratio to one rank, on the worst rank':<{width}}unpatched    patched"
@@ -128,7 +109,7 @@ def _table(report: Report) -> Iterator[str]:
         yield from labelled("Crash", f"{crash.message}.{fixed}")
 
 
-def _shares(report: Report) -> Iterator[str]:
+def _shares(report: Results) -> Iterator[str]:
     if not report.shares:
         return
     numbers = "".join(f"{n + 1:>8}" for n in range(len(report.shares[0].micro_batches)))
@@ -143,7 +124,7 @@ def _share(share: float) -> str:
     return f"{round(share, 3) + 0.0:.3f}"  # adding zero takes the sign off -0.0
 
 
-def _against(report: Report) -> Iterator[str]:
+def _against(report: Results) -> Iterator[str]:
     if not (rows := report.against_transformers):
         return
     if wrong := [row for row in rows if _is_wrong(row)]:
@@ -155,7 +136,7 @@ def _against(report: Report) -> Iterator[str]:
         yield f"On one rank, the loss and all {gradients} gradients match transformers."
 
 
-def _uncovered(report: Report) -> Iterator[str]:
+def _uncovered(report: Results) -> Iterator[str]:
     if not (wrong := report.wrong_rows("patched")):
         return
     yield "!!! NO PATCH THAT IS ON COVERS THIS !!!"
@@ -175,7 +156,7 @@ def _uncovered(report: Report) -> Iterator[str]:
         yield f"Repeat    {report.command}"
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: Results) -> Iterator[str]:
     for warning in report.warnings:
         yield from labelled("Warning", warning)
     measures = (getattr(row, report.judged) for row in report.gradients)
@@ -187,7 +168,7 @@ def _notes(report: Report) -> Iterator[str]:
         yield from labelled("Unjudged", "; ".join(each.what for each in report.unjudged))
 
 
-def _harms(report: Report) -> Iterator[str]:
+def _harms(report: Results) -> Iterator[str]:
     for fix in report.ignored_settings:
         yield from labelled("Setting", f"with {fix.patch}, {fix.diagnosis}")
     for harm, patches in harms(report).items():
@@ -197,7 +178,7 @@ def _harms(report: Report) -> Iterator[str]:
         yield from labelled("Harm", f"{harm.kind}{names}. {effect}.{advice}")
 
 
-def _verdict(report: Report) -> Iterator[str]:
+def _verdict(report: Results) -> Iterator[str]:
     unpatched, patched = report.outcome("unpatched"), report.outcome("patched")
     wrong = report.wrong_rows("patched")
     if patched == "matches" and report.unjudged:

@@ -23,7 +23,7 @@ from ..compare.rounding import nudged, tolerances
 from ..compare.rows import Measures
 from . import LANGUAGE_SIDE
 from .batches import IGNORED, Batches
-from .jobs import judge_on
+from .calibration import judge_on
 from .layout import Layout
 from .trainer import Job, Trainer
 from .weights import load_shards, parameters_by_global_name, random_weight, random_weights

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .. import status
-from ..check.deepspeed.job import TINY_QWEN3, Job
 from ..cpu import RankError
+from ..harness.deepspeed.job import TINY_QWEN3, EngineJob
 from ..harness.layout import Layout
 from .pairs import covering
 
 if TYPE_CHECKING:
-    from ..check.deepspeed.reference import Reference
+    from ..harness.deepspeed.reference import Reference
     from ..harness.runs import Patches, Run
 
 _TRAITS = {"logits", "penalty", "bypass", "sometimes", "unused", "uneven", "either"}
@@ -37,7 +37,7 @@ _BUCKET = 100  # of two weights of the linear model
 _references: dict[object, "Reference"] = {}
 
 
-def job_of(words: str, layout: Layout | None = None) -> Job:
+def job_of(words: str, layout: Layout | None = None) -> EngineJob:
     """Such as "zero2 offload bf16 unused trainer". A word that means nothing else is a driver.
 
     Without a `layout` it has two ranks: replicas, unless "autotp" or "pipeline" says otherwise.
@@ -51,7 +51,7 @@ def job_of(words: str, layout: Layout | None = None) -> Job:
     if layout.tp > 1:
         config["tensor_parallel"] = {"autotp_size": layout.tp}
     (driver,) = {*given} - {*_SETTINGS, *_TRAITS, "moe", "autotp", "qwen3", "fused"} or {"loop"}
-    return Job(
+    return EngineJob(
         config=config,
         driver=driver,
         layout=layout,
@@ -62,7 +62,7 @@ def job_of(words: str, layout: Layout | None = None) -> Job:
 
 
 def run(layout: Layout | None, patches: "Patches", words: str, **more: Any) -> "Run":
-    from ..check.deepspeed.steps import on_deepspeed
+    from ..harness.deepspeed.steps import on_deepspeed
 
     job = job_of(words, layout)
     return on_deepspeed(job, reference_of(words, layout), patches, idle=10, **more)
@@ -74,7 +74,7 @@ def run_together(jobs: Iterable[str], patches: "Patches") -> dict[str, "Run | st
     In place of a run is the error with which DeepSpeed turned the job down. A run's statuses are
     those after all the jobs of its layout.
     """
-    from ..check.deepspeed.steps import Trained, as_run, train
+    from ..harness.deepspeed.steps import Trained, as_run, train
     from ..harness.runs import run_patched
 
     def attempt(words: str) -> Trained | str:
@@ -127,7 +127,7 @@ def reference_of(words: str, layout: Layout | None = None) -> "Reference":
         bool(job.architecture),
     )
     if of_the_model not in _references:
-        from ..check.deepspeed.reference import plain_torch
+        from ..harness.deepspeed.reference import plain_torch
 
         _references[of_the_model] = plain_torch(job)
     return _references[of_the_model]

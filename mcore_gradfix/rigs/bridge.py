@@ -11,8 +11,8 @@ from mcore_bridge import get_mcore_model
 from torch import Tensor, nn
 
 from .. import revert
-from ..check.configs.architecture import tiny_architecture
-from ..check.options import Options
+from ..check.trainers.own_step.backends.mcore_bridge import architecture
+from ..check.trainers.own_step.options import ModelOptions
 from ..compare.step import Step
 from ..harness.accelerator import on_device
 from ..harness.batches import IGNORED, Batches
@@ -51,7 +51,7 @@ def shrunk_config(model_type: str, layout: Layout, **fields: Any) -> Any:
     folder = Path(tempfile.mkdtemp(prefix="mcore-gradfix-"))
     atexit.register(shutil.rmtree, folder)
     file = full_size_config(model_type) | fields
-    return tiny_architecture(model_type, file, layout, Options(), folder).hf_config
+    return architecture(model_type, file, layout, ModelOptions(), folder).hf_config
 
 
 def shrunk_job(

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from ..check.cleanup import leaving_nothing
-from ..check.progress import progress_line
 from ..compare.output import printable
 from ..harness.accelerator import DEVICES
+from ..harness.cleanup import leaving_nothing
+from ..harness.progress import progress_line
 from ..patching.variables import split_names
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "not_judged": 2}

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..check.cleanup import end_with_the_parent
 from ..harness import accelerator
+from ..harness.cleanup import end_with_the_parent
 from ..harness.output import silence
 from ..rigs.cases import Case
 from .machine import Machine

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from mcore_gradfix import cli
+from mcore_gradfix.check.inputs.command_line import words_of
+from mcore_gradfix.check.inputs.swift_command import read_swift_command
 from mcore_gradfix.rigs.architectures import full_size_config
 
 
@@ -21,6 +23,10 @@ def run_check(capfd, *arguments):
     except SystemExit as stop:
         code = stop.code
     return code, *capfd.readouterr()
+
+
+def read_command(command):
+    return read_swift_command(words_of(command))
 
 
 def row(report, ending):

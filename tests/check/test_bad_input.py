@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mcore_gradfix.check import host
-from mcore_gradfix.check.configs.source import read_config
+from mcore_gradfix.check.inputs.model import read_config
 
 from .inputs import config_file, parametrize, run_check
 
@@ -125,6 +125,6 @@ def test_a_failure_of_ours_is_not_taken_for_a_mismatch(tmp_path, capfd, monkeypa
 )
 def test_a_file_saved_on_windows_reads_the_same(encode, tmp_path):
     path = config_file(tmp_path, note="größe")
-    expected = read_config(path)
+    expected = read_config(str(path))
     path.write_bytes(encode(json.dumps(expected, indent=2, ensure_ascii=False)))
-    assert read_config(tmp_path) == expected
+    assert read_config(str(tmp_path)) == expected

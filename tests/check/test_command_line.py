@@ -7,11 +7,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mcore_gradfix.check import CheckError, Layout
-from mcore_gradfix.check.layout import validate
-from mcore_gradfix.check.ms_swift.command_line import read_command
-from mcore_gradfix.check.ms_swift.layouts import real_layout, shrunk_layout
+from mcore_gradfix.check.inputs.layout import real_layout, validate
+from mcore_gradfix.check.shrink.layout import shrunk_layout
 
-from .inputs import parametrize, run_check
+from .inputs import parametrize, read_command, run_check
 
 FLAGS = ["--model", "a b", "--lr", "1"]
 
@@ -35,10 +34,11 @@ def test_nothing_in_it_is_expanded():
     assert read_command("megatron sft --system '$(a) `b`' *").words == ["--system", "$(a) `b`", "*"]
 
 
+@pytest.mark.parametrize("name", ["sft.yaml", "SFT.YAML", "sft.Yml"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_yaml_config_with_flags_after_it(encoding, tmp_path):
+def test_a_yaml_config_with_flags_after_it(encoding, name, tmp_path):
     text = "ENV:\r\n  NPROC_PER_NODE: 4\r\nmodel: größe\r\ndataset: [a, b]\r\nx: {y: 1}\r\n"
-    (path := tmp_path / "sft.yaml").write_bytes(text.encode(encoding))
+    (path := tmp_path / name).write_bytes(text.encode(encoding))
     found = read_command(["megatron", "sft", path, "--lr", "1"])
     assert " ".join(found.words) == '--model größe --dataset a b --x {"y": 1} --lr 1'
     assert found.variables == {"NPROC_PER_NODE": "4"}
@@ -48,7 +48,8 @@ def test_a_saved_run_names_its_own_trainer(tmp_path):
     saved = {"tensor_model_parallel_size": 2, "rlhf_type": "dpo"}
     (tmp_path / "args.json").write_text(json.dumps(saved))
     for name in (tmp_path, tmp_path / "args.json"):
-        assert (read_command([name]).pipeline, read_command([name]).saved) == ("rlhf", saved)
+        assert read_command([name]).pipeline == "rlhf"
+        assert saved.items() <= read_command([name]).saved.values.items()
 
 
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))

@@ -1,17 +1,17 @@
 """Reading a DeepSpeed config as people keep it. No framework is imported."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from mcore_gradfix.check import CheckError
-from mcore_gradfix.check.deepspeed.options import DeepSpeedOptions
-from mcore_gradfix.check.deepspeed.plan import plan
-from mcore_gradfix.check.deepspeed.sources import from_file, from_swift
-from mcore_gradfix.check.ms_swift.command_line import read_command
+from mcore_gradfix.check.inputs.deepspeed_config import from_file, from_swift
+from mcore_gradfix.check.trainers.deepspeed import tiny_job
+from mcore_gradfix.check.trainers.deepspeed.options import DeepSpeedOptions
 from tests.support import ROOT
 
-from .inputs import run_check
+from .inputs import read_command, run_check
 
 EXAMPLE = ROOT / "examples" / "ds_config.json"
 ACCELERATE = """\
@@ -23,12 +23,17 @@ deepspeed_config:
 """
 
 
-def planned(folder, content, name="ds.json", encoding="utf-8", **options):
+def plan(source, overrides):
+    config, job = tiny_job(source, overrides, False, DeepSpeedOptions())
+    return SimpleNamespace(**vars(config), job=job)
+
+
+def planned(folder, content, name="ds.json", encoding="utf-8", config=()):
     path = folder / name
     path.write_bytes(
         (content if isinstance(content, str) else json.dumps(content)).encode(encoding)
     )
-    return plan(from_file(str(path)), None, DeepSpeedOptions(**options))
+    return plan(from_file(str(path)), dict(config))
 
 
 def summary(found):
@@ -98,7 +103,7 @@ def test_a_setting_that_changes_the_algorithm_is_kept_apart(config, not_run, tmp
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("no", "float32")])
 def test_accelerates_yaml(tmp_path, precision, dtype):
     own = "zero_stage: 1\n  gradient_accumulation_steps: 2\n  offload_optimizer_device: cpu"
-    found = planned(tmp_path, ACCELERATE.format(precision=precision, own=own), "a.yaml")
+    found = planned(tmp_path, ACCELERATE.format(precision=precision, own=own), "a.YAML")
     assert summary(found) == ("accelerate", 1, dtype, 2, "cpu")
 
 
@@ -114,11 +119,12 @@ def test_accelerates_yaml_that_names_a_file_beside_it(tmp_path):
         ("NPROC_PER_NODE=8", "--torch_dtype float16", ("float16", 2)),
         ("NPROC_PER_NODE=8", "--per_device_train_batch_size=2", ("bfloat16", 1)),
         ("", "--gradient-accumulation-steps 3 --bf16 true", ("bfloat16", 3)),
+        ("NPROC_PER_NODE=4 NNODES=1:2", "--fp16 --optim muon --dataset a b", ("float16", 2)),
     ],
 )
 def test_a_swift_command_fills_the_autos(before, flags, expected):
     command = read_command(f"{before} swift sft --model M --deepspeed {EXAMPLE} {flags}")
-    found = plan(from_swift(command), None, DeepSpeedOptions())
+    found = plan(from_swift(command), {})
     assert summary(found) == ("trainer", 2, *expected, None)
 
 

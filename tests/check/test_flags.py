@@ -6,7 +6,8 @@ import json
 import pytest
 
 from mcore_gradfix.check import CheckError, Layout, flags
-from mcore_gradfix.check.declaration import given_for
+from mcore_gradfix.check.options import given_for
+from mcore_gradfix.check.trainers import own_step
 
 from .inputs import config_file, parametrize
 
@@ -33,7 +34,13 @@ JOB = {
 def interpret(*words):
     parser = argparse.ArgumentParser()
     flags.add_arguments(parser)
-    return flags.interpret(parser.parse_args(map(str, words)))
+    arguments = parser.parse_args(map(str, words))
+    model, layout, options = own_step.interpret(flags.given_in(arguments))
+    return (
+        model,
+        layout,
+        own_step.ModelOptions(**options, patches=flags.chosen_patches(arguments, {})),
+    )
 
 
 def from_args(folder, *words, **changes):

@@ -6,9 +6,10 @@ import json
 
 import pytest
 
-from mcore_gradfix.check import Layout, api, check_model, flags
-from mcore_gradfix.check.declaration import UNSET, declared, option
-from mcore_gradfix.check.options import Options
+from mcore_gradfix.check import Layout, check_model, flags
+from mcore_gradfix.check.options import UNSET, declared, option
+from mcore_gradfix.check.trainers import TRAINERS, own_step
+from mcore_gradfix.check.trainers.own_step.options import ModelOptions
 from mcore_gradfix.harness.trainer import Trainer
 from tests.support import ROOT
 from tools import check_options
@@ -17,7 +18,7 @@ from .inputs import config_file, run_check
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WithMore(Options):
+class WithMore(ModelOptions):
     micro_batches: int = option(4, "Of a step", goes_to="job", type=int, alias="micro_steps")
     check_for_nan_in_grad: bool = option(False, "Stop at a NaN", goes_to="ddp")
     softmax_scale: float = option(UNSET, "Of attention", goes_to="config", type=float)
@@ -28,14 +29,16 @@ NEW = {"micro_batches": 2, "check_for_nan_in_grad": True, "softmax_scale": 0.5}
 
 @pytest.fixture
 def declare(monkeypatch):
-    """In place of an edit to `Options`."""
-    for module in (api, flags, check_options):
-        monkeypatch.setattr(module, "Options", WithMore)
+    """In place of an edit to `ModelOptions`."""
+    for module in (own_step, own_step.flags, check_options):
+        monkeypatch.setattr(module, "ModelOptions", WithMore)
+    row = dataclasses.replace(own_step.SPEC, flags=[*own_step.FLAGS, *declared(WithMore)])
+    monkeypatch.setattr(flags, "TRAINERS", [*TRAINERS[:-1], row])
 
 
 def interpret(*words):
     flags.add_arguments(parser := argparse.ArgumentParser())
-    return flags.interpret(parser.parse_args(words))[2]
+    return WithMore(**own_step.interpret(flags.given_in(parser.parse_args(words)))[2])
 
 
 def test_a_new_option_has_a_flag_and_is_read_from_args_json(declare, tmp_path):
@@ -70,7 +73,7 @@ def test_a_new_option_is_in_the_help_and_the_docs(declare, capfd):
 
 def test_the_docs_have_every_option():
     page = (ROOT / "docs" / "check.md").read_text()
-    assert [each.name for each in declared(Options) if f"| `{each.name}` |" not in page] == []
+    assert [each.name for each in declared(ModelOptions) if f"| `{each.name}` |" not in page] == []
 
 
 def test_modules_to_save_are_trained_beside_lora(tmp_path, capfd):

@@ -7,11 +7,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mcore_gradfix.check import CheckError, Layout
-from mcore_gradfix.check.configs.architecture import model_types, tiny_architecture
-from mcore_gradfix.check.configs.layers import shrink_layers
-from mcore_gradfix.check.configs.validation import validate_split
-from mcore_gradfix.check.configs.widths import shrink_widths
-from mcore_gradfix.check.options import Options
+from mcore_gradfix.check.inputs.layout import validate_split
+from mcore_gradfix.check.shrink.layers import shrink_layers
+from mcore_gradfix.check.shrink.widths import shrink_widths
+from mcore_gradfix.check.trainers.own_step.backends.mcore_bridge import architecture, model_types
+from mcore_gradfix.check.trainers.own_step.options import ModelOptions
 from mcore_gradfix.rigs.architectures import MODEL_TYPES, full_size_config
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -20,7 +20,7 @@ SIZES = st.sampled_from([1, 2, 3, 4, 8])
 
 def tiny(model_type, folder, layout=None, **changes):
     config = full_size_config(model_type) | changes
-    return tiny_architecture("", config, layout or Layout(tp=2), Options(), folder)
+    return architecture("", config, layout or Layout(tp=2), ModelOptions(), folder)
 
 
 def kinds(text):
@@ -90,7 +90,7 @@ def test_remote_code_runs_only_when_asked_for(trusted, tmp_path):
         "    model_type = 'mimo'\n"
     )
     config = full_size_config("mimo") | {"auto_map": {"AutoConfig": "own.Own"}}
-    options = Options(trust_remote_code=trusted)
-    found = tiny_architecture(str(model), config, Layout(tp=2), options, work)
+    options = ModelOptions(trust_remote_code=trusted)
+    found = architecture(str(model), config, Layout(tp=2), options, work)
     assert mark.exists() == trusted == (type(found.hf_config).__name__ == "Own")
     assert any("remote code" in line for line in found.left_out) != trusted

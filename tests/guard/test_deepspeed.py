@@ -15,7 +15,7 @@ PATCHED = {"only": [name for name, each in PATCHES.items() if not each.opt_in], 
 
 
 def train(words, drive=None):
-    from mcore_gradfix.check.deepspeed import steps
+    from mcore_gradfix.harness.deepspeed import steps
 
     return steps.train(accumulation.job_of(words), accumulation.reference_of(words), drive)
 
@@ -97,7 +97,7 @@ def test_an_optimizer_that_works_in_the_gradients_memory_is_not_taken_for_clippi
                 parameter.grad.mul_(0.3)
 
     def drive(training):
-        from mcore_gradfix.check.deepspeed.drivers import DRIVERS
+        from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
 
         training.optimizer_class = Overwriting
         DRIVERS["loop"](training)
@@ -130,8 +130,8 @@ def test_it_finds_weights_that_differ_and_ignores_a_gradient_that_is_only_looked
 
 def test_under_raise_every_rank_stops_before_the_update():
     def work():
-        from mcore_gradfix.check.deepspeed.drivers import DRIVERS
-        from mcore_gradfix.check.deepspeed.training import Training
+        from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
+        from mcore_gradfix.harness.deepspeed.training import Training
 
         training = Training(accumulation.job_of("zero2"), 0.0)
         with pytest.raises(GuardError, match="micro-batches do not count once each"):
@@ -154,8 +154,8 @@ def test_turned_on_in_the_middle_of_a_step_it_raises_no_false_alarm():
 
 
 def test_an_error_of_its_own_on_one_rank_neither_ends_nor_hangs_the_job():
-    from mcore_gradfix.check.deepspeed.drivers import DRIVERS
     from mcore_gradfix.frameworks import deepspeed
+    from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
 
     def drive(training):
         if training.replica:

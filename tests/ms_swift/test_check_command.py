@@ -22,7 +22,7 @@ SINCE_4_6 = [pytest.mark.stack("swift-4.6.0", "swift-4.6.0-mcore-0.19.2")]
 
 @pytest.fixture(scope="module", autouse=True)
 def ms_swift_is_imported():
-    cpu.preload("mcore_gradfix.check.command_check")
+    cpu.preload("mcore_gradfix.check.trainers.ms_swift.plan")
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mcore_gradfix
-from mcore_gradfix.check.deepspeed.drivers import DRIVERS
-from mcore_gradfix.check.deepspeed.job import STEPS
-from mcore_gradfix.check.deepspeed.reference import plain_torch
-from mcore_gradfix.check.deepspeed.steps import on_deepspeed
-from mcore_gradfix.check.deepspeed.training import Training
+from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
+from mcore_gradfix.harness.deepspeed.job import STEPS
+from mcore_gradfix.harness.deepspeed.reference import plain_torch
+from mcore_gradfix.harness.deepspeed.steps import on_deepspeed
+from mcore_gradfix.harness.deepspeed.training import Training
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.rigs import accumulation
 from tests.patches.rows import is_right

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mcore_gradfix
-from mcore_gradfix.check.deepspeed.drivers import DRIVERS
+from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
 from mcore_gradfix.rigs import accumulation
 from tests.patches.failures import stops_with
 from tests.patches.rows import is_right

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from mcore_gradfix.check import CheckError, Layout, backends, check_model
+from mcore_gradfix.check import CheckError, Layout, check_model
+from mcore_gradfix.check.trainers import own_step
 from mcore_gradfix.rigs.tiny import tiny_config
 from tests.forked import mcore_gradfix_command
 from tests.patches.runs import full
@@ -85,14 +86,14 @@ def test_an_architecture_that_it_lacks_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("installed", "default"),
-    [(["megatron-bridge"], "megatron-bridge"), ([*backends.STACKS], "mcore-bridge")],
+    [(["megatron-bridge"], "megatron-bridge"), ([*own_step.STACKS], "mcore-bridge")],
 )
 def test_the_default_is_the_one_that_is_installed(installed, default, monkeypatch):
-    monkeypatch.setattr(backends, "installed_version", dict.fromkeys(installed, "1").get)
-    assert backends.chosen(None) == default
+    monkeypatch.setattr(own_step, "installed_version", dict.fromkeys(installed, "1").get)
+    assert own_step.chosen_backend(None) == default
 
 
 def test_a_backend_that_is_not_installed_is_refused(monkeypatch):
-    monkeypatch.setattr(backends, "installed_version", {"mcore-bridge": "1"}.get)
+    monkeypatch.setattr(own_step, "installed_version", {"mcore-bridge": "1"}.get)
     with pytest.raises(CheckError, match="the backend megatron-bridge is not installed"):
-        backends.chosen("megatron-bridge")
+        own_step.chosen_backend("megatron-bridge")

@@ -1,0 +1,10 @@
+"""What the trainers on megatron-core share."""
+
+PACKAGES = ("megatron-core", "mcore-bridge", "transformer-engine", "peft")
+BUCKET_SIZE = 4096
+"""So that a tiny model has several buckets to overlap."""
+
+
+def in_a_few_words(lora: object, packed: object, bf16: object) -> str:
+    tuning, batches = "LoRA" if lora else "full", "packed" if packed else "padded"
+    return f"{tuning}, {batches}, {'bf16' if bf16 else 'fp32'}"

@@ -1,0 +1,52 @@
+"""The plan of a model under our own training step."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from ....compare.diagnosis import Judge
+from ....compare.rounding import BLIND
+from ....compare.rows import folded
+from ....compare.step import Step
+from ....harness.layout import Layout
+from ....harness.runs import Run
+from ....harness.trainer import Job, Trainer
+from ...options import given_for
+from ...results import Description, Unjudged
+from ..megatron import BUCKET_SIZE, PACKAGES
+from ..megatron.unjudged import IN_FP32
+from ..one_rank import AgainstOneRank
+from .options import RunOptions
+
+_LOSS_BY_RANK = (
+    "without calculate_per_token_loss, each CP rank divides the loss by its own tokens, so uneven "
+    "masks change the gradients; turn it on"
+)
+
+
+class OwnStep(AgainstOneRank):
+    def __init__(
+        self, job: Job, about: Description, options: RunOptions, packages: Sequence[str] = PACKAGES
+    ) -> None:
+        ddp = given_for("ddp", options)
+        if options.overlap_grad_reduce:
+            ddp["bucket_size"] = BUCKET_SIZE
+        self._job = dataclasses.replace(job, **given_for("job", options), ddp=ddp)
+        self.about, self.packages, self.micro_batches = about, packages, job.micro_batches
+
+    def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step:
+        trainer = Trainer(self._job, layout, weights)
+        if self.about.layout.cp > 1 and not trainer.model.config.calculate_per_token_loss:
+            self.warnings = (_LOSS_BY_RANK,)
+        if trainer.ddp.ddp_config.overlap_grad_reduce:
+            trainer.forward_backward()  # Megatron overlaps only from its second step on
+        return trainer.step()
+
+    def describe(self, judge: Judge, runs: Mapping[str, Run]) -> Description:
+        grads, allowed = judge.reference.grads, judge.tolerances.grads
+        blurred = (folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
+        rows, unjudged = ", ".join(dict.fromkeys(blurred)), self.about.unjudged
+        if rows and self.about.settings.get("bf16"):  # in fp32, such a gradient should be zero
+            unjudged += (Unjudged(f"{rows}, which bf16 blurs", IN_FP32),)
+        return dataclasses.replace(self.about, warnings=self.warnings, unjudged=unjudged)
