@@ -9,6 +9,7 @@ from . import host
 from .inputs.command_line import words_of
 from .report import Report
 from .trainers import order_for, own_step
+from .trainers.deepspeed.options import DeepSpeedOptions
 
 
 def check_model(model: str | os.PathLike[str], layout: Layout, **options: Any) -> Report:
@@ -79,5 +80,6 @@ def check_deepspeed(
     Raises:
         CheckError: The config could not be judged.
     """
+    DeepSpeedOptions(**options)  # an unknown keyword is a TypeError, as in any function
     given = {"deepspeed": os.fspath(config), "model": model and os.fspath(model), "set": overrides}
     return host.call(order_for(None, given | options))

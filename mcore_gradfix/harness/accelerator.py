@@ -58,7 +58,8 @@ def use(device: str, modules: Sequence[str]) -> None:
         raise LookupError(none_of(device))
     if device == "npu":
         importlib.import_module("torch_npu").npu.conv.allow_hf32 = False  # matmul's is off
-        if modules[0] != "deepspeed":  # it supplies Transformer Engine, and maps CUDA to the NPU
+        if any(name.startswith("megatron") for name in modules):
+            # It supplies Transformer Engine, and maps CUDA to the NPU.
             importlib.import_module("mindspeed.megatron_adaptor")
     for name in modules:
         importlib.import_module(name)
