@@ -56,7 +56,8 @@ def names():
 def members(cls):
     if dataclasses.is_dataclass(cls):
         yield from ((field.name, None) for field in dataclasses.fields(cls))
-    for name, value in vars(cls).items():
+    ours = [each for each in reversed(cls.__mro__) if each.__module__.startswith("mcore_gradfix")]
+    for name, value in (item for each in ours for item in vars(each).items()):
         if isinstance(value, enum.Enum):
             yield name, value.value
         elif not name.startswith("_"):

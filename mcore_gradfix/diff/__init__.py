@@ -3,7 +3,7 @@
 `reading` opens a recording, and `tensors` puts each tensor together from its ranks' parts.
 `matching` pairs the tensors of two runs, and `gaps` measures each pair, in each of their `steps`.
 `judge` holds the gradients against `tolerance`, and `updates` does so for what follows them.
-`comparison` gathers their verdicts into a `report`.
+`comparison` gathers their rulings into `results`, and a `report` shows those.
 """
 
 from ..compare.errors import CannotJudge

@@ -8,9 +8,10 @@ from ..compare.errors import CannotJudge
 from ..compare.output import listed
 from ..record.file import DTYPES
 from . import matching
-from .comparison import Comparison
+from .comparison import StepwiseComparison
 from .reading import Recording, read
-from .report import Report, Unjudged
+from .report import Report
+from .results import OpenQuestion
 from .steps import MeasuredStep, measured, noise_floor_of, with_floor
 
 
@@ -62,7 +63,7 @@ def judged(
 ) -> Report:
     of_runs = zip("AB", runs, strict=True)
     warnings = [f"{side}: {text}" for side, run in of_runs for text in run.of_any_rank("warnings")]
-    comparison = Comparison(runs, dtype, steps)
+    comparison = StepwiseComparison(runs, dtype, steps)
     for step in steps:
         warnings += _about_the_samples(runs, step, trusts_samples)
         if not comparison.judge_next():
@@ -96,7 +97,7 @@ def _about_the_samples(runs: Sequence[Recording], step: MeasuredStep, trusts: bo
 
 def _lacking(
     runs: Sequence[Recording], steps: Sequence[MeasuredStep], wanted: int
-) -> Iterator[Unjudged]:
+) -> Iterator[OpenQuestion]:
     if (count := sum(not step.is_extra for step in steps)) < wanted:
         each = (
             f"{run.name} has {min(len(run.steps), run.asked)}"
@@ -105,12 +106,16 @@ def _lacking(
         )
         words = ["mcore-gradfix", "diff", "--steps", str(count), "--", *(r.name for r in runs)]
         how = f"record both again in full, or compare just what both have: {shlex.join(words)}"
-        yield Unjudged(f"not all of {wanted} steps were recorded: {', and '.join(each)}", (), how)
+        yield OpenQuestion(
+            f"not all of {wanted} steps were recorded: {', and '.join(each)}", (), how
+        )
     for side, run in zip("AB", runs, strict=True):
         for step in run.steps[:count]:
             held = [(rank, part) for each in step.parts.values() for rank, part in each]
             unknown = {rank for rank, part in held if part.is_of_version_1 and any(part.values)}
             if step.grad_norms and unknown - step.grad_norms.keys():
                 why = f"in {side}, only some ranks computed a gradient norm, so only those may clip"
-                yield Unjudged(why, (), "record both again with this release, which sees clipping")
+                yield OpenQuestion(
+                    why, (), "record both again with this release, which sees clipping"
+                )
                 break

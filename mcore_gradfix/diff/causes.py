@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..compare.output import listed
 from ..patching.declaration import Sign, Symptom
 from ..record.file import UNNAMED
-from .judge import ROUTED, Verdict
-from .reading import Recording, Step
+from .judge import ROUTED, Ruling
+from .reading import RecordedStep, Recording
 
 
 class Confounder(NamedTuple):
@@ -21,7 +21,7 @@ class Confounder(NamedTuple):
 
 def confounders(
     runs: Sequence[Recording],
-    steps: Sequence[Step],
+    steps: Sequence[RecordedStep],
     padded: Sequence[str],
     wrong: Sequence[str],
     is_everywhere: bool,
@@ -62,14 +62,14 @@ def confounders(
         )
 
 
-def _micro_batch_size(run: Recording, step: Step) -> float:
+def _micro_batch_size(run: Recording, step: RecordedStep) -> float:
     """0 if it is not known. Zeros and the commonest value may pad, and CP cuts the samples up."""
     inputs = (sum(n[1:]) - max(n[1:]) for kind, n in step.samples.items() if kind != "labels")
     parts = run.sizes.get("CP", 1) * run.sizes.get("SP", 1)
     return max(inputs, default=0) * parts / step.passes if step.passes else 0.0
 
 
-def likely_cause(verdicts: Sequence[Verdict]) -> str | None:
+def likely_cause(verdicts: Sequence[Ruling]) -> str | None:
     judged = [each for each in verdicts if each.gap and each.gap.has_figures]
     wrong = [each for each in verdicts if each.sign and each.gap]
     signs = {each.sign for each in wrong}

@@ -12,9 +12,10 @@ from ..patches import discover
 from ..patching.declaration import Sign, Symptom
 from . import advice, causes, updates
 from .gaps import ZERO, Gap
-from .judge import BETWEEN, NEGLIGIBLE, ROUTING, Judge, Verdict
+from .judge import BETWEEN, NEGLIGIBLE, ROUTING, GradientJudge, Ruling
 from .reading import Recording
-from .report import Bounds, Report, Row, Run, Unjudged
+from .report import Report
+from .results import Bounds, OpenQuestion, RecordedRun, TableRow
 from .steps import MeasuredStep
 from .tolerance import MOST, TOLERANCES, Floor, MeasuredRounding, Rounding
 
@@ -26,14 +27,14 @@ def _symptoms() -> dict[str, Symptom]:
     return {patch.name: patch.symptom for patch in discover() if patch.symptom}
 
 
-class Comparison:
+class StepwiseComparison:
     def __init__(
         self, runs: Sequence[Recording], dtype: str, steps: Sequence[MeasuredStep]
     ) -> None:
         self._runs, self._least, self._steps = runs, TOLERANCES[dtype], steps
         self._judged, self._has_seen_updates = 0, False
-        self._gradients: dict[str, Verdict] = {}
-        self._updates: dict[str, Verdict] = {}
+        self._gradients: dict[str, Ruling] = {}
+        self._updates: dict[str, Ruling] = {}
         """Of each tensor, the step that says most."""
         self._bounds: dict[str, tuple[float, float]] = {}
         self._shared_bounds = [0.0, 0.0]
@@ -51,7 +52,7 @@ class Comparison:
         self._judged += 1
         verdicts = self._of_gradients(step)
         is_sound = not any(each.diagnosis for each in verdicts)
-        of_updates: list[Verdict] = []
+        of_updates: list[Ruling] = []
         if not (step.is_extra or step.a.unreadable or step.b.unreadable):
             norm = updates.of_norm(step.a, step.b, verdicts, self._least)
             self._norm = _more_telling(self._norm, norm)
@@ -87,10 +88,10 @@ class Comparison:
         floor = Floor(floors, self._judged - 1, self._age, self._idle_at_first)
         return MeasuredRounding(*known, floor)
 
-    def _of_gradients(self, step: MeasuredStep) -> list[Verdict]:
+    def _of_gradients(self, step: MeasuredStep) -> list[Ruling]:
         gaps = [each for each in step.gaps.values() if isinstance(each, Gap)]
         before, rounding = self._typical_error, self._rounding(step, gaps)
-        judge = Judge(self._runs, step, rounding)
+        judge = GradientJudge(self._runs, step, rounding)
         verdicts = judge.verdicts()
         if errors := [gap.distance.error for gap in gaps if gap.has_figures]:
             self._typical_error = max(median(errors), 1e-9, before if step.is_extra else 0.0)
@@ -114,7 +115,7 @@ class Comparison:
                 each.doubt(self._confounders[0].cause)
         return verdicts
 
-    def report(self, unjudged: Sequence[Unjudged], warnings: Sequence[str]) -> Report:
+    def report(self, unjudged: Sequence[OpenQuestion], warnings: Sequence[str]) -> Report:
         """`unjudged` is what the recordings lack."""
         verdicts = [*self._gradients.values()]
         judged = [each for each in verdicts if not each.why_unjudged]
@@ -157,29 +158,31 @@ class Comparison:
         is_next = any(gap.is_dormant and gap.name not in earlier for gap in of_each[-1])
         return is_next or (bool(dormant) and not (has_woken or has_moved))
 
-    def _rows(self, verdicts: Sequence[Verdict], suggests_patches: bool = True) -> tuple[Row, ...]:
+    def _rows(
+        self, verdicts: Sequence[Ruling], suggests_patches: bool = True
+    ) -> tuple[TableRow, ...]:
         kinds = defaultdict(list)
         for each in verdicts:
             kinds[folded(each.name)].append(each)
 
-        def row(name: str, members: Sequence[Verdict]) -> Row:
+        def row(name: str, members: Sequence[Ruling]) -> TableRow:
             wrong = (each for each in members if each.sign and suggests_patches)
             patches = (p for each in wrong for p in self._patches_for(each.sign, each.name))
             worst = worst_of([each.measure for each in members])
-            return Row(name, len(members), worst, tuple(dict.fromkeys(patches)))
+            return TableRow(name, len(members), worst, tuple(dict.fromkeys(patches)))
 
         return tuple(row(*each) for each in kinds.items())
 
-    def _row_of(self, found: Measure | None, sign: Sign | None) -> Row | None:
+    def _row_of(self, found: Measure | None, sign: Sign | None) -> TableRow | None:
         if found is None:
             return None
         patches = [] if found.ok else self._patches_for(sign, found.tensor)
-        return Row(found.tensor, 1, found, tuple(dict.fromkeys(patches)))
+        return TableRow(found.tensor, 1, found, tuple(dict.fromkeys(patches)))
 
     def _patches_for(self, sign: Sign | None, name: str) -> list[str]:
         return causes.patches_for(sign, name, self._runs, _symptoms())
 
-    def _unjudged(self, is_zero: dict[str, bool]) -> Iterator[Unjudged]:
+    def _unjudged(self, is_zero: dict[str, bool]) -> Iterator[OpenQuestion]:
         by_reason = defaultdict(list)
         for step in self._steps[: self._judged]:
             for name, why in (step.a.unreadable | step.b.unreadable).items():
@@ -191,12 +194,12 @@ class Comparison:
         remedies = dict(self._confounders)
         for why, names in by_reason.items():
             how = remedies.get(why) or advice.to_settle(why, self._runs, why == _DROWNED)
-            yield Unjudged(why, tuple(dict.fromkeys(names)), how)
+            yield OpenQuestion(why, tuple(dict.fromkeys(names)), how)
         if self._is_norm_off_in_both:
             why = "in both runs, the norm that the job clips by is not that of its gradients"
-            yield Unjudged(why, (), advice.ON_ONE_RANK)
+            yield OpenQuestion(why, (), advice.ON_ONE_RANK)
         for cause, remedy in self._confounders[1:]:
-            yield Unjudged(cause, (), remedy)
+            yield OpenQuestion(cause, (), remedy)
 
     def _gathered_bounds(self) -> Bounds | None:
         if not self._bounds:
@@ -233,7 +236,7 @@ def _factor(logarithm: float) -> float:
     return math.exp(min(logarithm, 100))
 
 
-def _weight(verdict: Verdict) -> tuple[int, float]:
+def _weight(verdict: Ruling) -> tuple[int, float]:
     """Wrong says more than not judged, that more than agreeing, and that more than zero."""
     if verdict.why_unjudged in (ZERO, NEGLIGIBLE):
         return 0, verdict.why_unjudged == NEGLIGIBLE
@@ -245,9 +248,9 @@ def _more_telling(so_far: Measure | None, new: Measure | None) -> Measure | None
     return worst_of(found) if (found := [*filter(None, (so_far, new))]) else None
 
 
-def _run(recording: Recording) -> Run:
+def _run(recording: Recording) -> RecordedRun:
     first = recording.headers[0]
-    return Run(
+    return RecordedRun(
         folder=recording.name,
         framework=first.framework,
         ranks=first.world_size,

@@ -28,7 +28,7 @@ _SHORTFALL = {False: 1.5, True: 4.0}
 
 
 @dataclass
-class Verdict:
+class Ruling:
     name: str
     gap: Gap | None = None
     diagnosis: str | None = None
@@ -52,12 +52,12 @@ class Verdict:
     def norms(self) -> tuple[float, float]:
         return (self.gap.reference.norm, self.gap.found.norm) if self.gap else (0.0, 0.0)
 
-    def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Verdict":
+    def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Ruling":
         self.diagnosis, self.sign, self.why_unjudged = diagnosis, sign, None
         self.is_certain = is_certain
         return self
 
-    def doubt(self, why: str) -> "Verdict":
+    def doubt(self, why: str) -> "Ruling":
         self.diagnosis, self.sign, self.why_unjudged = None, None, why
         return self
 
@@ -70,7 +70,7 @@ class Verdict:
         return Measure(ratio, error, self.allowed, self.name, rank, *found)
 
 
-class Judge:
+class GradientJudge:
     def __init__(self, runs: Sequence[Recording], step: MeasuredStep, rounding: Rounding) -> None:
         self._runs, self._step, self._rounding = runs, step, rounding
         self._least = rounding.least
@@ -78,7 +78,7 @@ class Judge:
         self.factor_on_all = self.factor_on_a_kind = 0.0
         """The logarithms of the least that would not have passed."""
 
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[Ruling]:
         found = self._step.gaps
         verdicts = [
             self._of_tensor(each) if isinstance(each, Gap) else _of_unmeasured(each)
@@ -95,8 +95,8 @@ class Judge:
             _allow_for_routing(verdicts)
         return verdicts
 
-    def _of_tensor(self, gap: Gap) -> Verdict:
-        apart, verdict = gap.distance, Verdict(gap.name, gap)
+    def _of_tensor(self, gap: Gap) -> Ruling:
+        apart, verdict = gap.distance, Ruling(gap.name, gap)
         errors, factors = self._rounding.error_of(gap), self._rounding.factor_of(gap)
         error, off, verdict.allowed = apart.error, abs(apart.off), errors.sound
         is_within = error <= errors.sound and off <= factors.sound
@@ -163,7 +163,7 @@ class Judge:
         is_split = min(gap.spreads) > self._least.error and gap.x.count == gap.y.count == 1
         return is_split and gap.x.is_said_to_be_whole and gap.y.is_said_to_be_whole
 
-    def _pool(self, members: Sequence[Verdict], is_all: bool) -> float:
+    def _pool(self, members: Sequence[Ruling], is_all: bool) -> float:
         """Blames or doubts what they share. Returns the least factor that would not have passed."""
         gaps = [each.gap for each in members if each.gap]
         off, factors = self._rounding.shared_factor(gaps, is_all)
@@ -183,8 +183,8 @@ class Judge:
         return abs(off) + factors.sound
 
 
-def _of_unmeasured(found: Unmeasured) -> Verdict:
-    verdict = Verdict(found.name)
+def _of_unmeasured(found: Unmeasured) -> Ruling:
+    verdict = Ruling(found.name)
     return (
         verdict.blame(found.why, "direction", True) if found.is_wrong else verdict.doubt(found.why)
     )
@@ -194,7 +194,7 @@ def _is_plain_factor(gap: Gap) -> bool:
     return gap.distance.error > max(0.1, 10 * gap.distance.turn)
 
 
-def _allow_for_routing(verdicts: Iterable[Verdict]) -> None:
+def _allow_for_routing(verdicts: Iterable[Ruling]) -> None:
     """One such token changes its experts' gradients a lot, and all that come before them."""
     kinds = defaultdict(list)
     for each in verdicts:

@@ -12,7 +12,7 @@ from fractions import Fraction
 from ..compare.errors import CannotJudge
 from ..compare.output import listed
 from ..compare.rows import folded
-from .reading import Step
+from .reading import RecordedStep
 from .tensors import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -20,7 +20,7 @@ Pair = tuple[Tensor, Tensor]
 _HAS_A_VOCABULARY = re.compile("embed|output|head|wte|vocab")
 
 
-def pairs(a: Step, b: Step, is_partial: bool = False) -> list[Pair]:
+def pairs(a: RecordedStep, b: RecordedStep, is_partial: bool = False) -> list[Pair]:
     """By name where that works. Names can differ, as when each stage numbers its layers from 0."""
     unreadable = a.unreadable.keys() | b.unreadable.keys()
     ours, theirs = (
@@ -94,18 +94,18 @@ def _weights(tensor: Tensor) -> Hashable:
     return tensor.mean_hash, tensor.is_trained
 
 
-def _as_one(step: Step, names: list[str]) -> Tensor:
+def _as_one(step: RecordedStep, names: list[str]) -> Tensor:
     rows = [*dict.fromkeys(map(folded, names))]
     name = names[0] if len(names) == 1 else rows[0] if len(rows) == 1 else f"{rows[0]} and others"
     return Tensor(name, [step.parts[each] for each in names])
 
 
-def compared_inputs(a: Step, b: Step) -> list[str]:
+def compared_inputs(a: RecordedStep, b: RecordedStep) -> list[str]:
     """The kinds of input that both recordings saw."""
     return [kind for kind in a.samples if any(a.samples[kind]) and any(b.samples.get(kind, ()))]
 
 
-def other_inputs(a: Step, b: Step) -> Iterator[str]:
+def other_inputs(a: RecordedStep, b: RecordedStep) -> Iterator[str]:
     """The first count is that of zeros, which pad. Tokens may pad with one other value too."""
     for kind in compared_inputs(a, b):
         counts = zip(a.samples[kind][1:], b.samples[kind][1:], strict=True)

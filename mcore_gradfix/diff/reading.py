@@ -19,7 +19,7 @@ _LENGTHS = {0, 1 + file.BUCKETS, 1 + file.BUCKETS + 2 * len(file.FREQUENCIES)}
 
 
 @dataclass
-class Step:
+class RecordedStep:
     """Of all the ranks."""
 
     parts: dict[str, list[tuple[int, Part]]] = field(default_factory=lambda: defaultdict(list))
@@ -54,7 +54,7 @@ class Recording:
     name: str
     headers: list[Header]
     """By rank."""
-    steps: list[Step]
+    steps: list[RecordedStep]
     """Those that were asked for, as far as the job got, and then the extra ones."""
 
     @property
@@ -93,7 +93,7 @@ def read(folder: str) -> Recording:
             "mcore-gradfix, or logged why it went on unrecorded"
         )
     headers: dict[int, Header] = {}
-    steps: dict[int, Step] = defaultdict(Step)
+    steps: dict[int, RecordedStep] = defaultdict(RecordedStep)
     recorded: dict[int, int] = {}
     for path in paths:
         try:

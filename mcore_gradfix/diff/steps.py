@@ -9,15 +9,15 @@ from ..compare.errors import CannotJudge
 from ..record.file import DTYPES, NOISE_FLOOR
 from . import gaps, matching
 from .gaps import Gap, Unmeasured
-from .reading import Recording, Step, read
+from .reading import RecordedStep, Recording, read
 from .tensors import Tensor
 from .tolerance import MOST, TOLERANCES
 
 
 @dataclass(frozen=True)
 class MeasuredStep:
-    a: Step
-    b: Step
+    a: RecordedStep
+    b: RecordedStep
     gaps: Mapping[str, Gap | Unmeasured]
     is_extra: bool
     """Such a step has only the tensors that had no gradient or no update before it."""
@@ -62,7 +62,7 @@ def measured(a: Recording, b: Recording, count: int) -> Iterator[MeasuredStep]:
         yield MeasuredStep(ours, theirs, found, is_extra, padded, is_sharded)
 
 
-def _only(step: Step, names: set[str]) -> Step:
+def _only(step: RecordedStep, names: set[str]) -> RecordedStep:
     return dataclasses.replace(step, parts={n: p for n, p in step.parts.items() if n in names})
 
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from ..compare.output import labelled, listed, paragraphs, what_next
 from ..compare.rows import folded
-from .report import Bounds, Report, Row, Run
+from .results import Bounds, DiffResults, RecordedRun, TableRow
 
 _MAX_ALIKE = 8
 
 
-def render(report: Report) -> str:
+def render(report: DiffResults) -> str:
     return paragraphs(part(report) for part in (_header, _table, _notes, _verdict))
 
 
-def _header(report: Report) -> Iterator[str]:
+def _header(report: DiffResults) -> Iterator[str]:
     for label, run in (("A", report.a), ("B", report.b)):
         yield from labelled(label, f"{run.folder}: {_job(run)}; {_patches(run)}")
     ours, theirs = report.a.versions, report.b.versions
@@ -29,28 +29,28 @@ def _header(report: Report) -> Iterator[str]:
     yield from labelled("Versions", ", ".join(versions))
 
 
-def _job(run: Run) -> str:
+def _job(run: RecordedRun) -> str:
     layout = (f"{axis}={size}" for axis, size in run.layout.items() if axis != "ranks")
     ranks = f"{run.framework} on {run.ranks} rank{'s' * (run.ranks > 1)}"
     return ", ".join((ranks, *layout, *run.modes))
 
 
-def _patches(run: Run) -> str:
+def _patches(run: RecordedRun) -> str:
     if run.acted:
         return f"changed by {', '.join(run.acted)}"
     return "no patch had to act" if run.patches else "no patch in force"
 
 
-def _label(row: Row) -> str:
+def _label(row: TableRow) -> str:
     return f"{row.name} ({row.tensors})" if row.tensors > 1 else row.name
 
 
-def _explanation(row: Row) -> str:
+def _explanation(row: TableRow) -> str:
     patches = f": may be fixed by {' or '.join(row.patches)}" if row.patches else ""
     return f"  ^ {row.worst.diagnosis}{patches}"
 
 
-def _table(report: Report) -> Iterator[str]:
+def _table(report: DiffResults) -> Iterator[str]:
     updates = [dataclasses.replace(row, name=f"update of {row.name}") for row in report.updates]
     wrong = [row for row in (*report.gradients, *updates) if not row.worst.ok]
     closest = (
@@ -66,7 +66,7 @@ def _table(report: Report) -> Iterator[str]:
         return
     width = max(40, *(len(_label(row)) + 1 for row in (*wrong, *closest)))
 
-    def line(row: Row) -> str:
+    def line(row: TableRow) -> str:
         found = row.worst
         return (
             f"{_label(row):<{width}}{found.ratio:9.3f}{found.error:9.1e}{'' if found.ok else ' !'}"
@@ -98,7 +98,7 @@ def _kinds(names: Sequence[str]) -> str:
     return listed([*dict.fromkeys(map(folded, names))])
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: DiffResults) -> Iterator[str]:
     if report.cause:
         yield from labelled("Likely", report.cause)
     for warning in report.warnings:
@@ -138,7 +138,7 @@ def _ruled_out(bounds: Bounds) -> str:
     )
 
 
-def _verdict(report: Report) -> Iterator[str]:
+def _verdict(report: DiffResults) -> Iterator[str]:
     first, last = report.first_step, report.last_step
     steps = f"step {first}" if first == last else f"steps {first} to {last}"
     acted = [side for side, run in (("A", report.a), ("B", report.b)) if run.acted]
@@ -155,7 +155,7 @@ def _verdict(report: Report) -> Iterator[str]:
     yield from what_next(next_step(report))
 
 
-def next_step(report: Report) -> str:
+def next_step(report: DiffResults) -> str:
     if report.verdict == "not_judged":
         return report.unjudged[0].how_to_settle
     if report.ok:

@@ -6,8 +6,8 @@ from statistics import median
 
 from ..compare.rows import Measure
 from .gaps import ZERO, Gap
-from .judge import BETWEEN, Verdict
-from .reading import Recording, Step
+from .judge import BETWEEN, Ruling
+from .reading import RecordedStep, Recording
 from .steps import MeasuredStep
 from .tolerance import MOST, Tolerance
 
@@ -17,7 +17,7 @@ _LOST_IN_ROUNDING = 0.5
 _LEAST_FACTOR, _LEAST_TURN, _SURE_TURN = 2e-3, 0.02, 0.3
 
 
-def _norms(verdicts: Sequence[Verdict]) -> tuple[float, float]:
+def _norms(verdicts: Sequence[Ruling]) -> tuple[float, float]:
     a, b = (math.hypot(*(each.norms[side] for each in verdicts)) for side in (0, 1))
     return a, b
 
@@ -27,7 +27,9 @@ def _exactness(least: Tolerance) -> float:
     return max(least.error / 2, 1e-4)
 
 
-def of_norm(a: Step, b: Step, verdicts: Sequence[Verdict], least: Tolerance) -> Measure | None:
+def of_norm(
+    a: RecordedStep, b: RecordedStep, verdicts: Sequence[Ruling], least: Tolerance
+) -> Measure | None:
     """Each run's own gradients give its right norm, however coarse the dtype."""
     if not a.grad_norms or not b.grad_norms:
         return None
@@ -54,7 +56,7 @@ def of_norm(a: Step, b: Step, verdicts: Sequence[Verdict], least: Tolerance) -> 
 
 
 def is_norm_off_in_both(
-    runs: Sequence[Recording], step: MeasuredStep, verdicts: Sequence[Verdict], least: Tolerance
+    runs: Sequence[Recording], step: MeasuredStep, verdicts: Sequence[Ruling], least: Tolerance
 ) -> bool:
     """A framework on several ranks may have miscounted alike. A script may clip any subset."""
     if any(each.gap is None and each.why_unjudged != ZERO for each in verdicts):
@@ -67,7 +69,7 @@ def is_norm_off_in_both(
     )
 
 
-def of_clipping(verdicts: Sequence[Verdict], least: Tolerance) -> Measure | None:
+def of_clipping(verdicts: Sequence[Ruling], least: Tolerance) -> Measure | None:
     """Adam's first update is the same for any factor, so the update would not show it."""
     gaps = [each.gap for each in verdicts if each.gap and each.gap.has_figures]
     tolerance, (own_a, own_b) = _exactness(least), _norms(verdicts)
@@ -109,8 +111,8 @@ class UpdateJudge:
         """The logarithm of the least factor on a whole update that would not have passed."""
 
     def verdicts(
-        self, of_gradients: Sequence[Verdict], floor: Mapping[str, float], rounds_alike: bool
-    ) -> list[Verdict]:
+        self, of_gradients: Sequence[Ruling], floor: Mapping[str, float], rounds_alike: bool
+    ) -> list[Ruling]:
         """`floor` has each update's turn in the disturbed run. Weights that are stored in one dtype
         round alike, unless only one run has kept what earlier steps lost."""
         gaps = [each.gap for each in of_gradients if each.agrees and each.gap]
@@ -124,17 +126,17 @@ class UpdateJudge:
         found = {gap.name: self._of_tensor(gap, floor.get(gap.name)) for gap in moved}
         verdicts = [each for each in found.values() if each]
         lacking = (gap for gap in gaps if not gap.update and not gap.is_of_version_1)
-        verdicts += (Verdict(gap.name).doubt("no rank could read it") for gap in lacking)
+        verdicts += (Ruling(gap.name).doubt("no rank could read it") for gap in lacking)
         if moved and (whole := self._of_all(moved, rounds_alike)):
             verdicts.append(whole)
         return verdicts
 
-    def _of_tensor(self, gap: Gap, floor: float | None) -> Verdict | None:
+    def _of_tensor(self, gap: Gap, floor: float | None) -> Ruling | None:
         assert gap.update
         if (rounding := _rounding([gap])) >= _LOST_IN_ROUNDING:
             return None
         apart, error = gap.update, self._errors[gap.name]
-        verdict = Verdict(gap.name, gap._replace(distance=apart))
+        verdict = Ruling(gap.name, gap._replace(distance=apart))
         for side, tensor in enumerate((gap.x, gap.y)):
             are_replicas = not tensor.varies and gap.update_spreads[side]
             if are_replicas and gap.update_spreads[side] > 2 * rounding + _LEAST_FACTOR:
@@ -159,7 +161,7 @@ class UpdateJudge:
             verdict.doubt(BETWEEN) if abs(apart.off) > factor or turn > verdict.allowed else verdict
         )
 
-    def _of_all(self, gaps: Sequence[Gap], rounds_alike: bool) -> Verdict | None:
+    def _of_all(self, gaps: Sequence[Gap], rounds_alike: bool) -> Ruling | None:
         """Only if it does not agree. The norm of all shows a rate even where few weights move."""
         rounding = _rounding(gaps)
         own = [
@@ -169,7 +171,7 @@ class UpdateJudge:
         rounds_alike &= math.isclose(*own, rel_tol=MOST)
         ours, theirs = (math.hypot(*(gap.update_norms[side] for gap in gaps)) for side in (0, 1))
         if rounds_alike and rounding >= _LOST_IN_ROUNDING and not (ours and theirs):
-            return Verdict(_ALL).doubt(BETWEEN)  # weights moved in only one of the runs
+            return Ruling(_ALL).doubt(BETWEEN)  # weights moved in only one of the runs
         if not (0 < ours < math.inf and 0 < theirs < math.inf) or (
             rounding >= _LOST_IN_ROUNDING and not rounds_alike
         ):
@@ -184,7 +186,7 @@ class UpdateJudge:
         if off <= sound:
             return None
         whole = gaps[0]._replace(distance=gaps[0].distance._replace(factor=theirs / ours, turn=0.0))
-        verdict = Verdict(_ALL, whole, allowed=sound)
+        verdict = Ruling(_ALL, whole, allowed=sound)
         if off > 2 * sound:
             return verdict.blame("another size, as from another learning rate", "factor")
         return verdict.doubt(BETWEEN)

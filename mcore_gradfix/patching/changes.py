@@ -13,7 +13,7 @@ from .context import Context
 from .declaration import Hook, service
 from .framework import Framework
 from .installation import Installation
-from .options import Options
+from .options import ApplyOptions
 
 
 class Changes:
@@ -22,17 +22,17 @@ class Changes:
     def __init__(
         self,
         frameworks: Sequence[Framework],
-        choices: Callable[[Options | None], list[str]],
-        adopt: Callable[[Options | None], None],
+        choices: Callable[[ApplyOptions | None], list[str]],
+        adopt: Callable[[ApplyOptions | None], None],
     ) -> None:
         self._frameworks, self._choices, self._adopt = frameworks, choices, adopt
-        self._put_off: tuple[Options | None, Callable[[], bool]] | None = None
+        self._put_off: tuple[ApplyOptions | None, Callable[[], bool]] | None = None
         hooks = (
             Hook(*each.end_of_step, self._at_end_of_step, optional=True) for each in frameworks
         )
         self._second_tries = [Installation(service("all patches", hooks=(h,))) for h in hooks]
 
-    def request(self, present: Options | None, wanted: Options | None) -> None:
+    def request(self, present: ApplyOptions | None, wanted: ApplyOptions | None) -> None:
         self._forget()
         all_ask = self._question(self._choices(present), self._choices(wanted))
         if all_ask is None or all_ask():
@@ -84,7 +84,7 @@ class Changes:
         Context("all patches").warn(message)  # a new one, so that a repeat is logged too
 
 
-def _call(wanted: Options | None) -> str:
+def _call(wanted: ApplyOptions | None) -> str:
     return "revert()" if wanted is None else "apply()"
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .options import Options
+from .options import ApplyOptions
 
 
 class GradfixError(RuntimeError):
@@ -55,7 +55,7 @@ def _guard_every_optimizer() -> None:
 class Context:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.options = Options(off={})
+        self.options = ApplyOptions(off={})
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.unsupported: str | None = None

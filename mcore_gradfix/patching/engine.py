@@ -11,10 +11,10 @@ from .changes import Changes
 from .context import Context, GradfixError, logger, own_rank, stops
 from .declaration import Patch
 from .framework import Framework, Lifecycle, revisit_models, stepped
-from .gate import Gate, Setup
+from .gate import Gate, RankSetup
 from .installation import Installation
 from .introspection import installed_version
-from .options import Options
+from .options import ApplyOptions
 from .status import PatchStatus, State
 
 _RELEASE = "mcore-gradfix"
@@ -39,7 +39,7 @@ class Engine:
         self._discover, self.frameworks, self._reset = discover, frameworks, reset
         self._services = [Installation(each) for each in services]
         self._lifecycles = {each.name: self._lifecycle_of(each) for each in frameworks}
-        self._options: Options | None = None
+        self._options: ApplyOptions | None = None
         self._changes = Changes(frameworks, self._choices, self._adopt)
         atexit.register(self.announce)  # for a job that never takes a training step
 
@@ -64,16 +64,16 @@ class Engine:
         """In the order of their fixes: the user's `sync` has the last word."""
         return [*self._installations, *self._services, *self._lifecycles.values()]
 
-    def apply(self, options: Options) -> None:
+    def apply(self, options: ApplyOptions) -> None:
         self._changes.request(self._options, options)
 
     def revert(self) -> None:
         self._changes.request(self._options, None)
 
-    def _adopt(self, options: Options | None) -> None:
+    def _adopt(self, options: ApplyOptions | None) -> None:
         before, self._options = self._options, options
         changed = options != before
-        self._gate.context.options = options or Options(off={})
+        self._gate.context.options = options or ApplyOptions(off={})
         for name in self.patches if before else ():
             if options is None or (before and options.off.get(name) != before.off.get(name)):
                 stops.pop(name, None)
@@ -82,7 +82,7 @@ class Engine:
             agreement.withdraw()
             for each in reversed(self._all):
                 each.turn_off()
-                each.context.options = Options(off={})
+                each.context.options = ApplyOptions(off={})
             return
         # What one patch has to raise must not keep the others from being applied.
         errors = []
@@ -94,7 +94,7 @@ class Engine:
         if errors:
             raise GradfixError("\n".join(dict.fromkeys(errors)))
 
-    def _steps_to_apply(self, options: Options, changed: bool) -> Iterable[Callable[[], None]]:
+    def _steps_to_apply(self, options: ApplyOptions, changed: bool) -> Iterable[Callable[[], None]]:
         wanted = [each for each in self._installations if options.runs_hooks(each.patch.name)]
         wanted += [each for each in self._services if getattr(options, each.patch.name)]
         served = {each.patch.framework for each in wanted}
@@ -158,7 +158,7 @@ class Engine:
         for each in self._all:
             each.restore_if_displaced()
 
-    def _choices(self, options: Options | None) -> list[str]:
+    def _choices(self, options: ApplyOptions | None) -> list[str]:
         """What has to be the same on every rank. Imports need not be: stages differ."""
         if options is None:
             return []
@@ -179,7 +179,7 @@ class Engine:
             choices += [f"{p} {installed_version(p)}" for p in packages]
         return choices
 
-    def _setup(self) -> Setup:
+    def _setup(self) -> RankSetup:
         in_use = [each for each in self._installations if each.installed]
 
         def matters(choice: str) -> bool:
@@ -197,7 +197,7 @@ class Engine:
         def has_acted() -> bool:
             return any(each.has_acted for each in (*in_use, *self._services))
 
-        return Setup(self._choices(self._options), matters, has_acted)
+        return RankSetup(self._choices(self._options), matters, has_acted)
 
     def _in_step(self, framework: Framework, models: list[Any]) -> None:
         new = [model for model in models if model not in stepped]

@@ -17,7 +17,7 @@ from .store import StoreError
 _REMEDY = "Give every rank the same release of mcore-gradfix, and the same apply() or variables"
 
 
-class Setup(NamedTuple):
+class RankSetup(NamedTuple):
     """Of this rank."""
 
     choices: list[str]
@@ -28,7 +28,7 @@ class Setup(NamedTuple):
 
 
 class Gate:
-    def __init__(self, context: Context, setup: Callable[[], Setup]) -> None:
+    def __init__(self, context: Context, setup: Callable[[], RankSetup]) -> None:
         self.context, self._setup = context, setup
         self._compared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -141,7 +141,7 @@ def _next(ranks: Sequence[int]) -> int:
     return ranks[(ranks.index(own_rank()) + 1) % len(ranks)]
 
 
-def _difference(setup: Setup, rank: int) -> str | None:
+def _difference(setup: RankSetup, rank: int) -> str | None:
     theirs = agreement.choices_of(rank)
     apart = sorted(filter(setup.matters, {*setup.choices} ^ {*(theirs or setup.choices)}))
     if not apart:

@@ -1,13 +1,8 @@
 """The arguments of `apply()`, checked before anything is changed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .declaration import Patch
+from typing import Protocol
 
 GUARD_MODES = ("warn", "raise")
 _SYNC_POLICIES = ("sum", "average", "none")
@@ -15,8 +10,15 @@ FLAG_PATCH = "average_in_collective"
 _NOT_OPTED_IN = "opt-in, and not named in enable"
 
 
+class Choosable(Protocol):
+    """What the options need to know of a patch."""
+
+    @property
+    def opt_in(self) -> bool: ...
+
+
 @dataclass(frozen=True)
-class Options:
+class ApplyOptions:
     off: Mapping[str, str]
     """The patches that stay off, each with the reason."""
     strict: bool = False
@@ -31,7 +33,7 @@ class Options:
 
 
 def parse_options(
-    patches: Mapping[str, Patch],
+    patches: Mapping[str, Choosable],
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] | None = None,
     enable: str | Iterable[str] | None = None,
@@ -40,7 +42,7 @@ def parse_options(
     guard: str | None = None,
     sync: Mapping[str, str] | None = None,
     guard_every: int | None = None,
-) -> Options:
+) -> ApplyOptions:
     chosen = _names("only", only, patches)
     skipped = _names("skip", skip, patches)
     asked_for = chosen | _names("enable", enable, patches)
@@ -68,7 +70,7 @@ def parse_options(
             f"which is off: {off[FLAG_PATCH]}"
         )
     _check_guard(guard, guard_every)
-    return Options(off, strict, average_in_collective, guard, _sync_rules(sync), guard_every)
+    return ApplyOptions(off, strict, average_in_collective, guard, _sync_rules(sync), guard_every)
 
 
 def _check_guard(guard: object, every: object) -> None:
@@ -99,7 +101,7 @@ def _sync_rules(sync: object) -> tuple[tuple[str, str], ...]:
     return tuple(sync.items())
 
 
-def _names(argument: str, value: object, patches: Mapping[str, Patch]) -> set[str]:
+def _names(argument: str, value: object, patches: Mapping[str, Choosable]) -> set[str]:
     if value is None:
         return set()
     if not isinstance(value, Iterable):

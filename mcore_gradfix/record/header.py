@@ -29,7 +29,7 @@ _PACKAGES = {
 }
 
 
-class Job(NamedTuple):
+class JobShape(NamedTuple):
     framework: str
     axes: Mapping[str, Axis]
     modes: Iterable[str] = ()
@@ -43,7 +43,7 @@ def place_in_the_job() -> Axis:
     return Axis(1, 0)
 
 
-def header_of(job: Job, survey: Survey, warnings: Iterable[str], **fields: Any) -> Header:
+def header_of(job: JobShape, survey: Survey, warnings: Iterable[str], **fields: Any) -> Header:
     world = place_in_the_job()
     imported = (package for package, module in _PACKAGES.items() if sys.modules.get(module))
     patches = [*survey()]

@@ -1,11 +1,9 @@
 """Tell the recorder before and after each update, of a framework's optimizer or a plain one."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
@@ -19,10 +17,18 @@ from ..patching.declaration import service
 from ..patching.framework import Framework, Lifecycle, Outcome, Updates
 from ..patching.installation import Installation
 from .clipping import Clipping
-from .header import Job, place_in_the_job
+from .forward import ForwardPasses
+from .header import JobShape, place_in_the_job
+from .recorder import Reading, Recorder
 
-if TYPE_CHECKING:
-    from .recorder import Reading, Recorder
+
+def follow_the_job(recorder: Recorder) -> None:
+    recorder.forward = ForwardPasses(recorder.guarded, recorder.request.disturbs)
+    recorder.on_stop(recorder.forward.close)
+    recorder.on_stop(TorchOptimizers(recorder).close)
+    for framework in recorder.frameworks:
+        if framework.updates:
+            recorder.on_stop(FrameworkOptimizers(recorder, framework, framework.updates).close)
 
 
 class FrameworkOptimizers:
@@ -72,7 +78,7 @@ class FrameworkOptimizers:
     def _write(self, owner: Any, models: list[Any], update: Reading, result: Any) -> None:
         self._framework.synchronize()
         updates = self._updates
-        job = Job(self._framework.name, updates.axes(owner), updates.modes(owner, models))
+        job = JobShape(self._framework.name, updates.axes(owner), updates.modes(owner, models))
         self._recorder.write(owner, update, updates.outcome(owner, result), job, ends_step=True)
 
 
@@ -156,7 +162,7 @@ class TorchOptimizers:
         trained = {id(p) for model in models for p in model.parameters() if p.requires_grad}
         if ends_step := bool(models) and trained <= self._trained:
             self._trained.clear()
-        job = Job("torch", {"ranks": place_in_the_job()})
+        job = JobShape("torch", {"ranks": place_in_the_job()})
         self._recorder.write(optimizer, update, outcome, job, ends_step)
 
 

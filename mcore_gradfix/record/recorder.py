@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..patching import Context
 from ..patching.framework import Framework, LocalParameter, Outcome
 from . import file
-from .header import Job, Survey, header_of
+from .header import JobShape, Survey, header_of
 from .numbering import steps_taken
 
 if TYPE_CHECKING:
@@ -53,9 +53,7 @@ class Recorder:
     forward: ForwardPasses
 
     def __init__(self, request: Request, frameworks: Sequence[Framework], survey: Survey) -> None:
-        from wrapt import register_post_import_hook  # not importable yet from a `.pth` file
-
-        self.request, self._survey = request, survey
+        self.request, self.frameworks, self._survey = request, frameworks, survey
         self.context = Context("record")
         self.is_on = True
         self.updates_under_way = 0
@@ -72,7 +70,6 @@ class Recorder:
         self._with_a_gradient: set[_Key] = set()
         self._has_moved = False
         self._hooks = contextlib.ExitStack()
-        register_post_import_hook(self.guarded(lambda _: self._follow(frameworks)), "torch")
         self.at_exit = functools.partial(self.guarded(self._at_exit), os.getpid())
         atexit.register(self.at_exit)
 
@@ -93,16 +90,8 @@ class Recorder:
 
         return call
 
-    def _follow(self, frameworks: Sequence[Framework]) -> None:
-        from .forward import ForwardPasses
-        from .optimizers import FrameworkOptimizers, TorchOptimizers
-
-        self.forward = ForwardPasses(self.guarded, self.request.disturbs)
-        self._hooks.callback(self.forward.close)
-        self._hooks.callback(TorchOptimizers(self).close)
-        for framework in frameworks:
-            if framework.updates:
-                self._hooks.callback(FrameworkOptimizers(self, framework, framework.updates).close)
+    def on_stop(self, close: Callable[[], None]) -> None:
+        self._hooks.callback(close)
 
     @property
     def _is_early(self) -> bool:
@@ -163,7 +152,7 @@ class Recorder:
             self.forward.take_samples()
 
     def write(
-        self, optimizer: Any, reading: Reading, outcome: Outcome, job: Job, ends_step: bool
+        self, optimizer: Any, reading: Reading, outcome: Outcome, job: JobShape, ends_step: bool
     ) -> None:
         """After the update."""
         if not outcome.is_applied:
@@ -175,7 +164,7 @@ class Recorder:
         if ends_step:
             self._end_step()
 
-    def _append(self, reading: Reading, outcome: Outcome, job: Job) -> None:
+    def _append(self, reading: Reading, outcome: Outcome, job: JobShape) -> None:
         norm = None if outcome.grad_norm is None else float(outcome.grad_norm)
         parts = [*self._frozen.values()]
         self._frozen.clear()
@@ -192,7 +181,7 @@ class Recorder:
         update = dataclasses.replace(reading.update, grad_norm=norm, dtype=self.forward.dtype)
         file.append(self._path, dataclasses.replace(update, parts=parts))
 
-    def _header(self, job: Job) -> file.Header:
+    def _header(self, job: JobShape) -> file.Header:
         forward = self.forward
         return header_of(
             job,

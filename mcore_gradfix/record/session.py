@@ -1,13 +1,16 @@
 """`apply(record=...)`: the recording of this process, which outlasts later calls of `apply()`."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..patching import Patch, PatchStatus
 from ..patching.engine import Engine
-from .file import NOISE_FLOOR
-from .recorder import Recorder, Request
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
 
 
 class Session:
@@ -29,6 +32,11 @@ class Session:
         if not isinstance(disturbs := given.get("record_noise", False), bool):
             raise TypeError(f"record_noise must be True or False, not {disturbs!r}")
 
+        from wrapt import register_post_import_hook
+
+        from .file import NOISE_FLOOR  # only now, since few jobs are recorded
+        from .recorder import Recorder, Request
+
         path = Path(folder).expanduser().absolute() / (NOISE_FLOOR if disturbs else "")
         if present := self._recorder:
             if present.request.folder == path:
@@ -39,10 +47,17 @@ class Session:
                 present.context.warn(f"not recording to {path}, while recording to {other}")
                 return
         request = Request(path, steps, first, disturbs)
-        self._recorder = Recorder(request, self._engine.frameworks, self._survey)
+        self._recorder = recorder = Recorder(request, self._engine.frameworks, self._survey)
+        register_post_import_hook(recorder.guarded(lambda _: _follow(recorder)), "torch")
 
     def _survey(self) -> list[tuple[Patch, PatchStatus]]:
         return [(self._engine.patches[name], each) for name, each in self._engine.status().items()]
+
+
+def _follow(recorder: Recorder) -> None:
+    from .optimizers import follow_the_job  # it imports torch
+
+    follow_the_job(recorder)
 
 
 def _count(name: str, value: object) -> int:
