@@ -7,7 +7,7 @@ mcore_gradfix.apply()
 import os
 from collections.abc import Iterable, Mapping
 
-from .frameworks import discover as _frameworks
+from .frameworks import discover as _discover_frameworks
 from .frameworks.megatron.overrides import Overrides as _Overrides
 from .guard import Finding, GuardError, GuardReport, Unjudged, Verdict
 from .guard import Guard as _Guard
@@ -37,9 +37,10 @@ __all__ = [
     "status",
 ]
 
-_guard, _sync = _Guard(), _Overrides()
-_services = _sync.patch, _guard.patch, _guard.deepspeed_patch
-_engine = _Engine(_discover, _frameworks(), _services, _sync.release, __version__)
+_frameworks = _discover_frameworks()
+_guard, _sync = _Guard(_frameworks), _Overrides()
+_services = _sync.patch, *_guard.services
+_engine = _Engine(_discover, _frameworks, _services, _sync.release, __version__)
 _recording = _Session(_engine)
 _told = _Context("variables")
 

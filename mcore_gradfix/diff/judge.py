@@ -1,5 +1,6 @@
 """Hold the gradients of one step against the limits: each tensor, each kind, and all together."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ..compare.rows import Measure, folded
+from ..frameworks import discover
 from ..patching.declaration import Sign
 from . import diagnoses
 from .gaps import Gap, Unmeasured, typical_size
@@ -155,8 +157,8 @@ class GradientJudge:
 
     def _has_local_experts(self, gap: Gap) -> bool:
         """Experts may start as copies of one, and each rank may number its own from 0."""
-        return "expert" in gap.name and any(
-            r.headers[0].framework != "megatron" for r in self._runs
+        return "expert" in gap.name and not all(
+            _pairs_experts_by_name(run.headers[0].framework) for run in self._runs
         )
 
     def _may_be_shards(self, gap: Gap) -> bool:
@@ -209,3 +211,11 @@ def _allow_for_routing(verdicts: Iterable[Ruling]) -> None:
             is_near = each.diagnosis and not each.is_certain and (is_routed or error <= MOST)
             if each.replicas_agree and (is_idle_once or is_near or each.why_unjudged == BETWEEN):
                 each.doubt(ROUTING)
+
+
+@functools.cache
+def _pairs_experts_by_name(framework: str) -> bool:
+    return any(
+        each.name == framework and each.updates and each.updates.pairs_experts_by_name
+        for each in discover()
+    )

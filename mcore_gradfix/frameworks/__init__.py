@@ -1,7 +1,7 @@
 """What we know of each framework's objects, in one module or folder each.
 
-One that declares a `FRAMEWORK` is found here, and its patches get all of the engine's services.
-No framework is imported at the top of such a module.
+One that declares a `FRAMEWORK` is found here. That record is all that the engine, the guard, the
+recorder and the launchers need. No framework is imported at the top of such a module.
 """
 
 import importlib

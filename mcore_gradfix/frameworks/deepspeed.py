@@ -4,13 +4,14 @@ import bisect
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ..patching import Context, Hook, Patch
 from ..patching.declaration import service
 from ..patching.framework import (
     Axis,
+    DataParallel,
     Framework,
     GradientPart,
     Lifecycle,
@@ -42,24 +43,14 @@ def _lifecycle(stages: Lifecycle) -> Patch:
         return wrapped(engine, *args, **kwargs)
 
     methods = {"__init__": on_init, "forward": on_forward, "_take_model_step": on_update}
-    return service("all patches", "deepspeed", hooks=_on_engine(methods))
+    hooks = tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
+    return service("all patches", "deepspeed", hooks=hooks)
 
 
 def _synchronize() -> None:
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().synchronize()
-
-
-def _on_engine(methods: Mapping[str, Callable[..., Any]]) -> tuple[Hook, ...]:
-    return tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
-
-
-def service_on_engine(
-    name: str, methods: Mapping[str, Callable[..., Any]], catch_up: Callable[[Context], None]
-) -> Patch:
-    hooks = _on_engine(methods)
-    return service(name, "deepspeed", framework="deepspeed", hooks=hooks, catch_up=catch_up)
 
 
 def _groups(engine: Any) -> dict[str, Any]:
@@ -122,7 +113,6 @@ def _partitioned_gradients(optimizer: Any) -> Iterator[GradientPart]:
 
 
 def loss_scale(engine: Any) -> float:
-    """That which the gradients carry until the update."""
     owners = {"torch_autocast_z0_gradscaler": engine, "torch_autocast_gradscaler": engine.optimizer}
     for name, owner in owners.items():
         if scaler := vars(owner).get(name):
@@ -131,7 +121,6 @@ def loss_scale(engine: Any) -> float:
 
 
 def clipping_norm(engine: Any, scale: float) -> float | None:
-    """That of the last update, if the engine tells. `scale` is the loss scale before it."""
     if (norm := engine.get_global_grad_norm()) is None:
         return None
     return float(norm) / (scale if type(engine.optimizer).__name__ == _UNFUSED else 1)
@@ -172,7 +161,6 @@ def autotp_group(engine: Any) -> Any:
 
 
 def share_of_the_norm(engine: Any, parameter: Any) -> float:
-    """By which this rank weights its part of a gradient, so that the job counts that part once."""
     from deepspeed.runtime.utils import bwc_tensor_model_parallel_rank
 
     experts = expert_group(parameter)
@@ -183,7 +171,6 @@ def share_of_the_norm(engine: Any, parameter: Any) -> float:
 
 
 def changed_after_backward(engine: Any) -> set[Any]:
-    """Parameters whose gradient is rightly more than its replicas' sum by the update."""
     tied = engine.module.get_tied_weights_and_groups() if engine.pipeline_parallelism else ()
     by_muon = (each for each in engine.module.parameters() if getattr(each, "use_muon", False))
     is_muon = "muon" in type(engine.basic_optimizer).__name__.lower()
@@ -191,7 +178,6 @@ def changed_after_backward(engine: Any) -> set[Any]:
 
 
 def coarsest_spacing(engine: Any) -> float:
-    """Of the dtypes that a gradient passes through."""
     import torch
 
     dtypes = [engine.get_data_types()[0], engine.communication_data_type]
@@ -301,13 +287,39 @@ FRAMEWORK = Framework(
     end_of_step=(_MODULE, _UPDATE),
     groups=_groups,
     gradients=_reduced_gradients,
-    packages=("deepspeed",),
+    packages={"deepspeed": "deepspeed"},
     updates=Updates(
         methods=((_MODULE, _UPDATE),),
         parameters=_local_parameters,
         outcome=_outcome,
         axes=_axes,
         modes=_modes,
+        steps_taken=lambda engine: engine.global_steps,
     ),
     synchronize=_synchronize,
+    data_parallel=DataParallel(
+        passes=((_MODULE, f"{_ENGINE}.forward"), (_MODULE, f"{_ENGINE}.backward")),
+        update=(_MODULE, _UPDATE),
+        parameters=lambda engine: engine.module.named_parameters(),
+        device=lambda engine: engine.device,
+        replicas=replicas,
+        share_of_the_norm=share_of_the_norm,
+        coarsest_spacing=coarsest_spacing,
+        clipping_threshold=lambda engine: engine.gradient_clipping(),
+        clipping_norm=clipping_norm,
+        optimizer_after_clipping=lambda e: e.optimizer if clips_unwrapped(e) else None,
+        loss_scale=loss_scale,
+        keeps_gradients_whole=keeps_gradients_whole,
+        changed_after_backward=changed_after_backward,
+        stage=lambda engine: engine.stage_id if engine.pipeline_parallelism else None,
+        tp_group=autotp_group,  # AutoTP reduces no replicated parameter after the backward pass
+        why_unreadable=why_unreadable,
+        expert_group=expert_group,
+        is_shard=is_shard,
+        size_if_partitioned=lambda parameter: getattr(parameter, "ds_numel", None),
+        remedy="turn on DeepSpeed's patches, if any is off. mcore-gradfix check --deepspeed shows "
+        "whether the release is at fault; if not, look for code that changes gradients before "
+        "the step",
+    ),
+    exported_variables=("deepspeed.launcher.runner", "EXPORT_ENVS"),
 )

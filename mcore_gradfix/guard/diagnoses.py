@@ -27,10 +27,7 @@ _NO_REMEDY = (
 _ALIKE = "yet have much in common, or too few elements to tell"
 _RETAG = "before the optimizer is built, set tensor_model_parallel"
 _KNOWN_LAYERS = "The patch grad_norm_shards does so for the layers that it knows"
-_CHECK_DEEPSPEED = (
-    "turn on DeepSpeed's patches, if any is off. mcore-gradfix check --deepspeed shows whether the "
-    "release is at fault; if not, look for code that changes gradients before the step"
-)
+_BY_FRAMEWORK = "{of_the_framework}"
 
 
 class Diagnosis(enum.Enum):
@@ -118,12 +115,12 @@ class Diagnosis(enum.Enum):
         Verdict.MICRO_BATCHES,
         "the gradient of the update is no multiple of what the step's backward passes gave on all "
         "replicas together. Its best fit counts the micro-batches as {detail}",
-        _CHECK_DEEPSPEED,
+        _BY_FRAMEWORK,
     )
     OTHER_NORM = Message(
         Verdict.WRONG_NORM,
         "the update that has just been made was clipped by {detail} times its gradient's norm",
-        _CHECK_DEEPSPEED,
+        _BY_FRAMEWORK,
     )
     SAME_MEMORY = Message(
         Verdict.ALIASED,

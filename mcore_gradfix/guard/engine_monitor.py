@@ -1,14 +1,14 @@
-"""One DeepSpeed engine under the guard. It spans the job, so its ranks are the world's."""
+"""One data-parallel engine under the guard. It spans the job, so its ranks are the world's."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..frameworks import deepspeed as framework
 from ..patching import Context
+from ..patching.framework import Framework
 from .diagnoses import Diagnosis, Observation
-from .engine_check import EngineCheck, trained
+from .engine_check import EngineCheck
 from .findings import FindingLog
 from .micro_batches import MicroBatches
 from .model_monitor import ModelMonitor
@@ -22,8 +22,11 @@ class _World:
 
 
 class EngineMonitor(ModelMonitor):
-    def __init__(self, context: Context, findings: FindingLog) -> None:
-        super().__init__(context, findings)
+    def __init__(self, context: Context, framework: Framework) -> None:
+        assert framework.data_parallel is not None
+        self._reader, self._gradients = framework.data_parallel, framework.gradients
+        self.findings = FindingLog(self._reader.remedy)
+        super().__init__(context, self.findings)
         self._groups = self._world = _World()
         self._micro_batches: MicroBatches | None = None
         self._check: EngineCheck | None = None
@@ -37,10 +40,12 @@ class EngineMonitor(ModelMonitor):
 
     def on_micro_batch(self, engine: Any) -> None:
         """Before a forward or backward pass. Ours are then the last hooks on the parameters."""
+        reader = self._reader
         if self._micro_batches:
             self._micro_batches.begin_next()
-        elif self._is_watched and torch.is_grad_enabled() and not framework.why_unreadable(engine):
-            self._micro_batches = MicroBatches([*trained(engine).values()], engine.device)
+        elif self._is_watched and torch.is_grad_enabled() and not reader.why_unreadable(engine):
+            sizes = {each: reader.size(each) for each in reader.trained(engine).values()}
+            self._micro_batches = MicroBatches(sizes, reader.device(engine))
 
     def stop(self) -> None:
         if self._micro_batches:
@@ -56,12 +61,12 @@ class EngineMonitor(ModelMonitor):
         self._is_watched = None
         if not is_watched:
             return None
-        if reason := framework.why_unreadable(engine):
+        if reason := self._reader.why_unreadable(engine):
             self._disable(reason)
             return None
         if not self._are_all_here(self._world):
             return None
-        check = EngineCheck(engine, micro_batches, self._foreign)
+        check = EngineCheck(engine, self._reader, self._gradients, micro_batches, self._foreign)
         self._findings.steps.append(self._step)
         self._check = check
         self._share_with_all("gradients", check.judge_gradients(len(self._findings.steps) == 1))

@@ -10,7 +10,9 @@ FIRST_STEPS = 3  # warm-up may start at a rate of zero, so `lora_A` has a gradie
 
 
 class FindingLog:
-    def __init__(self) -> None:
+    def __init__(self, remedy: str = "") -> None:
+        self._remedy = remedy
+        """The framework's own."""
         self.steps: list[int] = []
         self.reported: list[Finding] = []
         self._subjects: set[tuple[object, ...]] = set()
@@ -21,7 +23,7 @@ class FindingLog:
         self._unjudged[phase] = [each for each in observed if each.message.verdict is None]
         faults = [o for o in observed if o.message.verdict and o.subject not in self._subjects]
         self._subjects.update(each.subject for each in faults)
-        new = tuple(_finding(alike, step) for alike in _grouped(faults))
+        new = tuple(_finding(alike, step, self._remedy) for alike in _grouped(faults))
         self.reported += new
         return new
 
@@ -56,7 +58,7 @@ def _names(observed: list[Observation]) -> tuple[str, ...]:
     return tuple(sorted({each.name for each in observed if each.name}))
 
 
-def _finding(observed: list[Observation], step: int) -> Finding:
+def _finding(observed: list[Observation], step: int, of_the_framework: str) -> Finding:
     first = observed[0]
     verdict, text, remedy, _ = first.message
     assert verdict is not None
@@ -66,7 +68,10 @@ def _finding(observed: list[Observation], step: int) -> Finding:
         verdict=verdict,
         parameters=_names(observed),
         evidence=text.format(detail=first.detail, spread=spread),
-        remedy=remedy.format(patterns=_Patterns({each.pattern for each in observed})),
+        remedy=remedy.format(
+            patterns=_Patterns({each.pattern for each in observed}),
+            of_the_framework=of_the_framework,
+        ),
         step=step,
         stage=first.stage,
     )

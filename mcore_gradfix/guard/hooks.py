@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ..frameworks import deepspeed
 from ..frameworks.megatron.models import (
     AFTER_REDUCTIONS,
     REDUCTION,
@@ -14,25 +15,28 @@ from ..frameworks.megatron.models import (
     service,
 )
 from ..frameworks.megatron.optimizers import OPTIMIZER_MODULE, OPTIMIZERS
-from ..patching import Context, Hook
-from .findings import FindingLog
+from ..patching import Context, Hook, Patch, declaration
+from ..patching.framework import DataParallel, Framework
 from .report import GuardReport
 
 if TYPE_CHECKING:
     from .engine_monitor import EngineMonitor
+    from .findings import FindingLog
     from .model_monitor import ModelMonitor
     from .step_check import StepCheck
 
 
 class Guard:
-    def __init__(self) -> None:
+    """Megatron has checks of its own. Any other framework's model is called an engine here."""
+
+    def __init__(self, frameworks: Iterable[Framework]) -> None:
         self._options: object = None
         self._monitors: weakref.WeakKeyDictionary[Any, ModelMonitor] = weakref.WeakKeyDictionary()
         self._engines: weakref.WeakKeyDictionary[Any, EngineMonitor] = weakref.WeakKeyDictionary()
         self._finding_logs: list[FindingLog] = []
         self._awaiting_reductions: tuple[ModelMonitor, StepCheck] | None = None
         self._awaiting_optimizer: tuple[ModelMonitor, StepCheck] | None = None
-        self.patch = service(
+        on_megatron = service(
             "guard",
             catch_up=self._start_anew,
             hooks=(
@@ -44,13 +48,22 @@ class Guard:
                 ),
             ),
         )
-        methods = {
-            "__init__": self._on_new_engine,
-            "forward": self._on_micro_batch,
-            "backward": self._on_micro_batch,
-            "_take_model_step": self._on_update,
-        }
-        self.deepspeed_patch = deepspeed.service_on_engine("guard", methods, self._start_anew)
+        self.services = [
+            on_megatron,
+            *(self._service(each, each.data_parallel) for each in frameworks if each.data_parallel),
+        ]
+
+    def _service(self, framework: Framework, step: DataParallel) -> Patch:
+        module, cls = framework.model
+        hooks = (
+            Hook(module, f"{cls}.__init__", functools.partial(self._on_new_engine, framework)),
+            *(Hook(*method, self._on_micro_batch) for method in step.passes),
+            Hook(*step.update, functools.partial(self._on_update, framework)),
+        )
+        package = next(iter(framework.packages), "")
+        return declaration.service(
+            "guard", package, framework=framework.name, hooks=hooks, catch_up=self._start_anew
+        )
 
     def report(self) -> GuardReport:
         return GuardReport(
@@ -80,6 +93,7 @@ class Guard:
         if self._options != context.options:  # what was found may no longer hold
             self._start_anew(context)
         if model[0] not in self._monitors:
+            from .findings import FindingLog
             from .model_monitor import ModelMonitor
 
             self._finding_logs.append(FindingLog())
@@ -103,21 +117,29 @@ class Guard:
             monitor.judge_norm(check, optimizer)
         return result
 
-    def _monitor_of_engine(self, context: Context, engine: Any) -> EngineMonitor:
+    def _monitor_of_engine(
+        self, framework: Framework, context: Context, engine: Any
+    ) -> EngineMonitor:
         if self._options != context.options:
             self._start_anew(context)
         if engine not in self._engines:
             from .engine_monitor import EngineMonitor
 
-            self._finding_logs.append(FindingLog())
-            self._engines[engine] = EngineMonitor(context, self._finding_logs[-1])
+            self._engines[engine] = EngineMonitor(context, framework)
+            self._finding_logs.append(self._engines[engine].findings)
         return self._engines[engine]
 
     def _on_new_engine(
-        self, context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any
+        self,
+        framework: Framework,
+        context: Context,
+        wrapped: Any,
+        engine: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         wrapped(engine, *args, **kwargs)
-        self._monitor_of_engine(context, engine).expect_a_step()
+        self._monitor_of_engine(framework, context, engine).expect_a_step()
 
     def _on_micro_batch(
         self, _: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any
@@ -127,9 +149,15 @@ class Guard:
         return wrapped(engine, *args, **kwargs)
 
     def _on_update(
-        self, context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any
+        self,
+        framework: Framework,
+        context: Context,
+        wrapped: Any,
+        engine: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        monitor = self._monitor_of_engine(context, engine)
+        monitor = self._monitor_of_engine(framework, context, engine)
         check = monitor.before_update(engine)
         result = wrapped(engine, *args, **kwargs)
         if check:

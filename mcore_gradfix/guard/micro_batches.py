@@ -1,10 +1,10 @@
-"""What each backward pass of one DeepSpeed step gives a few elements of each parameter.
+"""What each backward pass of one step gives a few elements of each parameter.
 
-They are read as autograd delivers them, before DeepSpeed can lose or repeat any.
+They are read as autograd delivers them, before the framework can lose or repeat any.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ BINS = 8
 """The last has every further micro-batch too."""
 
 
-def positions(parameter: Any) -> range:
-    size = getattr(parameter, "ds_numel", parameter.numel())  # ZeRO-3 keeps the tensor empty
+def positions(size: int) -> range:
     (count,), (stride,) = _shape_and_stride(size, size, 0)
     return range(0, count * stride, stride)
 
@@ -27,8 +26,9 @@ def sample(flat: Tensor, at: range) -> Tensor:
 
 
 class MicroBatches:
-    def __init__(self, parameters: Sequence[Any], device: Any) -> None:
-        shape = BINS, len(parameters), SAMPLE_SIZE
+    def __init__(self, sizes: Mapping[Any, int], device: Any) -> None:
+        """`sizes` is by parameter, since ZeRO-3 keeps the tensor itself empty."""
+        shape = BINS, len(sizes), SAMPLE_SIZE
         self.samples = torch.zeros(shape, dtype=torch.float32, device=device)
         self.count = 0
         self.unreadable: set[int] = set()
@@ -37,9 +37,9 @@ class MicroBatches:
         self._arrived: dict[int, Tensor] = {}
         self._hooks = [
             hook
-            for row, parameter in enumerate(parameters)
+            for row, (parameter, size) in enumerate(sizes.items())
             for hook in (
-                parameter.register_hook(functools.partial(self._read, row, positions(parameter))),
+                parameter.register_hook(functools.partial(self._read, row, positions(size))),
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._keep, row)),
             )
         ]

@@ -1,17 +1,16 @@
 """Do what the variables ask for, in a process whose script does not call `apply()`."""
 
 import atexit
+import functools
 import os
 import sys
 from types import ModuleType
 
 from .. import State, apply, status
+from ..frameworks import discover
 from ..patching import variables
 from ..patching.context import logger, own_rank
 from ..patching.variables import SWITCH, variable_for
-
-_FRAMEWORKS = ("megatron.core", "deepspeed")
-_DEEPSPEEDS_LAUNCHER = "deepspeed.launcher.runner"
 
 
 def apply_or_exit(if_unset: bool) -> None:
@@ -33,17 +32,18 @@ def follow_the_job() -> None:
     """Have the variables reach other hosts, and tell of those that nothing has heeded."""
     from wrapt import register_post_import_hook
 
-    register_post_import_hook(_export_variables, _DEEPSPEEDS_LAUNCHER)
+    for module, name in filter(None, (each.exported_variables for each in discover())):
+        register_post_import_hook(functools.partial(_export_variables, name), module)
     atexit.register(_tell_if_unheeded)
 
 
-def _export_variables(runner: ModuleType) -> None:
-    """`deepspeed --hostfile` sends only the variables that start with one of these."""
-    vars(runner).get("EXPORT_ENVS", []).append(SWITCH)
+def _export_variables(name: str, launcher: ModuleType) -> None:
+    vars(launcher).get(name, []).append(SWITCH)
 
 
 def _tell_if_unheeded() -> None:
-    is_a_rank = "RANK" in os.environ and any(name in sys.modules for name in _FRAMEWORKS)
+    modules = (module for each in discover() for module in each.packages.values())
+    is_a_rank = "RANK" in os.environ and any(module in sys.modules for module in modules)
     unheeded = [name for name in variables.set_variables() if name != variables.ON_CPU]
     if not is_a_rank or not unheeded or own_rank() or SWITCH in unheeded:
         return

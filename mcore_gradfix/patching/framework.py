@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .declaration import Patch
@@ -94,6 +94,64 @@ class Updates:
     """Parallel axes, by the names that users know."""
     modes: Callable[[Any, list[Any]], Iterable[str]]
     """Words for what else decides which code runs, such as "ZeRO-3"."""
+    steps_taken: Callable[[Any], int | None] = lambda _: None
+    """If it counts them itself. A count in `Framework.step_counts` comes first."""
+    pairs_experts_by_name: bool = False
+    """Whether `diff` may rely on an expert's name being the same on every layout."""
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    """How the guard reads the step of a model whose ranks are the whole job's.
+
+    A function gets that model first, unless it is about a parameter alone. The defaults are for
+    a model that every rank holds whole.
+    """
+
+    passes: tuple[tuple[str, str], ...]
+    """The model's methods, as a module and an attribute, that come before a micro-batch's backward
+    pass. One may call another."""
+    update: tuple[str, str]
+    """Its method that clips the reduced gradients and applies them."""
+    parameters: Callable[[Any], Iterable[tuple[str, Any]]]
+    """With their names."""
+    device: Callable[[Any], Any]
+    replicas: Callable[[Any, str], Any]
+    """The process group over which the gradients of an `expert_group` are reduced."""
+    share_of_the_norm: Callable[[Any, Any], float]
+    """By which this rank weights its part of a parameter's gradient, for that to count once."""
+    coarsest_spacing: Callable[[Any], float]
+    """Of the dtypes that a gradient passes through."""
+    clipping_threshold: Callable[[Any], float] = lambda _: 0.0
+    clipping_norm: Callable[[Any, float], float | None] = lambda *_: None
+    """That of the last update, if the model tells. It also gets the loss scale before that."""
+    optimizer_after_clipping: Callable[[Any], Any] = lambda _: None
+    """The one that steps next, if each parameter's `grad` is clipped in place."""
+    loss_scale: Callable[[Any], float] = lambda _: 1.0
+    """That which the gradients carry until the update."""
+    keeps_gradients_whole: Callable[[Any], bool] = lambda _: True
+    changed_after_backward: Callable[[Any], set[Any]] = lambda _: set()
+    """Parameters whose gradient is rightly more than its replicas' sum by the update."""
+    stage: Callable[[Any], int | None] = lambda _: None
+    """In a pipeline."""
+    tp_group: Callable[[Any], Any] = lambda _: None
+    """One over which the gradients of replicated parameters have to be equal already."""
+    why_unreadable: Callable[[Any], str | None] = lambda _: None
+    expert_group: Callable[[Any], str] = lambda _: ""
+    """Of a parameter. It is empty for one that is no expert's."""
+    is_shard: Callable[[Any], bool] = lambda _: False
+    """Whether a parameter is, over TP."""
+    size_if_partitioned: Callable[[Any], int | None] = lambda _: None
+    """Of a whole parameter, if no rank keeps all of its weights."""
+    remedy: str = "look for code that changes gradients before the step"
+    """For micro-batches that do not count once each, and for a wrong norm."""
+
+    def size(self, parameter: Any) -> int:
+        return int(self.size_if_partitioned(parameter) or parameter.numel())
+
+    def trained(self, model: Any) -> dict[str, Any]:
+        named = self.parameters(model)
+        return {name: each for name, each in named if each.requires_grad and self.size(each)}
 
 
 @dataclass(frozen=True)
@@ -111,12 +169,21 @@ class Framework:
     `None` stands for one that is not known."""
     gradients: Callable[[Any], Iterable[GradientPart]]
     """A model's reduced gradients, before the optimizer's step."""
-    packages: tuple[str, ...]
-    """Those whose versions decide what its patches do."""
+    packages: Mapping[str, str]
+    """Those whose versions decide what its patches do, each with the module that a job imports."""
     updates: Updates | None = None
     """Without it, `record` sees only the `torch.optim` optimizer inside the framework's own."""
     synchronize: Callable[[], None] = lambda: None
     """Waits until this rank's device has done its work."""
+    data_parallel: DataParallel | None = None
+    """With it the guard checks its steps, unless it has checks of its own for the framework."""
+    related_packages: Mapping[str, str] = field(default_factory=dict)
+    """As `packages`: further ones whose versions a recording states."""
+    step_counts: Mapping[str, str] = field(default_factory=dict)
+    """By the module of a trainer's loop, where the variables of its functions count the steps."""
+    exported_variables: tuple[str, str] | None = None
+    """The module and the name of a list: its launcher sends other hosts only the variables that
+    start with one of these."""
 
     def existing_models(self) -> list[Any]:
         cls = target(*self.model)

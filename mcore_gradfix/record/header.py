@@ -6,27 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..patching import Patch, PatchStatus, State
-from ..patching.framework import Axis
+from ..patching.framework import Axis, Framework
 from ..patching.introspection import installed_version
 from ..patching.variables import is_on_cpu
 from .file import Header
 
 Survey = Callable[[], Iterable[tuple[Patch, PatchStatus]]]
 
-_PACKAGES = {
-    "mcore-gradfix": "mcore_gradfix",
-    "torch": "torch",
-    "torch-npu": "torch_npu",
-    "megatron-core": "megatron.core",
-    "mcore-bridge": "mcore_bridge",
-    "megatron-bridge": "megatron.bridge",
-    "verl": "verl",
-    "transformer-engine": "transformer_engine",
-    "deepspeed": "deepspeed",
-    "transformers": "transformers",
-    "peft": "peft",
-    "ms-swift": "swift",
-}
+# Of a job with no framework. Those of the frameworks are stated between the two.
+_BENEATH = {"mcore-gradfix": "mcore_gradfix", "torch": "torch", "torch-npu": "torch_npu"}
+_ON_TOP = {"transformers": "transformers", "peft": "peft"}
 
 
 class JobShape(NamedTuple):
@@ -43,9 +32,16 @@ def place_in_the_job() -> Axis:
     return Axis(1, 0)
 
 
+def versions_in_use(frameworks: Iterable[Framework]) -> dict[str, str]:
+    packages = dict(_BENEATH)
+    for each in frameworks:
+        packages |= {**each.packages, **each.related_packages}
+    imported = (name for name, module in (packages | _ON_TOP).items() if sys.modules.get(module))
+    return {name: version for name in imported if (version := installed_version(name))}
+
+
 def header_of(job: JobShape, survey: Survey, warnings: Iterable[str], **fields: Any) -> Header:
     world = place_in_the_job()
-    imported = (package for package, module in _PACKAGES.items() if sys.modules.get(module))
     patches = [*survey()]
     in_force = [found.name for _, found in patches if found.state is State.ACTIVE]
     if in_force and os.environ.get("MCORE_GRADFIX") == "0":
@@ -56,7 +52,6 @@ def header_of(job: JobShape, survey: Survey, warnings: Iterable[str], **fields: 
         framework=job.framework,
         axes={name: axis for name, axis in job.axes.items() if axis.size > 1},
         modes=[*job.modes],
-        versions={name: version for name in imported if (version := installed_version(name))},
         patches=in_force,
         acted=[found.name for _, found in patches if found.acts],
         missing=[

@@ -4,26 +4,27 @@ import contextlib
 import operator
 import sys
 import traceback
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
-# By the module of a trainer's loop, where the variables of its functions have the count.
-_TRAINERS = {
-    "transformers.trainer": "self.state.global_step",
-    "swift.megatron.trainers.base": "self.state.iteration",
-    "megatron.training.training": "args.curr_iteration",
-    "megatron.bridge.training.train": "global_state.train_state.step",
-}
+from ..patching.framework import Framework
+
+# As `Framework.step_counts`, for the loops that step a plain optimizer.
+_PLAIN_LOOPS = {"transformers.trainer": "self.state.global_step"}
 
 
-def steps_taken(optimizer: Any) -> int:
-    """It is called before an update, by the optimizer or DeepSpeed's engine that makes it."""
+def steps_taken(optimizer: Any, frameworks: Iterable[Framework], own_count: int | None) -> int:
+    """It is called before an update, with the optimizer or the framework's object that makes it."""
+    loops = _PLAIN_LOOPS | {
+        at: path for each in frameworks for at, path in each.step_counts.items()
+    }
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if path := _TRAINERS.get(frame.f_globals.get("__name__", "")):
+        if path := loops.get(frame.f_globals.get("__name__", "")):
             with contextlib.suppress(AttributeError, TypeError):
                 return int(operator.attrgetter(path)(SimpleNamespace(**frame.f_locals)))
-    if isinstance(count := getattr(optimizer, "global_steps", None), int):
-        return count
+    if own_count is not None:
+        return own_count
     with contextlib.suppress(Exception):  # a wrapper may have no state of its own
         # Fused optimizers count for a group, and torch's for each parameter.
         holders = (*optimizer.param_groups, *(each for _, each in optimizer.state.items()))

@@ -73,7 +73,8 @@ class FrameworkOptimizers:
 
     def _read(self, owner: Any, models: list[Any]) -> Reading | None:
         self._framework.synchronize()  # offloading may still be copying gradients to the host
-        return self._recorder.read(owner, self._updates.parameters(owner, models))
+        parameters = self._updates.parameters(owner, models)
+        return self._recorder.read(owner, parameters, self._updates.steps_taken(owner))
 
     def _write(self, owner: Any, models: list[Any], update: Reading, result: Any) -> None:
         self._framework.synchronize()

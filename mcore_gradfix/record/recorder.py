@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..patching import Context
 from ..patching.framework import Framework, LocalParameter, Outcome
 from . import file
-from .header import JobShape, Survey, header_of
+from .header import JobShape, Survey, header_of, versions_in_use
 from .numbering import steps_taken
 
 if TYPE_CHECKING:
@@ -101,7 +101,9 @@ class Recorder:
     def _is_extra(self) -> bool:
         return self._recorded >= self.request.steps
 
-    def read(self, optimizer: Any, parameters: Iterable[LocalParameter]) -> Reading | None:
+    def read(
+        self, optimizer: Any, parameters: Iterable[LocalParameter], own_count: int | None = None
+    ) -> Reading | None:
         """Before the update. `None` if all the steps have been recorded."""
         if id(optimizer) in self._stepped:
             self._end_step()
@@ -109,7 +111,7 @@ class Recorder:
                 return None
         if self._is_taken:
             raise FileExistsError(f"{self.request.folder} already holds a recording")
-        self._number = self._number or steps_taken(optimizer) + 1
+        self._number = self._number or steps_taken(optimizer, self.frameworks, own_count) + 1
         unreadable: dict[str, str] = {}
         samples, passes = self.forward.take_samples()
         step, number = self._recorded + 1, self._number
@@ -148,7 +150,7 @@ class Recorder:
         """The job leaves an update out, as after an overflow in fp16."""
         if self._passes_at_the_last_skip != self.forward.count:  # not once for each optimizer
             self._passes_at_the_last_skip = self.forward.count
-            self._number = (self._number or steps_taken(optimizer) + 1) + 1
+            self._number = (self._number or steps_taken(optimizer, self.frameworks, None) + 1) + 1
             self.forward.take_samples()
 
     def write(
@@ -187,6 +189,7 @@ class Recorder:
             job,
             self._survey,
             self.context.warnings,
+            versions=versions_in_use(self.frameworks),
             steps=self.request.steps,
             earlier_steps=self._earlier,
             randomness=[*forward.randomness],

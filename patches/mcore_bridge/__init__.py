@@ -1,1 +1,3 @@
 """Faults in mcore-bridge, the Megatron backend of ms-swift."""
+
+FRAMEWORK = "megatron"

@@ -2,4 +2,5 @@
 
 from mcore_gradfix.frameworks.megatron.releases import OLDEST_MEGATRON
 
+FRAMEWORK = "megatron"
 OLDEST = OLDEST_MEGATRON

@@ -1,1 +1,3 @@
 """Faults in ms-swift's own Megatron trainers."""
+
+FRAMEWORK = "megatron"

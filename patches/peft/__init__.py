@@ -1,1 +1,3 @@
 """Faults in PEFT."""
+
+FRAMEWORK = "megatron"

@@ -1,1 +1,3 @@
 """Faults in Transformer Engine."""
+
+FRAMEWORK = "megatron"

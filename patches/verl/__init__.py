@@ -1,1 +1,3 @@
 """Faults in verl's Megatron engine."""
+
+FRAMEWORK = "megatron"

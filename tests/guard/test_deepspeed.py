@@ -159,7 +159,7 @@ def test_an_error_of_its_own_on_one_rank_neither_ends_nor_hangs_the_job():
 
     def drive(training):
         if training.replica:
-            deepspeed.share_of_the_norm = lambda *_: 1 / 0
+            vars(deepspeed.FRAMEWORK.data_parallel)["share_of_the_norm"] = lambda *_: 1 / 0
         DRIVERS["loop"](training)
 
     ((findings, (unjudged,)),) = reports(["zero3"], UNPATCHED, drive).values()

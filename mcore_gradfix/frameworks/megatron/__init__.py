@@ -12,7 +12,21 @@ FRAMEWORK = Framework(
     end_of_step=(models.REDUCTION_MODULE, models.AFTER_REDUCTIONS),
     groups=models.groups,
     gradients=reduced_gradients,
-    packages=("megatron-core", "mcore-bridge", "megatron-bridge"),
+    packages={
+        "megatron-core": "megatron.core",
+        "mcore-bridge": "mcore_bridge",
+        "megatron-bridge": "megatron.bridge",
+    },
     updates=UPDATES,
     synchronize=models.synchronize,
+    related_packages={
+        "verl": "verl",
+        "transformer-engine": "transformer_engine",
+        "ms-swift": "swift",
+    },
+    step_counts={
+        "swift.megatron.trainers.base": "self.state.iteration",
+        "megatron.training.training": "args.curr_iteration",
+        "megatron.bridge.training.train": "global_state.train_state.step",
+    },
 )

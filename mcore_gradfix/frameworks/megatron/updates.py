@@ -95,4 +95,5 @@ UPDATES = Updates(
     outcome=_outcome,
     axes=_axes,
     modes=_modes,
+    pairs_experts_by_name=True,
 )
