@@ -6,11 +6,14 @@ from typing import Any
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
-from .finding import Answer, unknown
+from .finding import Answer, Finding, faulty, fixed, unknown
+from .import_hooks import when_imported
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import RESTORED, State
 from .wrapping import Wrapping
+
+_NOT_ASKED = faulty("it is idempotent, or mends no fault of its own")
 
 
 class Installation:
@@ -22,18 +25,16 @@ class Installation:
         self._listening = False
         self._imported: set[str] = set()
         self._unsupported: str | None = None
-        self._undecided: str | None = None
+        self._undecided: Finding | None = None
         self._wrappings: dict[Hook, Wrapping] = {}
 
     def turn_on(self) -> None:
         """Install now if the modules are imported, and otherwise when the last one is."""
         if not self._listening:
-            from wrapt import register_post_import_hook  # not importable yet from a `.pth` file
-
             # Import hooks cannot be taken back, so they are registered once and heed `on`.
             self._listening = True
             for name in {*self.patch.modules, *(hook.module for hook in self.patch.hooks)}:
-                register_post_import_hook(functools.partial(self._on_import, name), name)
+                when_imported(name, functools.partial(self._on_import, name))
         if self._displaced():
             self._uninstall()
         self.on, self._unsupported, self._undecided = True, None, None
@@ -90,31 +91,33 @@ class Installation:
         if self.patch.probe:
             self.patch.probe()
 
-    def _not_needed(self) -> str | None:
+    def _examine(self) -> Finding:
         """Not asked during an import, since it may call code that imports more."""
-        if self.patch.examine and not self._undecided:
-            try:
-                answer, evidence = self.patch.examine()
-            except Exception as error:
-                answer, evidence = unknown(_describe(error))
-            if answer is Answer.UNKNOWN and not self.patch.idempotent:
-                self._undecided = evidence
-            return evidence if answer is Answer.FIXED else None
-        if self.patch.not_needed is None or self._undecided:
-            return None
+        if self._undecided:
+            return self._undecided
         try:
-            return self.patch.not_needed()
+            finding = (self.patch.examine or self._ask_not_needed)()
+            if not isinstance(finding, Finding):
+                raise TypeError(f"examine returned {finding!r}")
         except Exception as error:
-            self._undecided = _describe(error)
-            return None
+            finding = unknown(_describe(error))
+        if finding.answer is Answer.UNKNOWN:
+            # It holds until the next `apply()`: an error is not remembered, and may be slow.
+            self._undecided = finding
+        return finding
+
+    def _ask_not_needed(self) -> Finding:
+        evidence = self.patch.not_needed and self.patch.not_needed()
+        return fixed(evidence) if evidence else _NOT_ASKED
+
+    def _may_act_on(self, answer: Answer) -> bool:
+        return answer is Answer.FAULTY or (answer is Answer.UNKNOWN and self.patch.idempotent)
 
     def _acts(self) -> bool:
-        """A patch changes nothing while its state says that it is not needed."""
-        if self._not_needed():
-            return False
-        if self._undecided:
+        answer = self._examine().answer
+        if answer is Answer.UNKNOWN and not self.patch.idempotent:
             self.warn_if_unsupported()
-        return not self._undecided
+        return self._may_act_on(answer)
 
     def fix(self, model: Any) -> None:
         if self.installed and self.patch.fix_model and self._acts():
@@ -149,9 +152,12 @@ class Installation:
             return State.OFF, self.context.options.off.get(self.patch.name, "not applied")
         if awaited := self._awaited():
             return self._state_before_import(awaited)
-        if reason := self._not_needed():
-            return State.NOT_NEEDED, reason
-        if why := self._unsupported or self._undecided or self.context.unsupported:
+        answer, evidence = self._examine()
+        if answer is Answer.FIXED:
+            return State.NOT_NEEDED, evidence
+        if not self._unsupported and not self._may_act_on(answer):
+            return State.UNSUPPORTED, evidence
+        if why := self._unsupported or self.context.unsupported:
             return State.UNSUPPORTED, why
         if displaced := self._displaced():
             return State.DISPLACED, f"another library replaced {', '.join(displaced)}"

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import inspect
 import re
@@ -13,18 +12,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from .declaration import Unsupported
+from .distributions import installed_version as installed_version
 from .layers import definition, nested_code, wrapped_callables
 
 T = TypeVar("T")
 _MAY_COMMUNICATE = re.compile(r"reduce|gather|scatter|all_to_all|region|hook|grad|^apply$", re.I)
-
-
-@functools.cache
-def installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def module_exists(name: str) -> bool:
@@ -130,8 +122,10 @@ def parameter_names(function: Any) -> list[str]:
     return [*_remembering(signature_of, function).parameters]
 
 
-def signature_of(function: Any, name: str | None = None) -> inspect.Signature:
-    own = inspect.signature(function)
+def signature_of(
+    function: Any, name: str | None = None, own: inspect.Signature | None = None
+) -> inspect.Signature:
+    own = own or inspect.signature(function)
     is_class_method = isinstance(getattr(function, "__self__", None), type)
     if is_class_method or "__signature__" in getattr(function, "__dict__", ()):
         return own

@@ -1,5 +1,6 @@
 """A run of releases of one package."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ def is_older(version: str, than: str) -> bool:
     return found is not None and found < _release(than)
 
 
+@functools.cache
 def _release(version: str) -> Any:
     """A dev build, release candidate or local build counts as the release it is named for."""
     from packaging.version import InvalidVersion, Version  # not importable yet from a `.pth` file

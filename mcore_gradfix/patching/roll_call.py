@@ -11,7 +11,7 @@ leave deletes the keys.
 """
 
 import contextlib
-import secrets
+import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ class RollCall:
     def _open(self) -> None:
         if abandoned := self._store.read(self._name):
             self._store.discard(*self._keys(abandoned))
-        call = secrets.token_hex(8)
+        call = os.urandom(8).hex()
         self._store.write(self._keys(call)[0], _OPEN)
         self._join(call)
         self._store.write(self._name, call)

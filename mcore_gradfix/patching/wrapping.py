@@ -42,8 +42,9 @@ class Wrapping:
     def _recognised(self, original: Any, parameters: tuple[str, ...]) -> Any:
         """`original`, with the signature that someone's wrapper may have hidden."""
         try:
-            signature = signature_of(original, self._name)
-            is_hidden = signature != inspect.signature(original)
+            own = inspect.signature(original)
+            signature = signature_of(original, self._name, own)
+            is_hidden = signature is not own and signature != own
         except ValueError:  # compiled code need not have one
             signature, is_hidden = inspect.Signature(), False
         if not signature.parameters.keys() >= {*parameters}:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..patching import Patch, PatchStatus
 from ..patching.engine import Engine
+from ..patching.import_hooks import when_imported
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -32,8 +33,6 @@ class Session:
         if not isinstance(disturbs := given.get("record_noise", False), bool):
             raise TypeError(f"record_noise must be True or False, not {disturbs!r}")
 
-        from wrapt import register_post_import_hook
-
         from .file import NOISE_FLOOR  # only now, since few jobs are recorded
         from .recorder import Recorder, Request
 
@@ -48,7 +47,7 @@ class Session:
                 return
         request = Request(path, steps, first, disturbs)
         self._recorder = recorder = Recorder(request, self._engine.frameworks, self._survey)
-        register_post_import_hook(recorder.guarded(lambda _: _follow(recorder)), "torch")
+        when_imported("torch", recorder.guarded(lambda _: _follow(recorder)))
 
     def _survey(self) -> list[tuple[Patch, PatchStatus]]:
         return [(self._engine.patches[name], each) for name, each in self._engine.status().items()]

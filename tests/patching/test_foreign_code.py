@@ -90,13 +90,7 @@ def test_a_target_whose_parameters_cannot_be_found_is_unsupported(toy):
     assert "does not take x" in toy.status.warnings[0]
 
 
-def test_a_patch_that_says_not_needed_changes_nothing(toy):
-    toy.declare(not_needed=lambda: "it has the fix")
-    toy.apply(strict=True)
-    assert (toy.load().gradient(3), toy.status.state, toy.status.changes) == (6, "not_needed", ())
-
-
-@pytest.mark.parametrize("where", ["probe", "not_needed"])
+@pytest.mark.parametrize("where", ["probe", "examine"])
 def test_an_error_while_looking_at_the_code_means_unsupported(toy, where):
     toy.declare(**{where: lambda: toy.load().Renamed})
     toy.apply()

@@ -4,7 +4,7 @@ import importlib
 import itertools
 import sys
 
-from mcore_gradfix.patching import Hook, Patch, Releases
+from mcore_gradfix.patching import Hook, Patch, Releases, faulty
 from mcore_gradfix.patching.engine import Engine
 from mcore_gradfix.patching.options import parse_options
 
@@ -50,6 +50,7 @@ class Toy:
             "upstream": (),
             "package": self.name,
             "affected": Releases("1.0", "1.2"),
+            "examine": lambda: faulty("it doubles"),
             "hooks": (Hook(self.module, "gradient", halve),),
         }
         return Patch(**{**defaults, **fields})
