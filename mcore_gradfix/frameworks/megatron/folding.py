@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from .reduction import heeds_the_tags
 from .sync import Sync, is_averaged_by_a_patch, set_sync
 
 
@@ -41,4 +42,5 @@ def _foldable(model: list[Any], config: Any, tp_group: Any) -> list[Any]:
     if {str(each.grad_dtype) for each in buffers} not in ({"torch.float32"}, {"torch.bfloat16"}):
         return []
     averaged = (p for buffer in buffers for p in buffer.params if is_averaged_by_a_patch(p))
-    return [parameter for parameter in averaged if parameter.requires_grad]
+    trained = [parameter for parameter in averaged if parameter.requires_grad]
+    return trained if trained and heeds_the_tags() else []

@@ -10,20 +10,19 @@ from typing import Any
 
 from ...patching import declaration
 from ...patching.context import Context
-from ...patching.declaration import Hook, Patch, Unsupported
+from ...patching.declaration import Hook, Patch
 from ...patching.framework import Lifecycle
-from ...patching.introspection import mentions
 from . import sync
 from .folding import averages_in_the_sum
+from .reduction import REDUCTION as REDUCTION
+from .reduction import REDUCTION_MODULE as REDUCTION_MODULE
+from .reduction import heeds_the_tags
 from .releases import OLDEST_MEGATRON
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # The base of DDP and of both FSDP wrappers. MindSpeed replaces none of it.
 WRAPPER_MODULE, WRAPPER = "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"
-# Launchers import `finalize_model_grads` by name before we run, so its helper is wrapped instead.
-REDUCTION_MODULE = "megatron.core.distributed.finalize_model_grads"
-REDUCTION = "_allreduce_non_tensor_model_parallel_grads"
-# The last helper that it calls, before it divides by the number of tokens.
+# The last helper that `finalize_model_grads` calls, before it divides by the number of tokens.
 AFTER_REDUCTIONS = "reset_model_temporary_tensors"
 
 _passes: Counter[tuple[int, int]] = Counter()
@@ -102,7 +101,7 @@ def lifecycle(stages: Lifecycle) -> Patch:
 
     return service(
         "all patches",
-        probe=_probe,
+        fix_model=_check_the_reduction,
         hooks=(
             Hook(_LANGUAGE_MODULE, "LanguageModule.__init__", on_build, optional=True),
             Hook(WRAPPER_MODULE, f"{WRAPPER}.__init__", on_wrap),
@@ -112,6 +111,10 @@ def lifecycle(stages: Lifecycle) -> Patch:
     )
 
 
-def _probe() -> None:
-    if not mentions(getattr(sys.modules[REDUCTION_MODULE], REDUCTION, None), *sync.TAGS):
-        raise Unsupported(f"{REDUCTION_MODULE}.{REDUCTION} is not known to read {sync.TAGS}")
+def _check_the_reduction(context: Context, model: Any) -> None:
+    """The patches set their tags all the same, since a fork most likely heeds them."""
+    if getattr(model.config, "tensor_model_parallel_size", 1) > 1 and not heeds_the_tags():
+        context.give_up(
+            f"{REDUCTION} is not seen to heed the tags {' and '.join(sync.TAGS)}, so the faults "
+            "that patches mend with those may be there"
+        )
