@@ -62,7 +62,7 @@ def target(module: str, attribute: str) -> Any:
 def defined(module: str, attribute: str) -> FunctionType:
     """The function under all the wrappers of `module.attribute`."""
     outermost, name = target(module, attribute), attribute.rpartition(".")[2]
-    if (function := _remembering(definition, outermost, name)) is None:
+    if (function := _remembering(definition, outermost, name, module)) is None:
         why = "is not a Python function" if callable(outermost) else "does not exist"
         raise Unsupported(f"{module}.{attribute} {why}")
     return function

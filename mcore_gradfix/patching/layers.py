@@ -28,18 +28,22 @@ def wrapped_callables(outermost: object) -> Iterator[Any]:
             pending += _callees(layer)
 
 
-def definition(outermost: object, name: str | None = None) -> FunctionType | None:
+def definition(
+    outermost: object, name: str | None = None, module: str | None = None
+) -> FunctionType | None:
     """The function that does the work under the wrappers. `name` is the one that it should have.
 
-    Another library may have replaced it with one of another name, which then counts.
+    Another library may have replaced it with one of another name, which then counts. One that takes
+    any arguments is taken for a wrapper, unless `module` defines it under that name.
     """
 
-    def likelihood(function: FunctionType) -> tuple[bool, bool, int]:
+    def likelihood(function: FunctionType) -> tuple[bool, bool, bool, int]:
         code = function.__code__
         is_telling = not _passes_on(function) or code.co_argcount > 1
         is_private = code.co_name.startswith("__") and str(name).endswith(code.co_name)
         is_named = is_telling and (code.co_name == name or is_private)
-        return is_named, is_telling, code.co_argcount if is_named else 0
+        is_at_home = code.co_name == name and function.__globals__.get("__name__", "") == module
+        return is_named, is_at_home, is_telling, code.co_argcount if is_named else 0
 
     functions = (layer for layer in wrapped_callables(outermost) if isinstance(layer, FunctionType))
     return max((f for f in functions if "__wrapped__" not in vars(f)), key=likelihood, default=None)

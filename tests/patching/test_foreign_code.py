@@ -74,6 +74,15 @@ def test_a_hook_reads_arguments_by_name_through_any_wrapper(toy, wrap, theirs_is
     assert defined(toy.module, "gradient") is original
 
 
+@each_wrapper
+def test_a_function_that_takes_any_arguments_is_not_mistaken_for_its_helper(toy, wrap):
+    source = "def scale(x, by): return x * by\ndef gradient(*args): return scale(*args, 2)"
+    (toy.folder / "leaf.py").write_text(source)
+    leaf = toy.load()
+    original, leaf.gradient = leaf.gradient, wrap(leaf.gradient)
+    assert defined(toy.module, "gradient") is original
+
+
 def test_arguments_are_named_with_no_hook_to_help():
     def target(first, second=2):
         pass
