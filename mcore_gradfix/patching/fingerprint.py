@@ -8,7 +8,7 @@ from typing import Any
 from .introspection import defined
 from .source import syntax_of
 
-_LEFT_OUT = frozenset({"annotation", "returns", "type_comment", "kind", "decorator_list"})
+_MEANS_NOTHING = frozenset({"annotation", "returns", "type_comment", "kind"})
 
 
 def is_as_measured(module: str, attribute: str, *fingerprints: str) -> bool:
@@ -32,44 +32,47 @@ def fingerprint(function: ast.FunctionDef) -> str:
 
     If it has decorators or f-strings, a second part after a hyphen stands for those and their text.
     """
-    details: list[object] = []
+    details: list[str] = []
     statements = _digest(_outline(function, details))
-    return f"{statements}-{_digest(details)[:6]}" if details else statements
+    return f"{statements}-{_digest(repr(details))[:6]}" if details else statements
 
 
-def _digest(outline: object) -> str:
+def _digest(outline: str) -> str:
     import hashlib  # slow, and not needed before a framework has imported it
 
-    return hashlib.sha256(repr(outline).encode()).hexdigest()[:10]
+    return hashlib.sha256(outline.encode()).hexdigest()[:10]
 
 
-def _outline(node: Any, details: list[object]) -> object:
-    if type(node) is list:
-        return [_outline(each, details) for each in node if not _is_docstring(each)]
+def _outline(node: Any, details: list[str]) -> str:
+    """Reads as nested tuples of a node's type and its fields. Jobs wait for this as they start."""
+    kind = type(node)
+    if kind is ast.Name:  # the commonest by far
+        return f"('Name', [('id', {node.id!r}), ('ctx', ('{type(node.ctx).__name__}', []))])"
+    if kind is list:
+        return f"[{', '.join([_outline(e, details) for e in node if not _is_docstring(e)])}]"
     if not isinstance(node, ast.AST):
-        return node
-    if type(node) is ast.JoinedStr:
+        return repr(node)
+    if isinstance(node, ast.JoinedStr):
         details.append(_template(node, details))
-        fields = (each for each in node.values if isinstance(each, ast.FormattedValue))
-        return [_outline(each.value, details) for each in fields]
-    if decorators := getattr(node, "decorator_list", None):
-        details.append((getattr(node, "name", ""), _outline(decorators, details)))
-    return type(node).__name__, [
-        (name, _outline(value, details))
-        for name in node._fields
-        if name not in _LEFT_OUT and (value := getattr(node, name, None)) not in (None, [])
-    ]
+        values = [each.value for each in node.values if isinstance(each, ast.FormattedValue)]
+        return _outline(values, details)
+    fields = []
+    for name, value in ast.iter_fields(node):
+        if name == "decorator_list" and value:
+            details.append(f"{vars(node)['name']}: {_outline(value, details)}")
+        elif value is not None and value != [] and name not in _MEANS_NOTHING:
+            fields.append(f"('{name}', {_outline(value, details)})")
+    return f"('{kind.__name__}', [{', '.join(fields)}])"
 
 
-def _template(node: ast.JoinedStr, details: list[object]) -> str:
+def _template(string: Any, details: list[str]) -> str:
     """In one piece, since Python 3.12 cuts the text into other pieces."""
-    text = ""
-    for each in node.values:
-        if isinstance(each, ast.FormattedValue):
-            text += f"{{{each.conversion}:{_outline(each.format_spec, details)}}}"
-        elif isinstance(each, ast.Constant):
-            text += str(each.value).replace("{", "{{")
-    return text
+    return "".join(
+        f"{{{each.conversion}:{_outline(each.format_spec, details)}}}"
+        if type(each) is ast.FormattedValue
+        else each.value.replace("{", "{{")
+        for each in string.values
+    )
 
 
 def _is_docstring(node: object) -> bool:
