@@ -10,7 +10,6 @@ from .introspection import (
     call_with,
     defined,
     live_instances,
-    mentions,
     parameter_names,
     target,
 )
@@ -39,7 +38,6 @@ __all__ = [
     "fixed",
     "is_as_measured",
     "live_instances",
-    "mentions",
     "overridden",
     "parameter_names",
     "target",

@@ -74,10 +74,6 @@ class Patch:
     """It compares each model or call with the right state, and sets that: it multiplies by nothing
     and adds no reduction. No fix in any words can make it wrong, so it acts on unknown code too,
     and needs no `examine`."""
-    not_needed: Callable[[], str | None] | None = None
-    """Gives the evidence, if there is some, that no model in this process can have the fault. The
-    hooks and `fix_model` then do not run. It is asked before each, so it remembers what is slow
-    to find. It raises `Unsupported` if the code has neither the fault nor a fix that it knows."""
     hooks: tuple[Hook, ...] = ()
     fix_model: Callable[[Context, Any], None] | None = None
     """Gets each model in its data-parallel wrapper, before gradients are reduced. It may get one

@@ -6,7 +6,7 @@ from typing import Any
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
-from .finding import Answer, Finding, faulty, fixed, unknown
+from .finding import Answer, Finding, faulty, unknown
 from .import_hooks import when_imported
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
@@ -96,7 +96,7 @@ class Installation:
         if self._undecided:
             return self._undecided
         try:
-            finding = (self.patch.examine or self._ask_not_needed)()
+            finding = self.patch.examine() if self.patch.examine else _NOT_ASKED
             if not isinstance(finding, Finding):
                 raise TypeError(f"examine returned {finding!r}")
         except Exception as error:
@@ -105,10 +105,6 @@ class Installation:
             # It holds until the next `apply()`: an error is not remembered, and may be slow.
             self._undecided = finding
         return finding
-
-    def _ask_not_needed(self) -> Finding:
-        evidence = self.patch.not_needed and self.patch.not_needed()
-        return fixed(evidence) if evidence else _NOT_ASKED
 
     def _may_act_on(self, answer: Answer) -> bool:
         return answer is Answer.FAULTY or (answer is Answer.UNKNOWN and self.patch.idempotent)

@@ -4,19 +4,17 @@ import functools
 import gc
 import importlib.util
 import inspect
-import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from .declaration import Unsupported
 from .distributions import installed_version as installed_version
-from .layers import definition, nested_code, wrapped_callables
+from .layers import definition
 
 T = TypeVar("T")
-_MAY_COMMUNICATE = re.compile(r"reduce|gather|scatter|all_to_all|region|hook|grad|^apply$", re.I)
 
 
 def module_exists(name: str) -> bool:
@@ -66,39 +64,6 @@ def defined(module: str, attribute: str) -> FunctionType:
         why = "is not a Python function" if callable(outermost) else "does not exist"
         raise Unsupported(f"{module}.{attribute} {why}")
     return function
-
-
-def mentions(function: object, *words: str) -> bool:
-    """Whether the code of `function`, under any wrappers, has all these names or strings.
-
-    That can show code to be of a kind that a patch knows. A missing word shows nothing, since it
-    may have moved to a helper, and nor does a word show a fix: for that, hold a `Trial`.
-    """
-    return _remembering(_words, function).issuperset(words)
-
-
-def collectives_named(*functions: FunctionType) -> set[str]:
-    """The names in their code by which they might reduce a gradient.
-
-    A patch that adds a reduction knows upstream's few. Any other may be a fix, and stops it.
-    """
-    return {name for function in functions for name in _remembering(_collectives, function)}
-
-
-def _collectives(function: FunctionType) -> list[str]:
-    names = (name for code in nested_code(function.__code__) for name in code.co_names)
-    return [*filter(_MAY_COMMUNICATE.search, names)]
-
-
-def _words(function: object) -> set[object]:
-    codes = (getattr(layer, "__code__", None) for layer in wrapped_callables(function))
-    return {
-        word
-        for outer in codes
-        if isinstance(outer, CodeType)
-        for code in nested_code(outer)
-        for word in (*code.co_names, *code.co_varnames, *code.co_consts)
-    }
 
 
 def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:

@@ -65,8 +65,8 @@ class Case:
     fixed_on: str | None = None
     """A stack that has the fix."""
     backport: Callable[[], None] | None = None
-    """Without such a stack, this puts a fix into the faulty one. By default a second copy of the
-    patch does, which has set the right state."""
+    """Without such a stack, this puts a fix into the faulty one, in another way than the patch
+    does. A patch's first row needs one or the other."""
     state_with_the_fix: str = "active"
     reads: tuple[tuple[str, str], ...] = ()
     """What the patch looks at without wrapping it, as `(module, attribute)`."""

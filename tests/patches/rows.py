@@ -5,13 +5,9 @@ import importlib
 
 import pytest
 
-import mcore_gradfix
 import stacks
 from mcore_gradfix import apply, status
-from mcore_gradfix.frameworks import discover as frameworks
 from mcore_gradfix.patches import discover
-from mcore_gradfix.patching.engine import Engine
-from mcore_gradfix.patching.options import parse_options
 from mcore_gradfix.rigs.cases import Crash
 from mcore_gradfix.rigs.catalogue import cases_of, first_case
 from mcore_gradfix.rigs.runner import ALL_ON, all_but, new_folder, outcome
@@ -108,17 +104,9 @@ def with_the_fix(case, is_on):
 
     def patching():
         if not case.fixed_on:
-            (case.backport or functools.partial(_apply_a_copy, case.patch))()
+            case.backport()
         apply(**ALL_ON if is_on else all_but(case.patch))
 
     if case.fixed_on and not is_on:
         return off(case)
     return outcome_after(case, patching, case.state_with_the_fix if is_on else "off")
-
-
-def _apply_a_copy(name):
-    """With the patches that it builds on, which would otherwise act too late for it."""
-    engine = Engine(PATCHES.values, frameworks())
-    first = mcore_gradfix._engine
-    engine._choices = lambda _: first._choices(first._options)  # a rank has one set of them
-    engine.apply(parse_options(engine.patches, only=[name, *PATCHES[name].after]))
