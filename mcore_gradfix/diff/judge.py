@@ -1,5 +1,6 @@
 """Hold the gradients of one step against the limits: each tensor, each kind, and all together."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ..compare.rows import Measure, folded
+from ..frameworks import discover
 from ..patching.declaration import Sign
 from . import diagnoses
 from .gaps import Gap, Unmeasured, typical_size
@@ -28,7 +30,7 @@ _SHORTFALL = {False: 1.5, True: 4.0}
 
 
 @dataclass
-class Verdict:
+class Ruling:
     name: str
     gap: Gap | None = None
     diagnosis: str | None = None
@@ -52,12 +54,12 @@ class Verdict:
     def norms(self) -> tuple[float, float]:
         return (self.gap.reference.norm, self.gap.found.norm) if self.gap else (0.0, 0.0)
 
-    def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Verdict":
+    def blame(self, diagnosis: str, sign: Sign, is_certain: bool = False) -> "Ruling":
         self.diagnosis, self.sign, self.why_unjudged = diagnosis, sign, None
         self.is_certain = is_certain
         return self
 
-    def doubt(self, why: str) -> "Verdict":
+    def doubt(self, why: str) -> "Ruling":
         self.diagnosis, self.sign, self.why_unjudged = None, None, why
         return self
 
@@ -70,7 +72,7 @@ class Verdict:
         return Measure(ratio, error, self.allowed, self.name, rank, *found)
 
 
-class Judge:
+class GradientJudge:
     def __init__(self, runs: Sequence[Recording], step: MeasuredStep, rounding: Rounding) -> None:
         self._runs, self._step, self._rounding = runs, step, rounding
         self._least = rounding.least
@@ -78,7 +80,7 @@ class Judge:
         self.factor_on_all = self.factor_on_a_kind = 0.0
         """The logarithms of the least that would not have passed."""
 
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[Ruling]:
         found = self._step.gaps
         verdicts = [
             self._of_tensor(each) if isinstance(each, Gap) else _of_unmeasured(each)
@@ -95,8 +97,8 @@ class Judge:
             _allow_for_routing(verdicts)
         return verdicts
 
-    def _of_tensor(self, gap: Gap) -> Verdict:
-        apart, verdict = gap.distance, Verdict(gap.name, gap)
+    def _of_tensor(self, gap: Gap) -> Ruling:
+        apart, verdict = gap.distance, Ruling(gap.name, gap)
         errors, factors = self._rounding.error_of(gap), self._rounding.factor_of(gap)
         error, off, verdict.allowed = apart.error, abs(apart.off), errors.sound
         is_within = error <= errors.sound and off <= factors.sound
@@ -155,15 +157,15 @@ class Judge:
 
     def _has_local_experts(self, gap: Gap) -> bool:
         """Experts may start as copies of one, and each rank may number its own from 0."""
-        return "expert" in gap.name and any(
-            r.headers[0].framework != "megatron" for r in self._runs
+        return "expert" in gap.name and not all(
+            _pairs_experts_by_name(run.headers[0].framework) for run in self._runs
         )
 
     def _may_be_shards(self, gap: Gap) -> bool:
         is_split = min(gap.spreads) > self._least.error and gap.x.count == gap.y.count == 1
         return is_split and gap.x.is_said_to_be_whole and gap.y.is_said_to_be_whole
 
-    def _pool(self, members: Sequence[Verdict], is_all: bool) -> float:
+    def _pool(self, members: Sequence[Ruling], is_all: bool) -> float:
         """Blames or doubts what they share. Returns the least factor that would not have passed."""
         gaps = [each.gap for each in members if each.gap]
         off, factors = self._rounding.shared_factor(gaps, is_all)
@@ -183,8 +185,8 @@ class Judge:
         return abs(off) + factors.sound
 
 
-def _of_unmeasured(found: Unmeasured) -> Verdict:
-    verdict = Verdict(found.name)
+def _of_unmeasured(found: Unmeasured) -> Ruling:
+    verdict = Ruling(found.name)
     return (
         verdict.blame(found.why, "direction", True) if found.is_wrong else verdict.doubt(found.why)
     )
@@ -194,7 +196,7 @@ def _is_plain_factor(gap: Gap) -> bool:
     return gap.distance.error > max(0.1, 10 * gap.distance.turn)
 
 
-def _allow_for_routing(verdicts: Iterable[Verdict]) -> None:
+def _allow_for_routing(verdicts: Iterable[Ruling]) -> None:
     """One such token changes its experts' gradients a lot, and all that come before them."""
     kinds = defaultdict(list)
     for each in verdicts:
@@ -209,3 +211,11 @@ def _allow_for_routing(verdicts: Iterable[Verdict]) -> None:
             is_near = each.diagnosis and not each.is_certain and (is_routed or error <= MOST)
             if each.replicas_agree and (is_idle_once or is_near or each.why_unjudged == BETWEEN):
                 each.doubt(ROUTING)
+
+
+@functools.cache
+def _pairs_experts_by_name(framework: str) -> bool:
+    return any(
+        each.name == framework and each.updates and each.updates.pairs_experts_by_name
+        for each in discover()
+    )

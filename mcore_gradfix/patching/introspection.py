@@ -2,29 +2,19 @@
 
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import inspect
-import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from .declaration import Unsupported
-from .layers import definition, nested_code, wrapped_callables
+from .distributions import installed_version as installed_version
+from .layers import definition
 
 T = TypeVar("T")
-_MAY_COMMUNICATE = re.compile(r"reduce|gather|scatter|all_to_all|region|hook|grad|^apply$", re.I)
-
-
-@functools.cache
-def installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def module_exists(name: str) -> bool:
@@ -70,43 +60,10 @@ def target(module: str, attribute: str) -> Any:
 def defined(module: str, attribute: str) -> FunctionType:
     """The function under all the wrappers of `module.attribute`."""
     outermost, name = target(module, attribute), attribute.rpartition(".")[2]
-    if (function := _remembering(definition, outermost, name)) is None:
+    if (function := _remembering(definition, outermost, name, module)) is None:
         why = "is not a Python function" if callable(outermost) else "does not exist"
         raise Unsupported(f"{module}.{attribute} {why}")
     return function
-
-
-def mentions(function: object, *words: str) -> bool:
-    """Whether the code of `function`, under any wrappers, has all these names or strings.
-
-    That can show code to be of a kind that a patch knows. A missing word shows nothing, since it
-    may have moved to a helper, and nor does a word show a fix: for that, hold a `Trial`.
-    """
-    return _remembering(_words, function).issuperset(words)
-
-
-def collectives_named(*functions: FunctionType) -> set[str]:
-    """The names in their code by which they might reduce a gradient.
-
-    A patch that adds a reduction knows upstream's few. Any other may be a fix, and stops it.
-    """
-    return {name for function in functions for name in _remembering(_collectives, function)}
-
-
-def _collectives(function: FunctionType) -> list[str]:
-    names = (name for code in nested_code(function.__code__) for name in code.co_names)
-    return [*filter(_MAY_COMMUNICATE.search, names)]
-
-
-def _words(function: object) -> set[object]:
-    codes = (getattr(layer, "__code__", None) for layer in wrapped_callables(function))
-    return {
-        word
-        for outer in codes
-        if isinstance(outer, CodeType)
-        for code in nested_code(outer)
-        for word in (*code.co_names, *code.co_varnames, *code.co_consts)
-    }
 
 
 def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
@@ -130,8 +87,10 @@ def parameter_names(function: Any) -> list[str]:
     return [*_remembering(signature_of, function).parameters]
 
 
-def signature_of(function: Any, name: str | None = None) -> inspect.Signature:
-    own = inspect.signature(function)
+def signature_of(
+    function: Any, name: str | None = None, own: inspect.Signature | None = None
+) -> inspect.Signature:
+    own = own or inspect.signature(function)
     is_class_method = isinstance(getattr(function, "__self__", None), type)
     if is_class_method or "__signature__" in getattr(function, "__dict__", ()):
         return own

@@ -74,6 +74,15 @@ def test_a_hook_reads_arguments_by_name_through_any_wrapper(toy, wrap, theirs_is
     assert defined(toy.module, "gradient") is original
 
 
+@each_wrapper
+def test_a_function_that_takes_any_arguments_is_not_mistaken_for_its_helper(toy, wrap):
+    source = "def scale(x, by): return x * by\ndef gradient(*args): return scale(*args, 2)"
+    (toy.folder / "leaf.py").write_text(source)
+    leaf = toy.load()
+    original, leaf.gradient = leaf.gradient, wrap(leaf.gradient)
+    assert defined(toy.module, "gradient") is original
+
+
 def test_arguments_are_named_with_no_hook_to_help():
     def target(first, second=2):
         pass
@@ -90,13 +99,7 @@ def test_a_target_whose_parameters_cannot_be_found_is_unsupported(toy):
     assert "does not take x" in toy.status.warnings[0]
 
 
-def test_a_patch_that_says_not_needed_changes_nothing(toy):
-    toy.declare(not_needed=lambda: "it has the fix")
-    toy.apply(strict=True)
-    assert (toy.load().gradient(3), toy.status.state, toy.status.changes) == (6, "not_needed", ())
-
-
-@pytest.mark.parametrize("where", ["probe", "not_needed"])
+@pytest.mark.parametrize("where", ["probe", "examine"])
 def test_an_error_while_looking_at_the_code_means_unsupported(toy, where):
     toy.declare(**{where: lambda: toy.load().Renamed})
     toy.apply()
