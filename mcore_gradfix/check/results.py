@@ -15,7 +15,7 @@ RECORD = (
 
 
 @dataclass(frozen=True)
-class Unjudged:
+class UnjudgedSetting:
     what: str
     how_to_settle: str = RECORD
 
@@ -78,7 +78,7 @@ class Description:
     changed: tuple[Change, ...] = ()
     """The flags of a command, or fields of a DeepSpeed config, that ran with other values."""
     shares: tuple[Shares, ...] = ()
-    unjudged: tuple[Unjudged, ...] = ()
+    unjudged: tuple[UnjudgedSetting, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

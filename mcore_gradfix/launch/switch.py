@@ -10,7 +10,6 @@ from .. import State, apply, status
 from ..frameworks import discover
 from ..patching import variables
 from ..patching.context import logger, own_rank
-from ..patching.import_hooks import when_imported
 from ..patching.variables import SWITCH, variable_for
 
 
@@ -31,8 +30,10 @@ def apply_or_exit(if_unset: bool) -> None:
 
 def follow_the_job() -> None:
     """Have the variables reach other hosts, and tell of those that nothing has heeded."""
+    from wrapt import register_post_import_hook
+
     for module, name in filter(None, (each.exported_variables for each in discover())):
-        when_imported(module, functools.partial(_export_variables, name))
+        register_post_import_hook(functools.partial(_export_variables, name), module)
     atexit.register(_tell_if_unheeded)
 
 

@@ -4,10 +4,11 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .finding import Answer, Finding, faulty, unknown
-from .import_hooks import when_imported
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import RESTORED, State
@@ -34,7 +35,7 @@ class Installation:
             # Import hooks cannot be taken back, so they are registered once and heed `on`.
             self._listening = True
             for name in {*self.patch.modules, *(hook.module for hook in self.patch.hooks)}:
-                when_imported(name, functools.partial(self._on_import, name))
+                register_post_import_hook(functools.partial(self._on_import, name), name)
         if self._displaced():
             self._uninstall()
         self.on, self._unsupported, self._undecided = True, None, None

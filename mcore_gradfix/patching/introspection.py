@@ -11,10 +11,17 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from .declaration import Unsupported
-from .distributions import installed_version as installed_version
 from .layers import definition
 
 T = TypeVar("T")
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def module_exists(name: str) -> bool:

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 from ..patching import Patch, PatchStatus
 from ..patching.engine import Engine
-from ..patching.import_hooks import when_imported
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -47,7 +48,7 @@ class Session:
                 return
         request = Request(path, steps, first, disturbs)
         self._recorder = recorder = Recorder(request, self._engine.frameworks, self._survey)
-        when_imported("torch", recorder.guarded(lambda _: _follow(recorder)))
+        register_post_import_hook(recorder.guarded(lambda _: _follow(recorder)), "torch")
 
     def _survey(self) -> list[tuple[Patch, PatchStatus]]:
         return [(self._engine.patches[name], each) for name, each in self._engine.status().items()]

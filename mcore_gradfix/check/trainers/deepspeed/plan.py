@@ -20,7 +20,7 @@ from ....harness.deepspeed.steps import on_deepspeed, shares
 from ....harness.layout import places
 from ....harness.runs import Patches, Run
 from ...experiment import Plan
-from ...results import Change, Description, Shares, Unjudged, Wording
+from ...results import Change, Description, Shares, UnjudgedSetting, Wording
 from .config import TinyConfig
 from .options import DRIVERS, DeepSpeedOptions
 
@@ -56,7 +56,7 @@ def plan(
         shrunk=shrunk,
         changed=tuple(config.changed),
         left_out=(*config.left_out, *unused),
-        unjudged=tuple(map(Unjudged, config.not_run)),
+        unjudged=tuple(map(UnjudgedSetting, config.not_run)),
     )
     yield _AgainstPlainTorch(job, about, _tolerance(job, options.device))
 

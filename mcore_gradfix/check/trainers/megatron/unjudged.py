@@ -10,7 +10,7 @@ from typing import Any
 from ....patches import discover
 from ....patching.introspection import installed_version
 from ....patching.releases import is_older
-from ...results import Unjudged
+from ...results import UnjudgedSetting
 
 IN_FP32 = "check it in fp32 too, with the same command but without --bf16"
 _ON_AN_NPU = "lora_npu_widths", "lora_npu_fused_norm"
@@ -23,23 +23,23 @@ def may_need(name: str) -> bool:
     return version is not None and not is_older(version, patch.affected.first)
 
 
-def of_the_machine(has_lora: bool, device: str) -> Iterator[Unjudged]:
+def of_the_machine(has_lora: bool, device: str) -> Iterator[UnjudgedSetting]:
     if has_lora and device != "npu" and installed_version("torch-npu") and may_need(_ON_AN_NPU[0]):
         command = f"mcore-gradfix selftest --device npu {' '.join(_ON_AN_NPU)}"
-        yield Unjudged("LoRA on the NPU's own linear layers", f"test those there: {command}")
+        yield UnjudgedSetting("LoRA on the NPU's own linear layers", f"test those there: {command}")
 
 
-def of_swifts_flags(flags: Mapping[str, Any]) -> Iterator[Unjudged]:
+def of_swifts_flags(flags: Mapping[str, Any]) -> Iterator[UnjudgedSetting]:
     """What neither our own step nor the shrunk trainer runs."""
     for name in ("moe_expert_capacity_factor", "sequence_packing_scheduler"):
         if flags.get(name):
-            yield Unjudged(f"--{name}")
+            yield UnjudgedSetting(f"--{name}")
     if "muon" in str(flags.get("optimizer")):
-        yield Unjudged("Muon, in whose place Adam ran")
+        yield UnjudgedSetting("Muon, in whose place Adam ran")
     has_rates = any(flags.get(name) is not None for name in ("vit_lr", "aligner_lr"))
     if has_rates and flags.get("finetune") is False and may_need("resumed_group_rates"):
         command = "mcore-gradfix selftest resumed_group_rates"
-        yield Unjudged("resuming with several learning rates", f"test that apart: {command}")
+        yield UnjudgedSetting("resuming with several learning rates", f"test that apart: {command}")
 
 
 def has_a_fault_in_loading(config: Mapping[str, Any]) -> bool:

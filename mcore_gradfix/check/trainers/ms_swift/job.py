@@ -24,7 +24,7 @@ from ...inputs.files import read_settings
 from ...inputs.layout import as_flags, edge_stages, real_layout, validate_split
 from ...inputs.swift_command import SwiftCommand
 from ...options import CommandOptions
-from ...results import Change, Description, Unjudged, Wording
+from ...results import Change, Description, UnjudgedSetting, Wording
 from ...runs import alone
 from ...shrink.layout import shrunk_layout
 from ...shrink.tokenizer import VOCAB_SIZE
@@ -36,7 +36,7 @@ from .arguments import Flags, read_flags
 from .isolation import isolate
 from .model_files import find_model
 from .rollouts import REWARD
-from .tiny_model import RealModel, TinyModel, read_model, write_tiny_model
+from .tiny_model import RealModel, ShrunkModel, read_model, write_tiny_model
 
 _SAMPLES_IN_A_PACK = 4
 _MORE_TOKENS = 128
@@ -51,7 +51,7 @@ class SwiftJob:
     """On the shrunk layout."""
     variables: Mapping[str, str]
     model: RealModel
-    tiny: TinyModel
+    tiny: ShrunkModel
     folder: Path
     about: Description
 
@@ -173,11 +173,11 @@ def _real_layout(command: SwiftCommand, flags: Flags, model: RealModel) -> Layou
 
 def _write_models(
     flags: Flags, model: RealModel, read: Any, real: Layout, layout: Layout, folder: Path
-) -> tuple[TinyModel, tuple[Change, ...], Flags]:
+) -> tuple[ShrunkModel, tuple[Change, ...], Flags]:
     """The student, what was shrunk in a teacher, and the flags that name the models."""
     stages = layout.pp * layout.vpp * (2 if o.has_uneven_stages(flags) else 1)
 
-    def write(role: str, which: RealModel, other: RealModel) -> TinyModel:
+    def write(role: str, which: RealModel, other: RealModel) -> ShrunkModel:
         # Vocabularies that differ in size still do.
         is_larger = which.text["vocab_size"] > other.text["vocab_size"]
         vocab_size = VOCAB_SIZE + _MORE_TOKENS * is_larger
@@ -275,12 +275,12 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
     return [what for what, holds in conditions.items() if holds]
 
 
-def _unjudged(flags: Flags, new: Flags, missing_plugins: list[str]) -> Iterator[Unjudged]:
+def _unjudged(flags: Flags, new: Flags, missing_plugins: list[str]) -> Iterator[UnjudgedSetting]:
     yield from of_swifts_flags(flags)
     yield from of_the_machine(flags["tuner_type"] != "full", "cpu")
     if missing_plugins:
         where = "run the check where the job runs, so that it finds them"
-        yield Unjudged("--external_plugins that are not on this machine", where)
+        yield UnjudgedSetting("--external_plugins that are not on this machine", where)
     real, tiny = (o.as_list(each["moe_aux_loss_coeff"]) for each in (flags, new))
     if any(weight and not kept for weight, kept in zip(real, tiny, strict=False)):
-        yield Unjudged("aux_loss, beside a loss that takes in the other DP ranks' samples")
+        yield UnjudgedSetting("aux_loss, beside a loss that takes in the other DP ranks' samples")

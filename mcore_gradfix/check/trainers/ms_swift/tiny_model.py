@@ -47,7 +47,7 @@ class RealModel:
 
 
 @dataclass(frozen=True)
-class TinyModel:
+class ShrunkModel:
     folder: Path
     shrunk: tuple[Change, ...]
     token_ids: Mapping[int, int]
@@ -72,7 +72,7 @@ def read_model(name: str, source: Path, trust_remote_code: bool, scratch: Path) 
 
 def write_tiny_model(
     model: RealModel, real: Layout, layout: Layout, stages: int, vocab_size: int, folder: Path
-) -> TinyModel:
+) -> ShrunkModel:
     """Its layers divide among `stages`."""
     folder.mkdir(parents=True)
     config = copy.deepcopy(model.config)
@@ -103,7 +103,7 @@ def write_tiny_model(
     if (model.folder / "args.json").exists():  # ms-swift looks there for what a name does not say
         saved = SavedRun.read(model.folder).values
         _write_json(folder / "args.json", {key: saved.get(key) for key in _OF_A_CHECKPOINT})
-    return TinyModel(folder, shrunk, token_ids, text[f.LAYERS])
+    return ShrunkModel(folder, shrunk, token_ids, text[f.LAYERS])
 
 
 def _write_processor(model: RealModel, folder: Path) -> None:

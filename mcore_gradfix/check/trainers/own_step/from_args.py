@@ -10,7 +10,7 @@ from ...errors import CheckError
 from ...inputs.layout import AXES, EDGE_STAGES, edge_stages
 from ...inputs.saved_run import SavedRun
 from ...options import UNSET, Option
-from ...results import Unjudged
+from ...results import UnjudgedSetting
 from ..megatron.unjudged import of_swifts_flags
 
 _TYPES = {bool: (bool,), int: (int,), float: (float, int), str: (str, list)}
@@ -102,7 +102,7 @@ def sizes_and_options(
     options["unjudged"] = [*of_swifts_flags(args.values)]
     if keys := _only_in_the_trainer(args.values):
         how = f"where ms-swift is installed, run its own trainer: {command}"
-        options["unjudged"].append(Unjudged(f"the job's {', '.join(keys)}", how))
+        options["unjudged"].append(UnjudgedSetting(f"the job's {', '.join(keys)}", how))
     return layout, options
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ....patching.variables import split_names
 from ...errors import CheckError
 from ...options import UNSET, BaseOptions, CommandOptions, of_the_check, option
-from ...results import Unjudged
+from ...results import UnjudgedSetting
 from . import from_args
 
 
@@ -98,5 +98,5 @@ class ModelOptions(CommandOptions, RunOptions):
     )
     left_out: Sequence[str] = ()
     """More lines for the report's list of what was not compared."""
-    unjudged: Sequence[Unjudged] = ()
+    unjudged: Sequence[UnjudgedSetting] = ()
     """Settings of the job that do not run, and keep it from passing."""

@@ -17,7 +17,7 @@ from ...errors import CheckError, UnreadableConfig, first_line
 from ...experiment import Progress
 from ...inputs.fields import Fields, for_each_layer
 from ...options import fallbacks, given_for, settings
-from ...results import Description, Unjudged, Wording
+from ...results import Description, UnjudgedSetting, Wording
 from ...runs import alone
 from ..megatron import in_a_few_words, unjudged
 from ..megatron.causes import naming_the_cause
@@ -135,13 +135,13 @@ def _left_out(options: ModelOptions) -> list[str]:
 
 def _unjudged(
     file: Fields, layout: Layout, options: ModelOptions, converted: dict[str, Any]
-) -> Iterator[Unjudged]:
+) -> Iterator[UnjudgedSetting]:
     if options.bf16 and any(converted.get(k) for k in ("num_moe_experts", "dsa_indexer_topk")):
-        yield Unjudged("top-k choices, which bf16 rounding would flip", unjudged.IN_FP32)
+        yield UnjudgedSetting("top-k choices, which bf16 rounding would flip", unjudged.IN_FP32)
     if options.backend == "mcore-bridge":
         yield from unjudged.of_the_machine(bool(options.lora), options.device)
         if not options.against and unjudged.has_a_fault_in_loading(file):
-            yield Unjudged("loading a checkpoint", "check it again without --device")
+            yield UnjudgedSetting("loading a checkpoint", "check it again without --device")
     # ms-swift freezes a tower unless it is told otherwise, and Megatron-Bridge trains it.
     elif layout.sp and file["model_type"].startswith(("qwen3_vl", "qwen3_omni")):
-        yield Unjudged("the vision tower, if your job trains or adapts it")
+        yield UnjudgedSetting("the vision tower, if your job trains or adapts it")

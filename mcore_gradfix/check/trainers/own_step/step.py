@@ -13,7 +13,7 @@ from ....harness.layout import Layout
 from ....harness.runs import Run
 from ....harness.trainer import Job, Trainer
 from ...options import given_for
-from ...results import Description, Unjudged
+from ...results import Description, UnjudgedSetting
 from ..megatron import BUCKET_SIZE, PACKAGES
 from ..megatron.unjudged import IN_FP32
 from ..one_rank import AgainstOneRank
@@ -48,5 +48,5 @@ class OwnStep(AgainstOneRank):
         blurred = (folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
         rows, unjudged = ", ".join(dict.fromkeys(blurred)), self.about.unjudged
         if rows and self.about.settings.get("bf16"):  # in fp32, such a gradient should be zero
-            unjudged += (Unjudged(f"{rows}, which bf16 blurs", IN_FP32),)
+            unjudged += (UnjudgedSetting(f"{rows}, which bf16 blurs", IN_FP32),)
         return dataclasses.replace(self.about, warnings=self.warnings, unjudged=unjudged)
