@@ -33,7 +33,6 @@ def engine_in(trial: Trial, **attributes: Any) -> Any:
         **dict.fromkeys(quiet, Off()),
         "gradient_accumulation_steps": lambda: STEPS_IN_TRIAL,
         "enable_backward_allreduce": True,
-        "allreduce_gradients": Inert(),
         "_running_engine_backward_lock": Inert(),
         "_running_engine_backward_count": 0,
         "_unmanaged_backward_count": 0,
@@ -47,9 +46,20 @@ def factor_on_the_loss(backward: Any, **attributes: Any) -> float:
 
     with Trial(BACKWARD, see_memory_usage=Inert(), compiled_autograd=Inert()) as trial:
         weight = torch.ones((), dtype=torch.float32, requires_grad=True)
-        engine = engine_in(trial, _backward_epilogue=Inert(), **attributes)
+        engine = engine_in(
+            trial, _backward_epilogue=Inert(), allreduce_gradients=Inert(), **attributes
+        )
         trial.copy(backward)(engine, weight * 1)
         return float(weight.grad)  # type: ignore[arg-type]
+
+
+def factor_at_an_output(on_output: Any, **attributes: Any) -> float:
+    """By which this hook multiplies the gradient of each output of the model."""
+    import torch
+
+    with Trial(ON_OUTPUT) as trial:
+        engine = engine_in(trial, _scale_wrt_gas=True, **attributes)
+        return float(trial.copy(on_output)(engine, torch.ones((), dtype=torch.float32)))
 
 
 def calls_on_the_bf16_optimizer(backward: Any) -> list[str]:

@@ -10,46 +10,88 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_gradfix.frameworks.deepspeed import is_shard
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, target
-from mcore_gradfix.patching.introspection import installed_version
-from mcore_gradfix.patching.releases import is_older
-from mcore_gradfix.patching.trial import Blank, Trial, trial_of
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    Unsupported,
+    faulty,
+    fixed,
+    is_as_measured,
+    target,
+    unknown,
+)
+from mcore_gradfix.patching.trial import Blank, trial_of
 
-from ._engine import ENGINE, ENGINE_MODULE, UPSTREAM, engine_in
+from ._engine import (
+    ENGINE,
+    ENGINE_MODULE,
+    UPDATE,
+    UPSTREAM,
+    ZERO,
+    ZERO3,
+    ZERO3_MODULE,
+    ZERO_MODULE,
+    Off,
+)
+from ._trials import gradient_after_backward, on_alike_ranks, reducing_engine, weight_of
 
-_SIZE = f"{ENGINE}.autotp_size"
-_AFFECTED = Releases("0.16.4", "0.19.5")
+_REDUCE = f"{ENGINE}.allreduce_gradients"
+_TO_BUCKET = "reduce_independent_p_g_buckets_and_remove_grads"
+_AFTER_AUTOGRAD = {
+    (ENGINE_MODULE, _REDUCE): (
+        "7478cf1172 61a3dba20f 6ebb66f748 42019c5c22 cf6df238e7 b2c5dd50b4 3b8fcac9e5 364bbc6c6e"
+    ),
+    (ENGINE_MODULE, UPDATE): (
+        "caf6e0a92e eba5054cc3 0b33e52a23 606f5d7cf0 56986e5cef fab7c18ca9 82cf90963b"
+    ),
+    (ZERO_MODULE, f"{ZERO}.{_TO_BUCKET}"): (
+        "1e4c48e0e4 802a8817b0 bf3a3ee090 cd6410060b b599147d5a 81656552cf 46d5da7500 "
+        "df199a1a31 6c9c0b4285 feffc2f50c caa6fdb7b8 03f3a8a2fc"
+    ),
+    (ZERO3_MODULE, f"{ZERO3}.{_TO_BUCKET}"): (
+        "a4e42861de a88d39dfb0 7174128ceb d99234cd7b 41364e9026 1a6961f74e"
+    ),
+}
+"""From 0.16.4 to 0.20.4. A sum in these may go by a mark that the weight in our trial lacks."""
 _IS_SUMMED = "_ds_grad_allreduce_registered"  # upstream's own mark
 _ON_HEADS = re.compile(r"([qkv])(?:uery|ey|alue)?_?(?:layer_?)?norm")
 
 
-@trial_of(ENGINE_MODULE, _SIZE)
-def _require_a_known_size(size: Any) -> None:
-    with Trial(_SIZE) as trial:
-        config = Blank(tensor_parallel_config=Blank(autotp_size=2))
-        if trial.copy(size)(engine_in(trial, _config=config)) != 2:
-            raise Unsupported(f"{_SIZE} does not give the size in the config")
-
-
-def _not_needed() -> str | None:
-    version = installed_version("deepspeed") or ""
-    if target(ENGINE_MODULE, _SIZE) is None and is_older(version, _AFFECTED.first):
-        return "this release cannot train with AutoTP"
-    _require_a_known_size()
-    return None
+@trial_of(ENGINE_MODULE, _REDUCE)
+def _examine(_: Any) -> Finding:
+    if not (target(ENGINE_MODULE, f"{ENGINE}.autotp_size") or target("deepspeed", "tp_model_init")):
+        return fixed("this release cannot train with AutoTP")
+    with on_alike_ranks(_REDUCE) as trial:
+        weight, config = weight_of(), Off()
+        vars(config).update(tensor_parallel_config=Blank(autotp_size=2))
+        mpu = Blank(get_tensor_model_parallel_group=lambda: 2)
+        engine = reducing_engine(trial, {"attn.q_norm.weight": weight}, _config=config, mpu=mpu)
+        found = engine.autotp_size(), gradient_after_backward(engine, weight)
+    if found == (2, 2):
+        return fixed("this release sums the norms of the heads as it reduces")
+    if found == (2, 1):
+        return faulty("the engine does not sum a norm of the heads over TP")
+    return unknown(f"{_REDUCE} treats TP in a way that we do not know")
 
 
 def _fix_model(context: Context, engine: Any) -> None:
     if engine.autotp_size() <= 1:
         return
+    shared = dict.fromkeys(_shared_by_heads(engine.module))
+    if not (left := [p for p in shared if p.requires_grad and not getattr(p, _IS_SUMMED, False)]):
+        return
+    for (module, function), fingerprints in _AFTER_AUTOGRAD.items():
+        if not is_as_measured(module, function, *fingerprints.split()):
+            raise Unsupported(f"{function} has changed, and may sum the norms of the heads itself")
     summed = functools.partial(_summed, engine.mpu.get_tensor_model_parallel_group())
-    count = 0
-    for parameter in _shared_by_heads(engine.module):
-        if parameter.requires_grad and not getattr(parameter, _IS_SUMMED, False):
-            parameter.register_hook(summed)
-            setattr(parameter, _IS_SUMMED, True)
-            count += 1
-    context.changed("that the attention heads share summed over TP", count)
+    for parameter in left:
+        parameter.register_hook(summed)
+        setattr(parameter, _IS_SUMMED, True)
+    context.changed("that the attention heads share summed over TP", len(left))
 
 
 def _shared_by_heads(model: Any) -> Iterator[Any]:
@@ -72,11 +114,12 @@ def _gives_own_heads(projection: Any) -> bool:
 
 
 def _summed(group: Any, grad: Any) -> Any:
+    """A gradient with the same bits on every rank has been summed by an earlier hook."""
     import torch
 
-    total = grad.clone(memory_format=torch.contiguous_format)  # autograd may share `grad`
-    torch.distributed.all_reduce(total, group=group)
-    return total
+    parts = grad.new_empty((group.size(), *grad.shape))
+    torch.distributed.all_gather([*parts], grad.contiguous(), group=group)
+    return torch.where((parts == grad).all(), grad, parts.sum(0, dtype=grad.dtype))
 
 
 PATCH = Patch(
@@ -87,8 +130,8 @@ PATCH = Patch(
     harm=Harm.DRIFT,
     upstream=(f"{UPSTREAM}/pull/8204",),
     package="deepspeed",
-    affected=_AFFECTED,
+    affected=Releases("0.16.4", "0.19.5"),
     modules=(ENGINE_MODULE,),
-    not_needed=_not_needed,
+    examine=_examine,
     fix_model=_fix_model,
 )

@@ -6,7 +6,19 @@ bf16 optimizer then adds earlier micro-batches again, and ZeRO misses the accumu
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    overridden,
+    target,
+)
 from mcore_gradfix.patching.trial import Inert, trial_of
 
 from ._engine import (
@@ -20,9 +32,10 @@ from ._engine import (
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _not_needed(backward: Any) -> str | None:
-    prepares = "clear" in calls_on_the_bf16_optimizer(backward)
-    return "this release prepares the optimizer for any loss" if prepares else None
+def _examine(backward: Any) -> Finding:
+    if "clear" in calls_on_the_bf16_optimizer(backward):
+        return fixed("this release prepares the optimizer for any loss")
+    return faulty(f"{BACKWARD} leaves the optimizer unprepared")
 
 
 def _pass_the_boundary_on(context: Context, engine: Any) -> None:
@@ -58,6 +71,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, BACKWARD, _backward),),
 )

@@ -7,11 +7,14 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
+    faulty,
+    fixed,
     overridden,
     target,
 )
@@ -31,10 +34,11 @@ _EPILOGUE = f"{ENGINE}._backward_epilogue"
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _not_needed(backward: Any) -> str | None:
+def _examine(backward: Any) -> Finding:
     calls = calls_on_the_bf16_optimizer(backward)
-    is_in_time = calls.index("add") < calls.index("reduce")
-    return "this release adds the last micro-batch before it reduces" if is_in_time else None
+    if calls.index("add") < calls.index("reduce"):
+        return fixed("this release adds the last micro-batch before it reduces")
+    return faulty("the last micro-batch is added after the reduction")
 
 
 def _epilogue(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +61,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/7985",),
     package="deepspeed",
     affected=Releases("0.18.5", "0.18.9"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, _EPILOGUE, _epilogue),),
 )

@@ -39,5 +39,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=_WithAGap(OLDEST, NEWEST),
+    idempotent=True,
     hooks=(Hook(BF16_MODULE, f"{BF16}.step", _step, takes=("closure",)),),
 )

@@ -9,15 +9,18 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     target,
+    unknown,
 )
-from mcore_gradfix.patching.trial import Trial, trial_of
+from mcore_gradfix.patching.trial import trial_of
 
 from ._engine import (
     BACKWARD,
@@ -26,7 +29,7 @@ from ._engine import (
     NEWEST,
     ON_OUTPUT,
     STEPS_IN_TRIAL,
-    engine_in,
+    factor_at_an_output,
     factor_on_the_loss,
 )
 from ._running import engine_backward, is_in_engine_backward
@@ -54,24 +57,24 @@ _divisions: WeakKeyDictionary[Any, _Division] = WeakKeyDictionary()
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _divides_only_the_loss(backward: Any) -> str:
-    if factor_on_the_loss(backward) != 1 / STEPS_IN_TRIAL:
-        raise Unsupported(f"neither {BACKWARD} nor a hook that we know scales for accumulation")
-    return "this release scales for accumulation in engine.backward alone"
+def _without_the_hook(backward: Any) -> Finding:
+    if factor_on_the_loss(backward) == 1 / STEPS_IN_TRIAL:
+        return fixed("this release scales for accumulation in engine.backward alone")
+    return unknown(f"neither {BACKWARD} nor a hook that we know scales for accumulation")
 
 
 @trial_of(ENGINE_MODULE, ON_OUTPUT)
-def _leaves_outputs_alone(on_output: Any) -> str | None:
-    with Trial(ON_OUTPUT) as trial:
-        factor = trial.copy(on_output)(engine_in(trial, _scale_wrt_gas=True), 1.0)
-    if factor not in (1, 1 / STEPS_IN_TRIAL):
-        raise Unsupported(f"{ON_OUTPUT} scales in a way that we do not know")
-    return "this release does not divide at the model's outputs" if factor == 1 else None
+def _with_the_hook(on_output: Any) -> Finding:
+    factor = factor_at_an_output(on_output)
+    if factor == 1:
+        return fixed("this release does not divide at the model's outputs")
+    if factor == 1 / STEPS_IN_TRIAL:
+        return faulty("each output's gradient is divided by the accumulation steps")
+    return unknown(f"{ON_OUTPUT} scales in a way that we do not know")
 
 
-def _not_needed() -> str | None:
-    has_hook = target(ENGINE_MODULE, ON_OUTPUT) is not None
-    return _leaves_outputs_alone() if has_hook else _divides_only_the_loss()
+def _examine() -> Finding:
+    return _with_the_hook() if target(ENGINE_MODULE, ON_OUTPUT) else _without_the_hook()
 
 
 def _backward(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +116,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(ENGINE_MODULE, BACKWARD, _backward),
         Hook(ENGINE_MODULE, f"{ENGINE}.forward", _forward),

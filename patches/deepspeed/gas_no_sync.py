@@ -8,14 +8,17 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    faulty,
+    fixed,
+    unknown,
 )
 from mcore_gradfix.patching.trial import trial_of
 
@@ -23,14 +26,14 @@ from ._engine import BACKWARD, ENGINE_MODULE, STEPS_IN_TRIAL, factor_on_the_loss
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _not_needed(backward: Any) -> str | None:
+def _examine(backward: Any) -> Finding:
     reduced = factor_on_the_loss(backward)
     deferred = factor_on_the_loss(backward, enable_backward_allreduce=False)
     if deferred == reduced:
-        return "this release scales the loss alike with and without the reduction"
-    if (reduced, deferred) != (1 / STEPS_IN_TRIAL, 1):
-        raise Unsupported(f"{BACKWARD} scales the loss in a way that we do not know")
-    return None
+        return fixed("this release scales the loss alike with and without the reduction")
+    if (reduced, deferred) == (1 / STEPS_IN_TRIAL, 1):
+        return faulty("the loss is divided only if its gradients are reduced at once")
+    return unknown(f"{BACKWARD} scales the loss in a way that we do not know")
 
 
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +58,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.16.0", "0.18.2"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, BACKWARD, _backward, takes=("loss", "scale_wrt_gas")),),
 )

@@ -9,14 +9,18 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    defined,
+    faulty,
+    fixed,
+    unknown,
 )
 from mcore_gradfix.patching.trial import trial_of
 
@@ -26,17 +30,20 @@ from ._engine import (
     ON_OUTPUT,
     STEPS_IN_TRIAL,
     UPSTREAM,
+    factor_at_an_output,
     factor_on_the_loss,
 )
 from ._running import engine_backward, is_in_engine_backward
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _not_needed(backward: Any) -> str | None:
+def _examine(backward: Any) -> Finding:
     factor = factor_on_the_loss(backward)
-    if factor not in (1, 1 / STEPS_IN_TRIAL):
-        raise Unsupported(f"{BACKWARD} scales the loss in a way that we do not know")
-    return None if factor == 1 else "this release divides the loss itself"
+    if factor == 1 / STEPS_IN_TRIAL:
+        return fixed("this release divides the loss itself")
+    if (factor, factor_at_an_output(defined(ENGINE_MODULE, ON_OUTPUT))) == (1, 1 / STEPS_IN_TRIAL):
+        return faulty("each output's gradient is divided, and the loss is not")
+    return unknown(f"{BACKWARD} scales the loss in a way that we do not know")
 
 
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +77,7 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/issues/8245", f"{UPSTREAM}/pull/7724", f"{UPSTREAM}/issues/8152"),
     package="deepspeed",
     affected=Releases("0.18.3", "0.19.5"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(ENGINE_MODULE, BACKWARD, _backward, takes=("loss", "scale_wrt_gas")),
         Hook(ENGINE_MODULE, ON_OUTPUT, _on_output, takes=("grad",)),

@@ -43,5 +43,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    idempotent=True,  # with the scale held still, any way to take it off gives the same
     hooks=(Hook(ENGINE_MODULE, UPDATE, _update, takes=("lr_kwargs",)),),
 )

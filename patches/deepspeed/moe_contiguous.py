@@ -9,16 +9,33 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
+    faulty,
+    fixed,
     live_instances,
     target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import trial_of
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+from ._trials import EXPERT_REPLICAS, RANKS, zero_pair
+
+
+@trial_of(ZERO_MODULE, f"{ZERO}.reduce_ipg_grads")
+def _examine(_: Any) -> Finding:
+    with zero_pair(has_experts=True, contiguous_gradients=False) as pair:
+        pair.reduce(1)
+    if {*pair.reduced_over} == {EXPERT_REPLICAS}:
+        return fixed("this release knows the experts' groups without contiguous buckets too")
+    if RANKS in pair.reduced_over:
+        return faulty("experts are reduced over all the data-parallel ranks")
+    return unknown(f"{ZERO} reduces experts in a way that we do not know")
 
 
 def _mixes_experts(optimizer: Any) -> bool:
@@ -51,6 +68,8 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    examine=_examine,
+    idempotent=True,
     hooks=(Hook(ZERO_MODULE, f"{ZERO}._configure_moe_settings", _configure, takes=("self",)),),
     catch_up=_catch_up,
 )

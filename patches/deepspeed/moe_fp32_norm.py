@@ -5,7 +5,18 @@ Each rank takes the norm of the experts that it holds, and upstream averages tho
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, Unsupported
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    unknown,
+)
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import ENGINE_MODULE, OLDEST, UPSTREAM
@@ -20,7 +31,7 @@ from ._norm import (
 
 
 @trial_of(UTILITIES, CLIP_BY_NORM)
-def _not_needed(clip: Any) -> str | None:
+def _examine(clip: Any) -> Finding:
     """Tried on an expert with a norm of 3, where that of all the experts is 5."""
     groups = Blank(
         _EXPERT_PARALLEL_GROUP={"experts": None},
@@ -30,9 +41,11 @@ def _not_needed(clip: Any) -> str | None:
     with trial_of_clipping(groups=groups, **over_all) as (trial, weight):
         vars(weight).update(allreduce=False, group_name="experts")
         norm = float(trial.copy(clip)([weight], 1.0))
-    if norm not in (3, 5):
-        raise Unsupported(f"{CLIP_BY_NORM} counts experts in a way that we do not know")
-    return "this release counts every rank's experts" if norm == 5 else None
+    if norm == 5:
+        return fixed("this release counts every rank's experts")
+    if norm == 3:
+        return faulty("the norm has this rank's experts alone")
+    return unknown(f"{CLIP_BY_NORM} counts experts in a way that we do not know")
 
 
 def _clip(context: Context, wrapped: Any, engine: Any) -> Any:
@@ -52,6 +65,6 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),
     modules=(UTILITIES,),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, CLIP, _clip),),
 )

@@ -3,11 +3,13 @@
 The unfused wrapper leaves the experts out. FusedAdam's takes the norm of their weights instead.
 """
 
+import math
 from typing import Any
 
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
@@ -15,13 +17,29 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     call_with,
+    faulty,
+    fixed,
     overridden,
+    unknown,
 )
+from mcore_gradfix.patching.trial import trial_of
 
-from ._engine import FUSED_MODULE, NEWEST, OLDEST, UNFUSED, UNFUSED_MODULE, UPSTREAM
+from ._engine import FUSED, FUSED_MODULE, NEWEST, OLDEST, UNFUSED, UNFUSED_MODULE, UPSTREAM
 from ._norm import clipping_factor, true_norm
+from ._trials import update_without_zero
 
 _WHAT = "of experts counted in the clipping norm by their gradients"
+
+
+@trial_of(UNFUSED_MODULE, f"{UNFUSED}.step")
+def _examine(_: Any) -> Finding:
+    for module, wrapper in ((UNFUSED_MODULE, UNFUSED), (FUSED_MODULE, FUSED)):
+        grad = update_without_zero(module, wrapper, clip_grad=1.0)
+        if grad is None:
+            return unknown(f"{wrapper} makes no update")
+        if not math.isclose(grad, 3 / 5, rel_tol=1e-3):
+            return faulty(f"{wrapper} clips by another norm than that of all the gradients")
+    return fixed("this release counts the experts' gradients")
 
 
 def _unscale_and_clip(
@@ -65,6 +83,8 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/8613",),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    examine=_examine,
+    idempotent=True,
     hooks=(
         Hook(
             UNFUSED_MODULE,

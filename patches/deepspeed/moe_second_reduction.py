@@ -9,12 +9,37 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mcore_gradfix.frameworks.deepspeed import expert_group
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    fixed,
+    unknown,
+)
+from mcore_gradfix.patching.trial import trial_of
 
 from ._engine import BACKWARD, ENGINE, ENGINE_MODULE, NEWEST, OLDEST, UPDATE
+from ._trials import EXPERT_REPLICAS, RANKS, expert_after_two_passes
 
 _reduced: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
 """Each engine's gradients by expert group, between a reduction and the next backward or update."""
+
+
+@trial_of(ENGINE_MODULE, BACKWARD)
+def _examine(_: Any) -> Finding:
+    first, second = expert_after_two_passes()
+    if first and second == 2 * first:
+        return fixed("this release counts an expert's earlier micro-batches in full")
+    share = EXPERT_REPLICAS / RANKS
+    if (first, second) == (share, (share + 1) * share):
+        return faulty("a second backward pass divides an expert's first gradient again")
+    return unknown(f"{BACKWARD} reduces experts in a way that we do not know")
 
 
 def _reduce(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +74,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    examine=_examine,
     hooks=(
         Hook(ENGINE_MODULE, f"{ENGINE}._reduce_expert_gradients", _reduce, takes=("expert_grads",)),
         Hook(ENGINE_MODULE, BACKWARD, _backward),

@@ -9,44 +9,35 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
-    parameter_names,
-    target,
+    faulty,
+    fixed,
+    unknown,
 )
-from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
+from mcore_gradfix.patching.trial import trial_of
 
-from ._engine import OLDEST, UPSTREAM, ZERO, ZERO_MODULE, Off
+from ._engine import OLDEST, UPSTREAM, ZERO, ZERO_MODULE
+from ._trials import EXPERT_REPLICAS, RANKS, expert_after_two_passes, zero_pair
 
 _AVERAGE = f"{ZERO}.average_tensor"
 
 
 @trial_of(ZERO_MODULE, _AVERAGE)
-def _not_needed(average: Any) -> str | None:
-    """Tried on an empty bucket that is said to have experts, on four ranks."""
-    import torch
-
-    with Trial(_AVERAGE, {"get_world_size": lambda **_: 4}, get_accelerator=Inert()) as trial:
-        bucket = torch.ones(1, dtype=torch.float32)
-        optimizer = trial.instance(
-            target(ZERO_MODULE, ZERO),
-            **dict.fromkeys(("_gradient_stream_safety_enabled", "_record_gradient_stream"), Off()),
-            **dict.fromkeys(
-                ("reduce_scatter", "gradient_average", "ipg_bucket_has_moe_params"), True
-            ),
-            sequence_parallel_size=1,
-            params_in_ipg_bucket=[],
-            ipg_buckets={bucket.dtype: Blank(params=[], has_moe_params=True)},
-        )
-        dtype = [bucket.dtype] if "communication_data_type" in parameter_names(average) else []
-        trial.copy(average)(optimizer, bucket, *dtype)
-    if float(bucket) not in (1, 1 / 4):
-        raise Unsupported(f"{_AVERAGE} divides experts in a way that we do not know")
-    return None if float(bucket) == 1 else "this release divides experts as it does all gradients"
+def _examine(_: Any) -> Finding:
+    """Tried on an expert whose replicas have 1 and 3."""
+    with zero_pair(has_experts=True) as pair:
+        divisor = (1 + 3) / pair.reduce(1)
+    if divisor == RANKS:
+        return fixed("this release divides experts as it does all gradients")
+    # If no reduction divides by all the ranks, the MoE layer may have taken that over.
+    if divisor == EXPERT_REPLICAS and expert_after_two_passes()[0] == EXPERT_REPLICAS / RANKS:
+        return faulty("ZeRO divides an expert by the number of its replicas")
+    return unknown(f"{_AVERAGE} divides experts in a way that we do not know")
 
 
 def _average(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,6 +66,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/6546",),
     package="deepspeed",
     affected=Releases(OLDEST, "0.15.3"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ZERO_MODULE, _AVERAGE, _average),),
 )

@@ -13,14 +13,17 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     overridden,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
@@ -73,16 +76,18 @@ def _second_micro_batch(**attributes: Any) -> Iterator[tuple[Trial, Any, Any]]:
 
 
 @trial_of(ZERO_MODULE, _COPY)
-def _not_needed(copy: Any) -> str | None:
+def _examine(copy: Any) -> Finding:
     import torch
 
     left = torch.full((1,), 2, dtype=torch.float32)
     with _second_micro_batch(_get_cpu_offload_accumulator_slice=lambda _: left) as (trial, *call):
         trial.copy(copy)(*call)
         total = float(call[1].grad)
-    if total not in (1, 3):
-        raise Unsupported(f"{_COPY} accumulates in a way that we do not know")
-    return "this release follows each parameter's sum by itself" if total == 1 else None
+    if total == 1:
+        return fixed("this release follows each parameter's sum by itself")
+    if total == 3:
+        return faulty("the last step's sum is added to a weight's first gradient")
+    return unknown(f"{_COPY} accumulates in a way that we do not know")
 
 
 @trial_of(ZERO_MODULE, f"{ZERO}.{_ACCUMULATE}")
@@ -187,7 +192,7 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/7967", f"{UPSTREAM}/pull/7981"),
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(ZERO_MODULE, _COPY, _copy, takes=("param",)),
         Hook(ZERO_MODULE, _EPILOGUE, _epilogue),

@@ -6,7 +6,18 @@ Upstream takes each stage after the first for a tensor-parallel replica of it, a
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, Unsupported
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    unknown,
+)
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import ENGINE_MODULE, NEWEST, OLDEST
@@ -14,7 +25,7 @@ from ._norm import CLIP, CLIP_BY_NORM, UTILITIES, clip_by_true_norm, trial_of_cl
 
 
 @trial_of(UTILITIES, CLIP_BY_NORM)
-def _not_needed(clip: Any) -> str | None:
+def _examine(clip: Any) -> Finding:
     """Tried on the second stage."""
     grid = SimpleNamespace(
         get_model_parallel_rank=lambda: 1,
@@ -23,9 +34,11 @@ def _not_needed(clip: Any) -> str | None:
     )
     with trial_of_clipping(groups=Blank(_get_data_parallel_group=Inert())) as (trial, weight):
         norm = float(trial.copy(clip)([weight], 1.0, mpu=grid))
-    if norm not in (0, 3):
-        raise Unsupported(f"{CLIP_BY_NORM} counts pipeline stages in a way that we do not know")
-    return "this release counts every stage" if norm else None
+    if norm == 3:
+        return fixed("this release counts every stage")
+    if norm == 0:
+        return faulty("the norm leaves the second stage out")
+    return unknown(f"{CLIP_BY_NORM} counts pipeline stages in a way that we do not know")
 
 
 def _clip(context: Context, wrapped: Any, engine: Any) -> Any:
@@ -45,6 +58,6 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
     modules=(UTILITIES,),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, CLIP, _clip),),
 )

@@ -8,40 +8,47 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     overridden,
-    target,
+    unknown,
 )
-from mcore_gradfix.patching.trial import Blank, Trial, trial_of
+from mcore_gradfix.patching.trial import Blank, Inert, trial_of
+
+from ._trials import on_alike_ranks, reducing_engine
 
 _MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _METHOD = f"{_CLASS}.sparse_allreduce"
 
 
 @trial_of(_MODULE, _METHOD)
-def _not_needed(method: Any) -> str | None:
+def _examine(_: Any) -> Finding:
+    """Tried from the method that is given all the gradients, with a factor of 8."""
     import torch
 
-    with Trial(_METHOD, {"get_world_size": lambda *_, **__: 1}) as trial:
-        engine = trial.instance(
-            target(_MODULE, _CLASS),
-            communication_data_type=torch.float32,
-            gradient_average=True,
-            sequence_parallel_size=1,
-            postscale_gradients=lambda: True,
-            gradient_predivide_factor=lambda: 4.0,
-            sparse_all_gather=lambda own, _: [own],
+    with on_alike_ranks(_METHOD, SparseTensor=Blank) as trial:
+        engine = reducing_engine(
+            trial,
+            {},
+            gradient_predivide_factor=lambda: 8.0,
+            sparse_all_gather=lambda own, ranks: [own] * ranks,
         )
-        sparse = Blank(indices=torch.zeros(1), values=torch.ones(1, dtype=torch.float32))
-        factor = float(trial.copy(method)(engine, sparse, None).values)
-    if factor not in (1, 4):
-        raise Unsupported(f"{_METHOD} scales in a way that we do not know")
-    return "this release keeps the factor out of sparse gradients" if factor == 1 else None
+        values = torch.ones(1, dtype=torch.float32)
+        sparse = Blank(indices=torch.zeros(1), values=values, dtype=values.dtype, is_sparse=True)
+        vars(sparse).update(orig_dense_tensor=Blank(), to_coo_tensor=Inert())
+        engine._reduce_non_expert_gradients([sparse], 1)
+        factor = float(sparse.values.sum())
+    if factor == 1:
+        return fixed("this release keeps the factor out of sparse gradients")
+    if factor == 8:
+        return faulty("a sparse gradient is multiplied by the factor")
+    return unknown(f"{_METHOD} scales in a way that we do not know")
 
 
 def _sparse_allreduce(
@@ -75,6 +82,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.4"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _METHOD, _sparse_allreduce),),
 )

@@ -8,6 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
@@ -15,47 +16,37 @@ from mcore_gradfix.patching import (
     Symptom,
     Unsupported,
     defined,
-    mentions,
+    faulty,
+    fixed,
     parameter_names,
-    target,
+    unknown,
 )
-from mcore_gradfix.patching.trial import Inert, Trial, trial_of
+from mcore_gradfix.patching.trial import trial_of
+
+from ._trials import RANKS, on_alike_ranks, reducing_engine, weight_of
 
 _MODULE, _CLASS = "deepspeed.runtime.engine", "DeepSpeedEngine"
-_CALLER, _ALL_REDUCE = f"{_CLASS}._reduce_non_expert_gradients", f"{_CLASS}.allreduce_bucket"
+_ALL_REDUCE = f"{_CLASS}.allreduce_bucket"
 
 
-@trial_of(_MODULE, _CALLER)
-def _not_needed(caller: Any) -> str | None:
-    """Tried on six ranks, in Ulysses pairs."""
-    import torch
-
-    divisors = []
-
-    def all_reduce(*_: Any, dp_world_size: Any = None, **__: Any) -> None:
-        divisors.append(dp_world_size)
-
-    with Trial(
-        _CALLER,
-        {"get_world_size": lambda *_, **__: 6},
-        groups=Inert(),
-        split_half_float_double_sparse=lambda grads: ([], [(torch.float32, grads)]),
-    ) as trial:
-        engine = trial.instance(
-            target(_MODULE, _CLASS), sequence_parallel_size=2, allreduce_no_retain=all_reduce
-        )
-        trial.copy(caller)(engine, [torch.ones(1)], 1)
-        (divisor,) = divisors
-    if divisor not in (None, 3):
-        raise Unsupported(f"{_CALLER} chooses a divisor that we do not know")
-    return None if divisor is None else "this release divides by the data-parallel size alone"
+@trial_of(_MODULE, _ALL_REDUCE)
+def _examine(_: Any) -> Finding:
+    """Tried on Ulysses pairs, in which each rank has a gradient of 1."""
+    with on_alike_ranks(_ALL_REDUCE) as trial:
+        weight = weight_of(grad=1)
+        pairs = {"sequence_parallel_size": 2, "dp_world_size": RANKS // 2}
+        reducing_engine(trial, {"weight": weight}, **pairs).allreduce_gradients()
+    if float(weight.grad) == 2:
+        return fixed("this release divides by the data-parallel size alone")
+    if float(weight.grad) == 1:
+        return faulty("the all-reduce averages over Ulysses ranks")
+    return unknown(f"{_ALL_REDUCE} has a divisor that we do not know")
 
 
 def _probe() -> None:
     known = ["self", "bucket", "dp_group", "dp_world_size"]
-    found, all_reduce = parameter_names(defined(_MODULE, _ALL_REDUCE)), target(_MODULE, _ALL_REDUCE)
-    if found not in (known, known[:-1]) or not mentions(all_reduce, "get_world_size"):
-        raise Unsupported(f"{_ALL_REDUCE} is not known to divide by a group size")
+    if parameter_names(defined(_MODULE, _ALL_REDUCE)) not in (known, known[:-1]):
+        raise Unsupported(f"{_ALL_REDUCE} has parameters that we do not know")
 
 
 def _allreduce_bucket(
@@ -100,6 +91,6 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases("0.11.2", "0.14.2"),
     probe=_probe,
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _ALL_REDUCE, _allreduce_bucket),),
 )

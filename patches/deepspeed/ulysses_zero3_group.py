@@ -114,6 +114,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.20.4"),
+    idempotent=True,
     hooks=(
         Hook(_MODULE, f"{_CLASS}._convert_to_zero_parameters", _convert, takes=("module", "mpu")),
         Hook(ZERO3_MODULE, f"{ZERO3}._rigid_load_state_dict", _load, takes=("state_dict",)),

@@ -15,15 +15,18 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
+    faulty,
+    fixed,
     parameter_names,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
@@ -37,7 +40,7 @@ _with_a_joined_loss: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(_MODULE, _METHOD)
-def _not_needed(method: Any) -> str | None:
+def _examine(method: Any) -> Finding:
     """Tried on a pair of ranks, whose mean gradient is 1."""
     import torch
 
@@ -59,9 +62,11 @@ def _not_needed(method: Any) -> str | None:
         dtype = [torch.float32] if "communication_data_type" in parameter_names(method) else []
         (partition,) = trial.copy(method)(optimizer, [Blank(grad=torch.ones(1))], *dtype)
         factor = float(partition)
-    if factor not in (1, 2):
-        raise Unsupported(f"{_CLASS} scales its reduce-scatter in a way that we do not know")
-    return "this release sums over Ulysses ranks" if factor == 2 else None
+    if factor == 2:
+        return fixed("this release sums over Ulysses ranks")
+    if factor == 1:
+        return faulty("the reduce-scatter averages over Ulysses ranks")
+    return unknown(f"{_CLASS} scales its reduce-scatter in a way that we do not know")
 
 
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +128,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases("0.14.2", "0.19.9"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(_MODULE, _METHOD, _avg_scatter),
         Hook(ENGINE_MODULE, BACKWARD, _backward, takes=("loss",)),

@@ -31,5 +31,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/7839",),
     package="deepspeed",
     affected=Releases("0.17.6", "0.18.5"),
+    idempotent=True,
     hooks=(Hook(ENGINE_MODULE, UPDATE, _update, takes=("lr_kwargs",)),),
 )

@@ -5,10 +5,28 @@ It returns after the test for an overflow whatever that finds, so the weights ne
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
-from mcore_gradfix.patching.trial import Blank
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    faulty,
+    fixed,
+    overridden,
+)
+from mcore_gradfix.patching.trial import Blank, trial_of
 
 from ._engine import FUSED, FUSED_MODULE, UPSTREAM
+from ._trials import update_without_zero
+
+
+@trial_of(FUSED_MODULE, f"{FUSED}.step")
+def _examine(_: Any) -> Finding:
+    if update_without_zero(FUSED_MODULE, FUSED, use_grad_scaling=True) is None:
+        return faulty("a step with no overflow makes no update")
+    return fixed("this release updates the weights under a loss scale")
 
 
 def _step(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,5 +53,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/pull/7645",),
     package="deepspeed",
     affected=Releases("0.17.6", "0.18.1"),
+    examine=_examine,
     hooks=(Hook(FUSED_MODULE, f"{FUSED}.step", _step, takes=("closure",)),),
 )

@@ -8,15 +8,19 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    defined,
+    faulty,
+    fixed,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.autograd import with_backward
 from mcore_gradfix.patching.trial import Blank, trial_of
@@ -27,27 +31,42 @@ from ._engine import (
     FUSED,
     FUSED_MODULE,
     NEWEST,
+    ON_OUTPUT,
     UNFUSED,
     UNFUSED_MODULE,
     UPSTREAM,
+    factor_at_an_output,
     factor_on_the_loss,
 )
+from ._trials import update_without_zero
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _not_needed(backward: Any) -> str | None:
+def _examine(backward: Any) -> Finding:
+    """Tried with a loss scale of 8, on both wrappers."""
+    wrappers = (UNFUSED_MODULE, UNFUSED), (FUSED_MODULE, FUSED)
+    given = {_scale_given(backward, target(*each)) for each in wrappers}
+    if given == {8}:
+        return fixed("this release applies the loss scale without ZeRO too")
+    if given == {1} and all(update_without_zero(*each, scale=8.0) == 3 / 8 for each in wrappers):
+        return faulty("the optimizer takes off a loss scale that no gradient was given")
+    return unknown(f"{BACKWARD} scales an fp16 loss in a way that we do not know")
+
+
+def _scale_given(backward: Any, wrapper: type) -> float:
+    """To a gradient, at the loss or at an output of the model."""
     scale = {"cur_scale": 8.0, "use_grad_scaling": True}
-    optimizer = object.__new__(target(UNFUSED_MODULE, UNFUSED))
+    optimizer: Any = object.__new__(wrapper)
     vars(optimizer).update(scale, loss_scale_config=Blank(**scale), custom_loss_scaler=False)
-    factor = factor_on_the_loss(
-        backward,
-        optimizer=optimizer,
-        fp16_enabled=lambda: True,
-        gradient_accumulation_steps=lambda: 1,
-    )
-    if factor not in (1, 8):
-        raise Unsupported(f"{BACKWARD} scales an fp16 loss in a way that we do not know")
-    return "this release applies the loss scale without ZeRO too" if factor == 8 else None
+    job = {
+        "optimizer": optimizer,
+        "fp16_enabled": lambda: True,
+        "gradient_accumulation_steps": lambda: 1,
+    }
+    factor = factor_on_the_loss(backward, **job)
+    if target(ENGINE_MODULE, ON_OUTPUT):
+        factor *= factor_at_an_output(defined(ENGINE_MODULE, ON_OUTPUT), **job)
+    return factor
 
 
 def _backward(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +92,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/issues/7837",),
     package="deepspeed",
     affected=Releases("0.18.3", NEWEST),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ENGINE_MODULE, BACKWARD, _backward, takes=("loss",)),),
 )

@@ -7,10 +7,39 @@ too, and a second `backward` at the accumulation boundary reduces it again.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    unknown,
+)
+from mcore_gradfix.patching.trial import trial_of
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+from ._trials import zero_pair
 from ._zero import sums_in_a_buffer
+
+
+@trial_of(ZERO_MODULE, f"{ZERO}.independent_gradient_partition_epilogue")
+def _examine(_: Any) -> Finding:
+    """Tried on two backward passes, in which the ranks' mean gradients are 2 and 8."""
+    import torch
+
+    with zero_pair(torch.bfloat16, use_grad_accum_attribute=True) as pair:
+        if (first := pair.reduce(1)) == 1:
+            return faulty("the partition has this rank's own gradient")
+        second = pair.reduce(4)
+    if (first, second) == (2, 2 + 8):
+        return fixed("this release keeps the reduced sum, and reduces it once")
+    if first == 2 and second > 2 + 8:
+        return faulty("a second backward pass reduces the first one's sum again")
+    return unknown(f"{ZERO} reduces an fp32 sum in a way that we do not know")
 
 
 def _add_to_bucket(
@@ -44,6 +73,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    examine=_examine,
     hooks=(
         Hook(
             ZERO_MODULE,

@@ -7,12 +7,38 @@ at the boundary, so there that is every parameter.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    overridden,
+    unknown,
+)
+from mcore_gradfix.patching.trial import trial_of
 
 from ._engine import NEWEST, OLDEST, ZERO, ZERO_MODULE
+from ._trials import zero_pair
 from ._zero import bucketed, give_zeros_if_unused
 
 _EPILOGUE = "overlapping_partition_gradients_reduce_epilogue"
+
+
+@trial_of(ZERO_MODULE, f"{ZERO}.reduce_gradients")
+def _examine(_: Any) -> Finding:
+    """Tried on a weight for which the two ranks have 1 and 3."""
+    with zero_pair(overlap_comm=True) as pair:
+        grad = pair.reduce(1)
+    if grad == 2:
+        return fixed("this release reduces the gradients that no hook handed over")
+    if not pair.reduced_over:
+        return faulty("a gradient that no hook handed over is not reduced")
+    return unknown(f"{ZERO} overlaps its reduction in a way that we do not know")
 
 
 def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,5 +86,6 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    examine=_examine,
     hooks=(Hook(ZERO_MODULE, f"{ZERO}.reduce_gradients", _reduce, takes=("pipeline_parallel",)),),
 )

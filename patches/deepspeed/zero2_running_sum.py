@@ -9,14 +9,17 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     overridden,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Inert, Trial, trial_of
 
@@ -27,7 +30,7 @@ _EPILOGUE = f"{ZERO}.independent_gradient_partition_epilogue"
 
 
 @trial_of(ZERO_MODULE, _EPILOGUE)
-def _not_needed(epilogue: Any) -> str | None:
+def _examine(epilogue: Any) -> Finding:
     """Tried on three micro-batches, of which the last two are at the boundary."""
     import torch
 
@@ -51,10 +54,10 @@ def _not_needed(epilogue: Any) -> str | None:
             optimizer.is_gradient_accumulation_boundary = Boundary(is_boundary)
             trial.copy(epilogue)(optimizer)
             if is_boundary and (total := float(optimizer.averaged_gradients[0][0])) == value:
-                return None
-    if total != 1 + 4 + 16:
-        raise Unsupported(f"{_EPILOGUE} adds micro-batches up in a way that we do not know")
-    return "this release keeps every micro-batch in the sum"
+                return faulty("the sum has only the last micro-batch")
+    if total == 1 + 4 + 16:
+        return fixed("this release keeps every micro-batch in the sum")
+    return unknown(f"{_EPILOGUE} adds micro-batches up in a way that we do not know")
 
 
 def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +106,6 @@ PATCH = Patch(
     upstream=(f"{UPSTREAM}/issues/7718", "https://github.com/allenai/open-instruct/pull/1498"),
     package="deepspeed",
     affected=Releases("0.17.6", "0.19.9"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(ZERO_MODULE, _EPILOGUE, _epilogue),),
 )

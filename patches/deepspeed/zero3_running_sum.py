@@ -12,14 +12,17 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     overridden,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
@@ -45,7 +48,7 @@ _sums: WeakKeyDictionary[Any, _Sums] = WeakKeyDictionary()
 
 
 @trial_of(ZERO3_MODULE, _ADD)
-def _not_needed(add: Any) -> str | None:
+def _examine(add: Any) -> Finding:
     """Tried on a weight's first gradient, 1, in the second micro-batch. The last step left 2."""
     import torch
 
@@ -61,9 +64,11 @@ def _not_needed(add: Any) -> str | None:
         )
         weight = Blank(ds_id=0, ds_numel=1, partition_numel=lambda: 1)
         trial.copy(add)(optimizer, [weight], [torch.ones_like(total)])
-    if float(total) not in (1, 3):
-        raise Unsupported(f"{_ADD} accumulates in a way that we do not know")
-    return "this release starts each parameter's sum by itself" if float(total) == 1 else None
+    if float(total) == 1:
+        return fixed("this release starts each parameter's sum by itself")
+    if float(total) == 3:
+        return faulty("a weight's first gradient is added to the last step's sum")
+    return unknown(f"{_ADD} accumulates in a way that we do not know")
 
 
 def _is_ours(optimizer: Any) -> bool:
@@ -148,7 +153,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, "0.19.9"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(ZERO3_MODULE, _ADD, _add, takes=("params_to_release", "grad_partitions")),
         Hook(ZERO3_MODULE, f"{ZERO3}.independent_gradient_partition_epilogue", _epilogue),

@@ -124,6 +124,7 @@ PATCH = Patch(
     upstream=(),
     package="deepspeed",
     affected=Releases(OLDEST, NEWEST),
+    idempotent=True,  # a missing gradient becomes zeros, which upstream then reduces
     hooks=(
         Hook(ZERO_MODULE, f"{ZERO}.reduce_gradients", _reduce, takes=("pipeline_parallel",)),
         Hook(ZERO_MODULE, f"{ZERO}.reduce_ipg_grads", _on_bucket),

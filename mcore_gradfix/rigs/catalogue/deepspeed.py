@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from ...harness.layout import Layout
-from ..backports import deepspeed as backports
 from ..accumulation import job_of
+from ..backports import deepspeed as backports
 from ..cases import Case, Gradients, Norm, Rig
 from ..suites import DEEPSPEED
 from .common import DP2
@@ -37,7 +37,7 @@ _ULYSSES = (
     Case(
         "ulysses_zero3_group", "ZeRO-3, SP=2, DP=2†",
         ulysses(zero=3, zero_config={"reduce_scatter": False}), Layout(cp=2, dp=2),
-        Gradients("*"),
+        Gradients("*"), backport=backports.parameters_over_the_engines_group,
     ),
     Case(
         "ulysses_zero3_scale", "ZeRO-3, SP=4†", ulysses(zero=3), Layout(cp=4),
@@ -77,14 +77,16 @@ _MICRO_BATCHES = (
     _steps(
         "zero1_overlap_unused", "ZeRO-1, overlap, unused parameters", "zero1 overlap unused",
         Gradients("*.early.*"),
+        backport=backports.leftovers_averaged_in_place, state_with_the_fix="not_needed",
     ),
     _steps(
         "zero_uneven_parameters", "ZeRO-1, each rank with another weight", "zero1 either",
-        Gradients("*.either.*", "*.other.*"),
+        Gradients("*.either.*", "*.other.*"), backport=backports.ranks_agree_on_what_was_used,
     ),
     _steps(
         "zero1_fp32_sum", "ZeRO-1, fp16 with an fp32 sum, two backward calls",
         "zero1 fp16 fp32sum twice", _ALL,
+        backport=backports.reduced_sum_copied_back, state_with_the_fix="not_needed",
     ),
     _steps(
         "bf16_last_micro_batch", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum",
@@ -106,7 +108,7 @@ _MICRO_BATCHES = (
     ),
     _steps(
         "zero0_fused_step", "ZeRO-0, fp16, FusedAdam's wrapper", "fp16 fused", _ALL,
-        on="0.17.6", fixed_on=NEWEST_DEEPSPEED,
+        on="0.17.6", **_FIXED,
     ),
 )  # fmt: skip
 
@@ -144,7 +146,7 @@ _SCALES = (
     ),
     _steps(
         "loss_scale_growth", "ZeRO-2, fp16, a window of one step", "zero2 fp16 growing",
-        Gradients("*", factor=1 / 2),
+        Gradients("*", factor=1 / 2), backport=backports.gradients_follow_the_scale,
     ),
 )  # fmt: skip
 
@@ -152,7 +154,10 @@ _NORMS_AND_AXES = (
     _steps(
         "moe_fp32_norm", "ZeRO-0, EP=2", "moe", Norm(), reads=(_CLIP,), **_FIXED
     ),
-    _steps("moe_half_norm", "ZeRO-0, fp16, EP=2", "fp16 moe", Norm()),
+    _steps(
+        "moe_half_norm", "ZeRO-0, fp16, EP=2", "fp16 moe", Norm(),
+        backport=backports.experts_in_the_half_norms, state_with_the_fix="not_needed",
+    ),
     _steps(
         "moe_half_norm", "ZeRO-0, fp16, EP=2, FusedAdam's wrapper", "fp16 moe fused", Norm(),
         variant="fused",
@@ -164,10 +169,11 @@ _NORMS_AND_AXES = (
     ),
     _steps(
         "bf16_uneven_norm", "ZeRO-1, bf16 with an fp32 sum", "zero1 bf16 fp32sum uneven", Norm(),
+        backport=backports.bf16_norm_of_every_gradient,
     ),
     _steps(
         "autocast_clip_norm", "ZeRO-2, fp16 autocast", "zero2 autocast", _ALL,
-        on="0.17.6",
+        on="0.17.6", backport=backports.norm_without_the_scalers_scale,
     ),
     _steps(
         "moe_zero_scale", "ZeRO-2, EP=2", "zero2 moe", Gradients("*.experts.*", factor=2),
@@ -175,13 +181,16 @@ _NORMS_AND_AXES = (
     ),
     _steps(
         "moe_second_reduction", "ZeRO-0, EP=2, several backward calls", "moe several", _EXPERTS,
+        backport=backports.experts_divided_in_autograd, state_with_the_fix="not_needed",
     ),
     _steps(
         "moe_contiguous", "ZeRO-1, EP=2", "zero1 moe scattered", _EXPERTS,
+        backport=backports.scattered_experts_in_their_groups, state_with_the_fix="not_needed",
     ),
     _steps(
         "autotp_head_norms", "Qwen3, TP=2", "zero1 autotp", Gradients("*_norm.weight", "step2.*"),
-        on="0.17.6", reads=((_ENGINE, "DeepSpeedEngine.autotp_size"),),
+        on="0.17.6", reads=((_ENGINE, "DeepSpeedEngine.allreduce_gradients"),),
+        backport=backports.head_norms_summed_by_the_model,
         refused_with="has no attribute 'tp_model_init'",
     ),
 )  # fmt: skip
