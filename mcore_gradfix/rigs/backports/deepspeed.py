@@ -102,12 +102,12 @@ def experts_divided_in_autograd() -> None:
     """By EP as each gradient arrives, so that their reduction is a plain mean."""
     size = "dist.get_world_size(groups._get_data_parallel_group())"
     edit(_ENGINE, "DeepSpeedEngine._reduce_expert_gradients", {size: "None"})
-    groups = "self.expert_parallel_group = groups._get_expert_parallel_group_dict()"
-    hooks = f"""{groups}
+    line = "self.basic_optimizer = basic_optimizer"
+    hooks = f"""{line}
 for param in filter(is_moe_param, self.module.parameters()):
     ep = self.expert_parallel_group[param.group_name].size()
     param.register_hook(lambda grad, ep=ep: grad / ep)"""
-    edit(_ENGINE, "DeepSpeedEngine._configure_distributed_model", {groups: hooks})
+    edit(_ENGINE, "DeepSpeedEngine._configure_optimizer", {line: hooks})
 
 
 def scattered_experts_in_their_groups() -> None:
