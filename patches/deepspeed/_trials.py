@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import parameter_names, target
+from mcore_gradfix.patching import defined, parameter_names, target
 from mcore_gradfix.patching.trial import Blank, Inert, Trial
 
 from ._engine import ENGINE, ENGINE_MODULE, ZERO, ZERO_MODULE, Off, engine_in
@@ -17,6 +17,7 @@ from ._zero import Boundary
 RANKS, EXPERT_REPLICAS = 4, 2
 EXPERT = {"allreduce": False, "group_name": "experts"}
 """A weight's tags."""
+_SPLIT = "split_half_float_double_sparse"
 
 
 def weight_of(dtype: Any = None, grad: float | None = None, **tags: Any) -> Any:
@@ -45,7 +46,6 @@ def _on_ranks(subject: str, add_up: Callable[[Any, Any], Any], **stand_ins: Any)
     vars(accelerator).update(
         dict.fromkeys(("device_name", "current_device_name", "current_device"), lambda: "cpu"),
         memory_stats=dict,
-        supported_dtypes=lambda: [torch.float32],
         FloatTensor=lambda values: torch.tensor(values, dtype=torch.float32),
     )
     groups = Blank(
@@ -62,8 +62,19 @@ def _on_ranks(subject: str, add_up: Callable[[Any, Any], Any], **stand_ins: Any)
         "pg_utils": Blank(is_parallel=bool),
         "graph_cache": {"": None},  # upstream would keep our buffers for the job's own norms
         "split_half_float_double": lambda tensors: [tensors],
+        _SPLIT: _each_in_a_bucket,
     }
     return Trial(subject, collectives, **defaults | stand_ins)
+
+
+def _each_in_a_bucket(grads: list[Any]) -> Any:
+    """Before 0.13, upstream sorts by type names that no CPU tensor has, and returns one list."""
+    sparse = [(target(ENGINE_MODULE, "SparseTensor").type(), [g]) for g in grads if g.is_sparse]
+    dense = [(grad.dtype, [grad]) for grad in grads if not grad.is_sparse]
+    accelerator = Blank(device_name=str, supported_dtypes=list)
+    with Trial(_SPLIT, get_accelerator=lambda: accelerator) as trial:
+        is_one_list = trial.copy(defined(ENGINE_MODULE, _SPLIT))([]) == []
+    return sparse + dense if is_one_list else (sparse, dense)
 
 
 def flattening() -> dict[str, Any]:

@@ -32,7 +32,7 @@ def _examine(_: Any) -> Finding:
     """Tried from the method that is given all the gradients, with a factor of 8."""
     import torch
 
-    with on_alike_ranks(_METHOD, SparseTensor=Blank) as trial:
+    with on_alike_ranks(_METHOD) as trial:
         engine = reducing_engine(
             trial,
             {},
@@ -40,7 +40,7 @@ def _examine(_: Any) -> Finding:
             sparse_all_gather=lambda own, ranks: [own] * ranks,
         )
         values = torch.ones(1, dtype=torch.float32)
-        sparse = Blank(indices=torch.zeros(1), values=values, dtype=values.dtype, is_sparse=True)
+        sparse = Blank(indices=torch.zeros(1), values=values, is_sparse=True)
         vars(sparse).update(orig_dense_tensor=Blank(), to_coo_tensor=Inert())
         engine._reduce_non_expert_gradients([sparse], 1)
         factor = float(sparse.values.sum())
