@@ -15,7 +15,7 @@ from ._engine import ENGINE, ENGINE_MODULE, ZERO, ZERO_MODULE, Off, engine_in
 from ._zero import Boundary
 
 RANKS, EXPERT_REPLICAS = 4, 2
-EXPERT = {"allreduce": False, "group_name": "experts"}
+EXPERT: dict[str, Any] = {"allreduce": False, "group_name": "experts"}
 """A weight's tags."""
 _SPLIT = "split_half_float_double_sparse"
 
@@ -166,7 +166,7 @@ def zero_pair(
 
     pair, dtype = ZeroPair(), dtype or torch.float32
     with _on_ranks(f"{ZERO}'s reduction", pair.add_up) as trial:
-        tags = {"grad_accum": None, **(EXPERT if has_experts else {})}
+        tags: dict[str, Any] = {"grad_accum": None, **(EXPERT if has_experts else {})}
         weights = [weight_of(dtype, param_idx_in_group=place, **tags) for place in range(2)]
         switches = ("contiguous_gradients", "reduce_scatter", "use_multi_rank_bucket_allreduce")
         defaults = {
