@@ -2,6 +2,7 @@
 
 Qwen3's q and k norms run between a column-parallel and a row-parallel layer, so each rank sees only
 its own heads. From 0.19.6, upstream sums those that the model's `tp_plan` names, and marks them.
+The patch leaves those alone, and any whose gradient already has the same bits on every rank.
 """
 
 import functools
