@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.config import uses_gtp
-from mcore_gradfix.patching import Context, call_with, mentions, target
+from mcore_gradfix.patching import Context, call_with, is_as_measured, target
 
 from . import _flag
 from ._fit import misfits
@@ -18,6 +18,7 @@ ARGUMENTS = ("config", "ddp_config", "module")
 _POSITIONAL = (*ARGUMENTS, "disable_bucketing", "pg_collection")
 _GLOO_HAS_AVG_SINCE = "2.8"
 _NVLS_SINCE = (9, 0)  # Hopper
+_WITH_A_TOLERANCE = "b0a7a42446"  # 0.21. False is right on any code, so unknown code gets that
 
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 _chosen_for: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -37,7 +38,7 @@ def on_init(context: Context, wrapped: Any, ddp: Any, *args: Any, **kwargs: Any)
     if found := misfits(config, ddp_config, module, groups):
         raise ValueError(f"{CLASS} would compute wrong gradients: {'; '.join(found)}")
 
-    compares_exactly = not mentions(wrapped, "isclose")
+    compares_exactly = not is_as_measured(MODULE, f"{CLASS}.__init__", _WITH_A_TOLERANCE)
     why_true_fails = _why_true_fails(config, ddp_config, groups, compares_exactly)
     requested = _flag.requested(context, ddp_config)
     if requested is None:
@@ -78,8 +79,8 @@ def _why_true_fails(config: Any, ddp_config: Any, groups: Groups, exact: bool) -
     one_instance = ddp_config.num_distributed_optimizer_instances == 1
     if exact and one_instance and expert / dense / expert != 1 / dense:
         return (
-            f"this release compares scale factors exactly, which fails for {dense} data-parallel "
-            f"and {expert} expert-data-parallel ranks"
+            f"Megatron before 0.21 compares scale factors exactly, which fails for {dense} "
+            f"data-parallel and {expert} expert-data-parallel ranks"
         )
     return None
 

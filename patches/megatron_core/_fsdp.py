@@ -1,19 +1,16 @@
 """`average_in_collective` on Megatron-FSDP, where True is wrong on several paths."""
 
 import weakref
-from types import SimpleNamespace
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.models import is_accumulating
-from mcore_gradfix.patching import Context, defined, mentions, target
+from mcore_gradfix.patching import Context, target
 
-from . import _flag
+from . import _flag, _fsdp_trial
 
 _PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 MODULE, CLASS = f"{_PACKAGE}.megatron_fsdp", "MegatronFSDP"
 INIT_BUFFERS = f"{CLASS}._init_fsdp_param_and_grad_buffer"
-_BUFFERS = f"{_PACKAGE}.param_and_grad_buffer"
-_REDUCER = "GradReducePipeline._bucket_group_gradient_reduce"
 
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -40,23 +37,14 @@ def _stop_if_accumulating(context: Context) -> None:
         )
 
 
-def reducer() -> Any:
-    return target(_BUFFERS, _REDUCER)
-
-
-def _scales_in_the_caller() -> bool:
-    """As MindSpeed's does, which replaces both the reduction and its helper."""
-    return mentions(reducer(), "gradient_scaling_factor", "mul_")
-
-
 def _rescales_what_has_accumulated(fsdp: Any) -> bool:
-    """MindSpeed's helper may scale too, and is given the local buffer, not the new gradient."""
-    if not _scales_in_the_caller():
-        return False
+    """MindSpeed's reduction scales the new gradient, and its helper may scale the local buffer."""
     groups = fsdp.param_and_grad_buffer.parameter_groups
     buffers = (fsdp.grad_reduce_pipeline.get_fsdp_buffer(n) for n in range(len(groups)))
     dtypes = {b.dtype for b in buffers if b and b.gradient_scaling_factor not in (None, 1)}
-    return any(_helper_scales(fsdp.ddp_config, dtype) for dtype in dtypes)
+    fuses = fsdp.ddp_config.gradient_reduce_div_fusion
+    totals = (_fsdp_trial.after_a_reduction(0.25, fuses=fuses, dtype=dtype) for dtype in dtypes)
+    return any(total in ((1 + 1) * 0.25, 1 + 0.25**2) for total in totals)  # either is scaled anew
 
 
 def is_megatron_fsdp(model: Any) -> bool:
@@ -90,14 +78,12 @@ def _why_true_fails(context: Context, fsdp: Any) -> str | None:
         return "Megatron-FSDP would look for an expert group that this model does not have"
     factor = groups.get_dp_group().size() / expert_group.size()
     scales_experts = factor != 1 and has_expert_mesh(fsdp) and _has_experts(fsdp.module)
-    if not scales_experts or _scales_in_the_caller():
+    if not scales_experts or (total := _fsdp_trial.after_a_reduction(0.25, averages=True)) == 1.25:
         return None
-    if _helper_scales(SimpleNamespace(**{_flag.NAME: True})):
-        return None
-    if not defined(_BUFFERS, _REDUCER).__module__.startswith(_PACKAGE):
+    if total is None and not _fsdp_trial.reducer().__module__.startswith(_PACKAGE):
         context.give_up(
-            f"another library has replaced {_REDUCER}, so the flag stays True; if that library "
-            f"does not scale the experts' gradients, they get x{factor:g}"
+            f"another library has replaced {_fsdp_trial.REDUCER}, so the flag stays True; if "
+            f"that library does not scale the experts' gradients, they get x{factor:g}"
         )
         return None
     return f"Megatron-FSDP would drop the experts' scale (a factor of x{factor:g})"
@@ -114,15 +100,3 @@ def _has_experts(module: Any) -> bool:
     if getattr(getattr(module, "config", None), "num_moe_experts", None):
         return True
     return any(".experts." in name for name, _ in module.named_parameters())
-
-
-def _helper_scales(ddp_config: Any, dtype: Any = None) -> bool:
-    """Tried on one number, since forks carry the fix under any version."""
-    import torch
-
-    grad = torch.ones(1, dtype=dtype, device="cpu")
-    try:
-        defined(_BUFFERS, "gradient_reduce_preprocessing")(grad, 0.5, ddp_config)
-    except Exception:
-        return False  # unknown code, and False is right on all of Megatron's own
-    return bool(grad.item() == 0.5)

@@ -7,16 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Hook,
-    Trial,
-    Unsupported,
-    defined,
-    mentions,
-    overridden,
-    target,
-)
+from mcore_gradfix.patching import Context, Hook, Trial, Unsupported, defined, overridden, target
 from mcore_gradfix.patching.trial import Blank, Inert
 
 from ._attached import scale_attached_loss
@@ -42,8 +33,6 @@ def hook(kind: str, wrapper: Callable[..., Any], optional: bool = False) -> Hook
 def upstream_weight(kind: str, ranks: int, **batch: Any) -> float:
     """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks."""
     code = tuple(defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH))
-    if kind != Z_LOSS and not mentions(code[0], _COUNT):
-        raise Unsupported(f"{CLASS}.{_method(kind)} is not known to count its tokens by {_COUNT}")
     return _weight(code, kind, ranks, **batch)
 
 
@@ -70,7 +59,12 @@ def _weight(
     def all_reduce(tensor: Any, group: Any = None, **_: Any) -> None:
         tensor.mul_(over(group))
 
+    def count(*args: Any, **kwargs: Any) -> Any:
+        counts.append(trial.copy(defined(MODULE, _COUNT))(*args, **kwargs))
+        return counts[-1]
+
     attached: list[Any] = []
+    counts: list[Any] = []
     reduce = defined("megatron.core.tensor_parallel.mappings", "_reduce")
     trial: Trial = Trial(
         f"{CLASS}.{_method(kind)}",
@@ -83,6 +77,7 @@ def _weight(
         reduce_from_tensor_model_parallel_region=lambda *given: trial.copy(reduce)(*given),
         save_to_aux_losses_tracker=Inert(),
         get_moe_metrics_tracker=Inert(),
+        get_tokens_per_expert_and_token_count=count,
     )
     with trial:
         group = Blank(size=lambda: ranks)
@@ -113,6 +108,8 @@ def _weight(
         else:
             shape = (_ROWS, sequences) if kind == "seq_aux_loss" else ()
             apply(scores, scores, routed, *shape, with_padding_mask=padded)
+            if len(counts) != 1:
+                raise Unsupported(f"{CLASS}.{_method(kind)} is not known to count by {_COUNT}")
         (loss,) = attached
         return round(float(loss) / (int(routed.sum()) * over(group) if per_token else 1), 6)
 

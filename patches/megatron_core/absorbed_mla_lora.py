@@ -13,11 +13,14 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Unsupported,
+    faulty,
+    fixed,
     overridden,
     target,
 )
@@ -27,15 +30,15 @@ _MODULE = "megatron.core.transformer.experimental_attention_variant.absorbed_mla
 _METHOD = "AbsorbedMLASelfAttention._get_kv_up_weights"
 
 
-def _not_needed() -> str | None:
-    if target(_MODULE, _METHOD) is None:
-        return "this release has no combined linear_kv_up_proj in absorbed attention"
-    _reads_only_the_weight()
-    return None
+def _examine() -> Finding:
+    layers = target(_MODULE, "AbsorbedMLASelfAttentionSubmodules")
+    if layers and not hasattr(layers, "linear_kv_up_proj"):
+        return fixed("this release has no combined linear_kv_up_proj in absorbed attention")
+    return _reads_only_the_weight()
 
 
 @trial_of(_MODULE, _METHOD)
-def _reads_only_the_weight(weights_of: Any) -> None:
+def _reads_only_the_weight(weights_of: Any) -> Finding:
     """A fix would have to look at more of the layer than its weight, and this one has no more."""
     import torch
 
@@ -46,6 +49,7 @@ def _reads_only_the_weight(weights_of: Any) -> None:
             linear_kv_up_proj=_OnlyAWeight(torch.ones(2, 1)),
         )
         trial.copy(weights_of)(attention)
+    return faulty("it reads nothing of the layer but its weight")
 
 
 class _OnlyAWeight:
@@ -89,6 +93,6 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.19.2", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _METHOD, _weights, releases=Releases("0.19", "999")),),
 )

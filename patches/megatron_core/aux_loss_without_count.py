@@ -15,16 +15,18 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    faulty,
+    unknown,
 )
-from mcore_gradfix.patching.trial import Blank, Trial, trial_of
+from mcore_gradfix.patching.trial import trial_of
 
 from . import _dsa, _mtp, _router, _schedule
 from ._attached import scale_attached_loss
@@ -45,28 +47,11 @@ _step: _Step | None = None
 
 
 @trial_of(_schedule.MODULE, _schedule.CALC_LOSS)
-def _not_needed(calc_loss: Any) -> None:
+def _examine(calc_loss: Any) -> Finding:
     """What a fix will look like is open, so anything but the fault is unknown."""
-    import torch
-
-    scales: list[Any] = []
-    with Trial(
-        _schedule.CALC_LOSS, MoEAuxLossAutoScaler=Blank(set_loss_scale=scales.append)
-    ) as trial:
-        _, tokens = trial.copy(calc_loss)(
-            model=Blank(),
-            output_tensor=torch.ones(()),
-            loss_func=lambda output: (output, {}),
-            config=Blank(calculate_per_token_loss=True, num_moe_experts=2),
-            vp_stage=None,
-            collect_non_loss_data=False,
-            num_microbatches=4,
-            forward_data_store=[],
-            cp_group_size=1,
-            is_last_stage=True,
-        )
-        if tokens != 0 or [*map(float, scales)] != [1]:  # the fault neither counts nor averages
-            raise Unsupported(f"{_schedule.CALC_LOSS} treats a loss without a count in a new way")
+    if _schedule.router_scale(calc_loss, {}) == (1, 0):
+        return faulty("the schedule neither counts such a loss's tokens nor averages it")
+    return unknown(f"{_schedule.CALC_LOSS} treats a loss without a count in a new way")
 
 
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -225,7 +210,7 @@ PATCH = Patch(
     upstream=("https://github.com/verl-project/verl/pull/6836",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         _schedule.hook(_calc_loss),
         *(

@@ -6,26 +6,11 @@ True on classic DDP where that costs nothing. True is dropped wherever it would 
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 from . import _ddp, _flag, _fsdp, _groups
 
 _CONFIG_MODULE = "megatron.core.distributed.distributed_data_parallel_config"
-
-
-def _probe() -> None:
-    if not mentions(target(_ddp.MODULE, f"{_ddp.CLASS}.__init__"), _flag.NAME, *_ddp.ARGUMENTS):
-        raise Unsupported(f"{_ddp.CLASS}.__init__ is not known to read {_flag.NAME}")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -44,7 +29,7 @@ PATCH = Patch(
     upstream=("https://github.com/InfiniTensor/InfiniTrain/pull/214",),
     package="megatron-core",
     affected=Releases("0.16.1", "0.21.0"),
-    probe=_probe,
+    idempotent=True,
     hooks=(
         Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__init__", _flag.on_config_init),
         Hook(_CONFIG_MODULE, "DistributedDataParallelConfig.__setattr__", _flag.on_config_setattr),

@@ -12,9 +12,10 @@ There it stops a job that has several micro-batches, or a loss scale.
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.models import is_accumulating
-from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
+from mcore_gradfix.frameworks.megatron.sync import Sync, is_averaged_by_a_patch, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
@@ -22,17 +23,32 @@ from mcore_gradfix.patching import (
     Symptom,
     Unsupported,
     arguments,
-    mentions,
+    faulty,
     target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from . import _dsa, _schedule
 from ._attached import scale_attached_loss
+from ._dsa_evidence import gathers, loss_is_a_plain_mean
 
 # Like the scale itself, set by the latest forward step and read during backward.
 _weight_by_tokens: bool | None = None
 _is_scaled_by_others: bool | None = None
 _is_in_fp16 = False
+
+
+@trial_of(_dsa.MODULE, f"{_dsa.SCALER}.backward")
+def _examine(backward: Any) -> Finding:
+    """Whether a schedule sets that scale, and which tags are wrong, is seen in each job."""
+    import torch
+
+    scaler = Blank(main_loss_backward_scale=torch.tensor(3.0, device="cpu"))
+    with Trial(_dsa.SCALER, DSAIndexerLossAutoScaler=scaler) as trial:
+        if trial.copy(backward)(Blank(saved_tensors=[torch.ones(())]), None)[1] == 3:
+            return faulty("the loss is weighted by nothing but a scale that has to be set")
+    return unknown(f"{_dsa.SCALER} weights the loss in a way that we do not know")
 
 
 def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +63,10 @@ def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any
     before = _last_write(scaler)
     result = wrapped(*args, **kwargs)
     if _last_write(scaler) != before:  # the schedule has set it, as from 0.19
+        _weight_by_tokens = False
+        return result
+    if not loss_is_a_plain_mean():
+        context.give_up("the indexer's loss is computed by unknown code, and its scale is not set")
         _weight_by_tokens = False
         return result
 
@@ -109,19 +129,21 @@ def _fix_model(context: Context, model: Any) -> None:
         summed = [
             p for p in indexer.parameters() if sync_of(p, config.sequence_parallel) is Sync.SUM
         ]
-        if summed and not _gathers(indexer):
-            raise Unsupported("its indexer is not known to compute on the gathered sequence")
+        if summed and not _has_whole_gradients(indexer):
+            raise Unsupported("its indexer is not known to get the whole gradient on each TP rank")
         for parameter in summed:
             set_sync(parameter, Sync.AVERAGE)
         tp = config.tensor_model_parallel_size
         context.changed_in(indexer, f"averaged over TP, not summed (removed x{tp})", summed)
 
 
-def _gathers(indexer: Any) -> bool:
-    return any(
-        mentions(getattr(type(indexer), name, None), "gather_from_sequence_parallel_region")
-        for name in ("forward_before_topk", "forward_with_scores")
+def _has_whole_gradients(indexer: Any) -> bool:
+    """From 0.19 Megatron says so itself, by averaging all but the adapters."""
+    is_averaged = (
+        sync_of(p, sequence_parallel=True) is Sync.AVERAGE and not is_averaged_by_a_patch(p)
+        for p in indexer.parameters()
     )
+    return any(is_averaged) or (loss_is_a_plain_mean() and gathers(type(indexer)))
 
 
 PATCH = Patch(
@@ -133,6 +155,7 @@ PATCH = Patch(
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (4070, 5244)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
+    examine=_examine,
     hooks=(
         _schedule.hook(_calc_loss),
         _dsa.counting_hook(),

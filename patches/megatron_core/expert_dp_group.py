@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.checkpoints import how_to_load_weights_alone
+from mcore_gradfix.frameworks.megatron.sync import Sync, reduction_of
 from mcore_gradfix.patching import (
     Context,
     GradfixError,
@@ -44,7 +45,10 @@ _latest: Callable[[], Any] = lambda: None  # noqa: E731
 def _misplaced(layer: Any) -> list[Any]:
     if not is_split_unlike_dense_layers(layer.config):
         return []
-    return [p for p in layer.experts.parameters() if getattr(p, "allreduce", True)]
+    named = dict(layer.experts.named_parameters())
+    if all(reduction_of(name, p, layer.config, True) is Sync.SUM for name, p in named.items()):
+        return []  # the other way to mend it, with which the dense group is the right one
+    return [p for p in named.values() if getattr(p, "allreduce", True)]
 
 
 def _move(parameters: list[Any]) -> None:
@@ -161,6 +165,7 @@ PATCH = Patch(
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (1628, 5916)),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
+    idempotent=True,
     hooks=(
         Hook("megatron.core.transformer.moe.moe_layer", "MoELayer.__init__", _on_layer_init),
         Hook(_CHECKPOINTING, "load", _on_load, optional=True, takes=_LOADED),

@@ -11,32 +11,55 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
+    is_as_measured,
     live_instances,
-    mentions,
     target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from ._experts import is_split_unlike_dense_layers
-from ._fsdp import CLASS, INIT_BUFFERS, MODULE, has_expert_mesh, reducer
+from ._fsdp import CLASS, INIT_BUFFERS, MODULE, has_expert_mesh
+from ._fsdp_trial import REDUCER, after_a_reduction
 
 _REDUCED_EVERY_BACKWARD = ("optim_grads", "optim_grads_params")
+_IS_REDUCED = f"{CLASS}._reduces_grad_every_backward"
+# Its hooks decide when a buffer is reduced. These are of 0.16, 0.17, 0.18 and 0.19.
+_HOOKS = (f"{CLASS}._register_fsdp_hooks", "86ed20e021", "c59b2a0a6c", "e7e9ff22e6", "20acc64ec2")
 
 
-def _probe() -> None:
-    if not mentions(reducer(), "is_data_distributed", "gradient_scaling_factor"):
-        raise Unsupported("Megatron-FSDP is not known to reduce a buffer by whether it is sharded")
+def _examine() -> Finding:
+    if target(MODULE, _IS_REDUCED) and not _reduces_one_rank_every_backward():
+        return fixed("this release reduces an unsharded buffer only once")
+    if after_a_reduction(0.25, is_sharded=False) in (None, 1):
+        return unknown(f"{REDUCER} is not known to scale an unsharded buffer again")
+    return faulty("each reduction scales what an unsharded buffer has accumulated")
 
 
-def _not_needed() -> str | None:
-    if hasattr(target(MODULE, CLASS), "_reduces_grad_every_backward"):
-        return "this release reduces an unsharded buffer only once"
-    return None
+@trial_of(MODULE, _IS_REDUCED)
+def _reduces_one_rank_every_backward(is_reduced: Any) -> bool:
+    import torch
+
+    with Trial(_IS_REDUCED) as trial:
+        parameter = torch.ones(1, requires_grad=True)
+        buffer = Blank(data_parallel_group=Blank(size=lambda: 1))
+        fsdp = trial.instance(
+            target(MODULE, CLASS),
+            param_and_grad_buffer=Blank(
+                param_to_param_group={parameter: 0},
+                parameter_groups=[Blank(sharding_strategy=_REDUCED_EVERY_BACKWARD[0])],
+            ),
+            grad_reduce_pipeline=Blank(get_fsdp_buffer=lambda _: buffer),
+        )
+        return bool(trial.copy(is_reduced)(fsdp, parameter))
 
 
 def _on_init_buffers(context: Context, wrapped: Any, fsdp: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,16 +87,19 @@ def _shard_one_rank_buffers(context: Context, fsdp: Any) -> None:
     if strategy not in _REDUCED_EVERY_BACKWARD:
         return
     pipeline = fsdp.grad_reduce_pipeline
-    # Where that is not known, marking the buffer does no harm.
-    may_add_to_itself = not mentions(reducer(), "grad_accum_closure")
+    adds_to_itself = after_a_reduction(None, is_sharded=False) != 1
     for number, group in enumerate(fsdp.param_and_grad_buffer.parameter_groups):
         buffer = pipeline.get_fsdp_buffer(number)
         if buffer is None or buffer.is_data_distributed or buffer.data_parallel_group.size() > 1:
             continue
-        if may_add_to_itself or buffer.gradient_scaling_factor not in (None, 1):
-            buffer.is_data_distributed = True
-            what = "on a one-rank shard group reduced once for each micro-batch (was repeated)"
-            context.changed(what, len(group.params))
+        if not adds_to_itself and buffer.gradient_scaling_factor in (None, 1):
+            continue
+        if not is_as_measured(MODULE, *_HOOKS):
+            context.give_up(f"{_HOOKS[0]} may reduce a one-rank shard group more than once")
+            return
+        buffer.is_data_distributed = True
+        what = "on a one-rank shard group reduced once for each micro-batch (was repeated)"
+        context.changed(what, len(group.params))
 
 
 def _catch_up(context: Context) -> None:
@@ -93,8 +119,7 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.1", "0.19.2"),
-    probe=_probe,
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(MODULE, INIT_BUFFERS, _on_init_buffers),),
     catch_up=_catch_up,
 )

@@ -19,16 +19,18 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     defined,
-    mentions,
+    faulty,
     parameter_names,
     target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import Trial, trial_of
 
 from ._experts import moe_layers
 from ._fsdp import is_megatron_fsdp
@@ -41,9 +43,17 @@ Splits = Iterator[tuple[Any, int | None]]
 """Parameters, each with the dimension that ranks split, or `None` for a replica."""
 
 
-def _probe() -> None:
-    if not mentions(target(_LAYERS, _IS_COUNTED), _TAG):
-        raise Unsupported(f"{_LAYERS}.{_IS_COUNTED} is not known to read {_TAG}")
+@trial_of(_LAYERS, _IS_COUNTED)
+def _examine(is_counted: Any) -> Finding:
+    """Which tags are wrong is seen on each model."""
+    import torch
+
+    with Trial(_IS_COUNTED, get_tensor_model_parallel_rank=lambda: 1) as trial:
+        shard, replica = torch.ones(1), torch.ones(1)
+        setattr(shard, _TAG, True)
+        if trial.copy(is_counted)(shard) and not trial.copy(is_counted)(replica):
+            return faulty(f"the norm leaves out any shard that lacks {_TAG}")
+    return unknown(f"{_LAYERS}.{_IS_COUNTED} is not known to read {_TAG}")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -145,7 +155,7 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),
     modules=(_LAYERS,),
-    probe=_probe,
+    examine=_examine,
     fix_model=_fix_model,
     after=("expert_dp_group",),
 )

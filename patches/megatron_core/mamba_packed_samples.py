@@ -40,6 +40,7 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.17.1", "0.19.2"),
+    idempotent=True,
     hooks=(
         Hook(
             "megatron.core.ssm.mamba_mixer",

@@ -7,40 +7,17 @@ gathering the key sums them. The patch adds an all-reduce of one head's width to
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    defined,
-    mentions,
-    target,
-)
-from mcore_gradfix.patching.introspection import collectives_named
+from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, target
+from mcore_gradfix.patching.finding import Answer
 
-_MODULE = "megatron.core.transformer.multi_latent_attention"
-_OF_THE_BRIDGE = "mcore_bridge.model.modules.multi_latent_attention"
-_METHOD = "MLASelfAttention.get_query_key_value_tensors"
-_KNOWN = {
-    "gather_from_sequence_parallel_region",
-    "gather_from_tensor_model_parallel_region",
-    "scatter_to_sequence_parallel_region",
-    # Those of the fused up-projection, from 0.20 on.
-    *("apply", "wgrad_store", "_use_fused_up_proj_grad_quant"),
-    "_quantizes_grad_output_to_mxfp8_e4m3",
-}
+from ._copies import gravest
+from ._mla_trial import BRIDGE, CORE, METHOD, finding_for
 
 
-def _probe() -> None:
-    if not mentions(target(_MODULE, _METHOD), "k_pos_emb") or _may_sum_it(_MODULE):
-        raise Unsupported(f"{_METHOD} is not known to leave the rotary key's gradient partial")
-
-
-def _may_sum_it(module: str) -> bool:
-    return bool(collectives_named(defined(module, _METHOD)) - _KNOWN)
+def _examine() -> Finding:
+    if target(BRIDGE, METHOD) is None:
+        return finding_for(CORE)
+    return gravest(finding_for(CORE), finding_for(BRIDGE))
 
 
 def _tensors(
@@ -50,7 +27,9 @@ def _tensors(
     group, width, key = attention.pg_collection.tp, config.qk_pos_emb_head_dim, tensors[1]
     if config.sequence_parallel or group.size() == 1 or not width or not key.requires_grad:
         return tensors
-    if key.shape[-1] != config.qk_head_dim + width or _may_sum_it(module):
+    if (answer := finding_for(module).answer) is Answer.FIXED:
+        return tensors
+    if answer is Answer.UNKNOWN or key.shape[-1] != config.qk_head_dim + width:
         context.give_up("the rotary key's gradient may be partial here: use sequence parallelism")
         return tensors
 
@@ -78,9 +57,9 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1699",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(
-        Hook(_MODULE, _METHOD, functools.partial(_tensors, _MODULE)),
-        Hook(_OF_THE_BRIDGE, _METHOD, functools.partial(_tensors, _OF_THE_BRIDGE), optional=True),
+        Hook(CORE, METHOD, functools.partial(_tensors, CORE)),
+        Hook(BRIDGE, METHOD, functools.partial(_tensors, BRIDGE), optional=True),
     ),
 )

@@ -9,18 +9,28 @@ import itertools
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron import packing
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    fixed,
+)
 
-from . import _router
+from . import _router, _schedule
 
 _GLOBAL_PATCH = "moe_global_aux_loss_dp"  # sets that loss's whole weight, when it is on
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     cases = itertools.product(_router.BALANCING_LOSSES, (False, True))
     if all(_upstream_factor(kind, 2, 2, padded) == 1 for kind, padded in cases):
-        return "this release weights each loss by the tokens of all its ranks"
-    return None
+        return fixed("this release weights each loss by the tokens of all its ranks")
+    return _schedule.unless_it_makes_up(faulty("the router weights a loss by other tokens"))
 
 
 def _upstream_factor(kind: str, ranks: int, sequences: int, padded: bool) -> float | None:
@@ -72,7 +82,7 @@ PATCH = Patch(
     ),
     package="megatron-core",
     affected=Releases("0.16.0", "0.19.2"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=tuple(
         _router.hook(kind, functools.partial(_apply_loss, kind))
         for kind in _router.BALANCING_LOSSES

@@ -9,20 +9,31 @@ To keep a coefficient that was tuned without the patch, divide it by DP.
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    fixed,
+    unknown,
+)
 
 from . import _router
 
 _KIND = "global_aux_loss"
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     weight = _router.upstream_weight(_KIND, 1, per_token=False, dp=2)
     if weight == 1:
-        return None
+        return faulty("the router does not allow for the average over the data-parallel ranks")
     if weight == 2 and _sums_over_dp_per_token(False) and _sums_over_dp_per_token(True):
-        return "this release sums it over the data-parallel ranks"
-    raise Unsupported(f"{_router.CLASS} weights {_KIND} in a way that we do not know")
+        return fixed("this release sums it over the data-parallel ranks")
+    return unknown(f"{_router.CLASS} weights {_KIND} in a way that we do not know")
 
 
 def _sums_over_dp_per_token(padded: bool) -> bool:
@@ -58,6 +69,6 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/3672",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(_router.hook(_KIND, _apply_loss),),
 )

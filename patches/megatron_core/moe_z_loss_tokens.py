@@ -9,22 +9,33 @@ import functools
 import math
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    fixed,
+    unknown,
+)
 
-from . import _router
+from . import _router, _schedule
 
 _weight = functools.partial(_router.upstream_weight, _router.Z_LOSS, 2)
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     if _weight(per_token=False) != 1 / 2:
-        raise Unsupported(f"{_router.CLASS} is not known to divide its z-loss by TP x CP")
+        return unknown(f"{_router.CLASS} is not known to divide its z-loss by TP x CP")
     heeds_padding = math.isclose(
         _weight(per_token=False, padded=True, uneven=True), 1 / 3, abs_tol=1e-6
     )
     if heeds_padding and _undoes_the_division():
-        return "this release weights every token alike"
-    return None
+        return fixed("this release weights every token alike")
+    return _schedule.unless_it_makes_up(faulty("the router weights a token by its rank's count"))
 
 
 def _undoes_the_division() -> bool:
@@ -67,6 +78,6 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1652",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(_router.hook(_router.Z_LOSS, _apply_z_loss),),
 )

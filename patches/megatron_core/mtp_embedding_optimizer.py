@@ -19,20 +19,13 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Unsupported,
     live_instances,
-    mentions,
     target,
 )
 
 _MODULE = "megatron.core.models.common.language_module.language_module"
 _METHOD = "LanguageModule.setup_embeddings_and_output_layer"
 _MARK = "is_embedding_or_output_parameter"
-
-
-def _probe() -> None:
-    if not mentions(target(_MODULE, _METHOD), _MARK):
-        raise Unsupported(f"{_METHOD} is not known to set {_MARK}")
 
 
 def _set_up(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +90,7 @@ PATCH = Patch(
     package="megatron-core",
     affected=Releases("0.16.0", "0.17.1"),
     acts_on_sound_jobs=True,
-    probe=_probe,
+    idempotent=True,
     hooks=(
         Hook(_MODULE, _METHOD, _set_up),
         Hook(

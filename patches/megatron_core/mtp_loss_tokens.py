@@ -8,19 +8,47 @@ A coefficient that was tuned at CP=1 carries over. One that was tuned under CP w
 no exact equivalent. The patch stops a job with `hybrid_context_parallel` that it would change.
 """
 
+import importlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, mentions, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    defined,
+    target,
+)
+from mcore_gradfix.patching.finding import Answer
 
-from . import _mtp
+from . import _mtp, _mtp_trial
+from ._copies import gravest
 
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
+_OF_0_16, _OF_THE_BRIDGE = "megatron.core.models.gpt.gpt_model", "mcore_bridge.model.gpt_model"
+_POSTPROCESS = "GPTModel._postprocess"
 _CP_BY_BATCH = ("hybrid_context_parallel", "dynamic_context_parallel")
 
 # The model that last computed its tokens' losses, and those, until they are attached.
 _latest: tuple[Callable[[], Any], Any] | None = None
+
+
+def _examine() -> Finding:
+    copies = [(_mtp.MODULE, "process_mtp_loss")]
+    if target(*copies[0]) is None:
+        importlib.import_module(_OF_0_16)
+        copies = [(_OF_0_16, _POSTPROCESS)]
+    if target(_OF_THE_BRIDGE, _POSTPROCESS):
+        copies.append((_OF_THE_BRIDGE, _POSTPROCESS))
+    functions = (defined(*each) for each in copies)
+    return gravest(
+        *(_mtp_trial.finding_for(each.__code__, each.__globals__["__name__"]) for each in functions)
+    )
 
 
 def _compute_losses(_: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,13 +70,16 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
     group = getattr(model, "cp_group", None)
     if group is None:
         group = parallel_state.get_context_parallel_group(check_initialized=False)
-    if model is not None and (not losses.requires_grad or _has_the_fix(model)):
+    if model is not None and not losses.requires_grad:
         return wrapped(hidden_states, loss)
     is_by_batch = any(getattr(getattr(model, "config", None), flag, False) for flag in _CP_BY_BATCH)
     has_cp = is_by_batch or (group is not None and group.size() > 1)
     if not has_cp or not torch.is_grad_enabled():
         return wrapped(hidden_states, loss)
-    formula = _mtp.formula_of(loss.grad_fn)
+    answer = _mtp_trial.finding_for_caller().answer
+    if answer is Answer.FIXED:
+        return wrapped(hidden_states, loss)
+    formula = _mtp.formula_of(loss.grad_fn) if answer is Answer.FAULTY else None
     if formula is None or formula.losses is not getattr(losses, "grad_fn", None):
         context.give_up(
             "the MTP loss is computed by unknown code, so it may change with the CP size"
@@ -70,7 +101,7 @@ def _attach(context: Context, wrapped: Any, hidden_states: Any, loss: Any) -> An
 
 
 def _weight(formula: _mtp.Formula, group: Any) -> Any:
-    """Counts that were those of all the ranks already are not corrected again."""
+    """A count that `roll_tensor` took over all the ranks, which no trial sees, stays as it is."""
     import torch
 
     own = formula.mask.sum()
@@ -82,14 +113,6 @@ def _weight(formula: _mtp.Formula, group: Any) -> Any:
     return torch.where(foreign > 0, 1 / formula.count, group.size() / tokens.clamp(min=1))
 
 
-def _has_the_fix(model: Any) -> bool:
-    """This spares 0.21 a collective, unless the model has its own copy of the formula."""
-    own = getattr(type(model), "_postprocess", None), vars(model).get("_postprocess")
-    return not any(mentions(code, _mtp.SCALER) for code in own) and mentions(
-        target(_mtp.MODULE, "process_mtp_loss"), "all_reduce", "safe_normalization_tokens"
-    )
-
-
 PATCH = Patch(
     name="mtp_loss_tokens",
     fault="The MTP loss is normalised by each CP rank's own token count",
@@ -99,6 +122,7 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.20.1"),
+    examine=_examine,
     hooks=(
         Hook(
             _LANGUAGE_MODULE,

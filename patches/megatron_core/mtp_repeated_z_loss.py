@@ -5,19 +5,32 @@ Upstream divides the number that it logs, after it has attached the loss undivid
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom, Unsupported, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    fixed,
+    target,
+    unknown,
+)
 
 from . import _router
 from ._attached import scale_attached_loss
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     if target("megatron.core.transformer", "TransformerConfig.mtp_use_repeated_layer") is None:
-        return "this release cannot repeat an MTP layer"
+        return fixed("this release cannot repeat an MTP layer")
     once, twice = (_router.upstream_weight(_router.Z_LOSS, 1, depths=n) for n in (1, 2))
-    if twice not in (once, once / 2):
-        raise Unsupported(f"{_router.CLASS} weights a repeated layer's z-loss in an unknown way")
-    return None if twice == once else "this release divides it by the depths"
+    if twice == once:
+        return faulty("each depth attaches the whole z-loss")
+    if twice == once / 2:
+        return fixed("this release divides it by the depths")
+    return unknown(f"{_router.CLASS} weights a repeated layer's z-loss in an unknown way")
 
 
 def _apply_z_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +54,6 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/6748",),
     package="megatron-core",
     affected=Releases("0.17.1", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(_router.hook(_router.Z_LOSS, _apply_z_loss),),
 )

@@ -12,7 +12,17 @@ To see it, resume `megatron sft --lr 1e-4 --vit_lr 1e-6`, and print each group's
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.optimizers import OPTIMIZER_MODULE
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Unsupported
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    faulty,
+    fixed,
+    unknown,
+)
 from mcore_gradfix.patching.trial import Trial, trial_of
 
 from ._param_groups import KIND, Group, saved_as, values_of
@@ -22,15 +32,17 @@ _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer"
 
 
 @trial_of(OPTIMIZER_MODULE, _MATCH)
-def _not_needed(match: Any) -> str | None:
+def _examine(match: Any) -> Finding:
     def groups() -> list[dict[str, Any]]:
         return [{**dict.fromkeys(KIND, 1), "params": [], "max_lr": n, "min_lr": 0} for n in (1, 2)]
 
     with Trial(_MATCH) as trial:
         rates = [group["max_lr"] for group in trial.copy(match)(groups(), groups())]
-    if rates not in ([1, 2], [2, 2]):
-        raise Unsupported(f"{_MATCH} matches groups in a way that we do not know")
-    return "this release tells groups apart by their rates" if rates == [1, 2] else None
+    if rates == [2, 2]:
+        return faulty("groups that differ only in their rates all get the last one's")
+    if rates == [1, 2]:
+        return fixed("this release tells groups apart by their rates")
+    return unknown(f"{_MATCH} matches groups in a way that we do not know")
 
 
 def _found_wrongly(context: Context, own: list[Group], saved: list[Group]) -> list[Group] | None:
@@ -68,7 +80,7 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(OPTIMIZER_MODULE, _MATCH, _match, takes=("current_groups", "state_dict_groups")),
         Hook(

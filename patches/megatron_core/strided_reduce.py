@@ -5,7 +5,21 @@ Upstream reduces a contiguous copy, and returns the original.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
+from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, faulty, fixed
+from mcore_gradfix.patching.trial import Blank, Trial, trial_of
+
+_MODULE = "megatron.core.tensor_parallel.mappings"
+
+
+@trial_of(_MODULE, "_reduce")
+def _examine(reduce: Any) -> Finding:
+    import torch
+
+    with Trial("_reduce", {"all_reduce": lambda tensor, **_: tensor.mul_(2)}) as trial:
+        total = trial.copy(reduce)(torch.ones(2, 2).T, Blank(size=lambda: 2))
+        if total.eq(2).all():
+            return fixed("this release returns the tensor that it has reduced")
+    return faulty("a transposed tensor comes back without its sum")
 
 
 def _reduce(
@@ -25,9 +39,7 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/5337",),
     package="megatron-core",
     affected=Releases("0.16.0", "0.18.2"),
-    hooks=(
-        Hook(
-            "megatron.core.tensor_parallel.mappings", "_reduce", _reduce, takes=("input_", "group")
-        ),
-    ),
+    examine=_examine,
+    idempotent=True,
+    hooks=(Hook(_MODULE, "_reduce", _reduce, takes=("input_", "group")),),
 )

@@ -15,14 +15,16 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
-    Unsupported,
     arguments,
+    faulty,
     overridden,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.store import Store, StoreError
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
@@ -38,7 +40,7 @@ _published: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(REDUCTION_MODULE, _SUM)
-def _not_needed(reduction: Any) -> None:
+def _examine(reduction: Any) -> Finding:
     """What a fix will look like is open, so anything but the fault is unknown."""
     import torch
 
@@ -66,7 +68,8 @@ def _not_needed(reduction: Any) -> None:
             )
             trial.copy(reduction)([chunk], Blank(), Blank(), Blank())
     if joined != ["trained"]:
-        raise Unsupported(f"{_SUM} is not known to leave a frozen copy out")
+        return unknown(f"{_SUM} is not known to leave a frozen copy out")
+    return faulty("a stage whose copy is frozen stays out of the sum")
 
 
 def _holder(model: Any) -> tuple[str, Any] | None:
@@ -162,7 +165,7 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.16.0", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(REDUCTION_MODULE, _SUM, _on_sum, takes=("model", "embd_group")),
         Hook(

@@ -8,13 +8,16 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
+    faulty,
+    fixed,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
@@ -25,7 +28,7 @@ _SCALE, _RANKS = 0.25, 3  # in the trial
 
 
 @trial_of(_MODULE, _METHOD)
-def _not_needed(method: Any) -> str | None:
+def _examine(method: Any) -> Finding:
     import torch
 
     with Trial(_METHOD, {"get_world_size": lambda *_, **__: _RANKS}) as trial:
@@ -40,9 +43,11 @@ def _not_needed(method: Any) -> str | None:
         )
         trial.copy(method)(fsdp, _SCALE)
         factor = float(grad)
-    if factor not in (1, _SCALE * _RANKS):
-        raise Unsupported(f"{_METHOD} scales in a way that we do not know")
-    return None if factor == 1 else "this release scales the gradients itself"
+    if factor == 1:
+        return faulty(f"{_METHOD} leaves a gradient as it is")
+    if factor == _SCALE * _RANKS:
+        return fixed("this release scales the gradients itself")
+    return unknown(f"{_METHOD} scales in a way that we do not know")
 
 
 def _scale_gradients(context: Context, wrapped: Any, fsdp: Any, scaling_factor: Any) -> None:
@@ -66,6 +71,6 @@ PATCH = Patch(
     upstream=(),
     package="megatron-core",
     affected=Releases("0.19.2", "0.21.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _METHOD, _scale_gradients, takes=("scaling_factor",)),),
 )

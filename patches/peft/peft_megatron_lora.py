@@ -10,15 +10,17 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Unsupported,
     arguments,
+    faulty,
     target,
 )
-from mcore_gradfix.patching.trial import Inert, Trial, trial_of
+from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
 _LAYER, _CLASS = "peft.tuners.lora.tp_layer", "LoraParallelLinear"
 
@@ -71,9 +73,13 @@ def _takes_a_pair_from_a_factor(forward: Any) -> bool:
         plain = torch.nn.Identity()
         plain.weight = parallel_factor.weight = torch.ones(1)
         a, b = (parallel_factor, plain) if is_parallel_a else (plain, parallel_factor)
+        for each in (base := lambda x: (x, None), parallel_factor):
+            vars(each).update(sequence_parallel=True, config=Blank(sequence_parallel=True))
         layer = trial.instance(
             target(_LAYER, _CLASS),
-            base_layer=lambda x: (x, None),
+            base_layer=base,
+            get_base_layer=lambda: base,
+            sequence_parallel=True,  # so that any way to reduce under it would end the trial
             is_parallel_a=is_parallel_a,
             active_adapters=["a"],
             lora_A={"a": a},
@@ -97,9 +103,10 @@ def _takes_a_pair_from_a_factor(forward: Any) -> bool:
     raise Unsupported(f"{_CLASS}.forward is not known to add one factor's output of the other's")
 
 
-def _not_needed() -> None:
-    """No release sums the factor, and each part of the patch looks for its own fault."""
+def _examine() -> Finding:
+    """The crashes are mended only where they would come, and the tag only where it is missing."""
     _takes_a_pair_from_a_factor()
+    return faulty("its forward pass neither gathers the sequence nor sums a factor's gradient")
 
 
 def _drop_bias(_: Any, __: Any, output: tuple[Any, Any]) -> Any:
@@ -114,7 +121,7 @@ PATCH = Patch(
     upstream=("https://github.com/huggingface/peft/issues/2621",),
     package="peft",
     affected=Releases("0.18.1", "0.22.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(
             "peft.tuners.lora.model",

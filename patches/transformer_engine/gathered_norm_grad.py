@@ -8,35 +8,42 @@ takes one more all-gather and one more reduce-scatter.
 From Megatron-Bridge 0.6, `sequence_parallel_input_regather` also avoids the fault.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
     defined,
+    fixed,
+    is_as_measured,
     overridden,
     parameter_names,
+    target,
+    unknown,
 )
 from mcore_gradfix.patching.autograd import with_backward
-from mcore_gradfix.patching.introspection import installed_version
-from mcore_gradfix.patching.releases import is_older
 
-_PACKAGE, _AFFECTED = "transformer-engine", Releases("2.4.0", "2.21.0")
 _LINEAR = "transformer_engine.pytorch.module.layernorm_linear"
 _MLP = "transformer_engine.pytorch.module.layernorm_mlp"
 _GATHERED = "return_layernorm_output_gathered"
+# The backward pass of 1.9 to 2.3, which adds that gradient before its reduce-scatter.
+_ADDING_IT = (
+    *("c2c07882ad", "d67e050ba1", "de74b201cc", "484aa176fc", "45bedcb72a"),
+    *("f6ec8a26d2", "4312d52e84", "530c04d71c"),
+)
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     """Other vendors ship packages of this name."""
-    names = parameter_names(defined(_LINEAR, "LayerNormLinear.__init__"))
-    return None if {_GATHERED, "kwargs"} & {*names} else f"its layers do not take {_GATHERED}"
+    if {_GATHERED, "kwargs"} & {*parameter_names(defined(_LINEAR, "LayerNormLinear.__init__"))}:
+        return unknown("only a backward pass on several ranks would tell")
+    return fixed(f"its layers do not take {_GATHERED}")
 
 
 def _asks_for_it_gathered(layer: Any) -> bool:
@@ -62,10 +69,9 @@ def _mlp(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: An
     return _from_the_shard(context, layer, True, lambda: wrapped(layer, *args, **kwargs))
 
 
-@functools.cache
 def _adds_it_before_its_reduce_scatter() -> bool:
-    version = installed_version(_PACKAGE)
-    return version is not None and is_older(version, _AFFECTED.first)
+    backward = (_LINEAR, "_LayerNormLinear.backward")
+    return target(*backward) is not None and is_as_measured(*backward, *_ADDING_IT)
 
 
 def _overlaps(layer: Any) -> bool:
@@ -98,9 +104,10 @@ PATCH = Patch(
     symptom=Symptom(("direction",), needs=("SP",), tensors=("*.adapter.*",)),
     harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/TransformerEngine/pull/1711",),
-    package=_PACKAGE,
-    affected=_AFFECTED,
-    not_needed=_not_needed,
+    package="transformer-engine",
+    affected=Releases("2.4.0", "2.21.0"),
+    examine=_examine,
+    idempotent=True,  # the layer is never asked for the gathered output, so no fix of it runs
     hooks=(
         Hook(_LINEAR, "LayerNormLinear.forward", _linear, takes=("inp",)),
         Hook(_MLP, "LayerNormMLP.forward", _mlp, optional=True, takes=("inp",)),

@@ -9,35 +9,38 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
+    defined,
+    faulty,
+    fixed,
+    parameter_names,
     target,
+    unknown,
 )
-from mcore_gradfix.patching.introspection import installed_version
-from mcore_gradfix.patching.releases import is_older
 from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
-_PACKAGE, _AFFECTED = "transformer-engine", Releases("2.8.0", "2.21.0")
-_MODULE = "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
+_ATTENTION = "transformer_engine.pytorch.attention.dot_product_attention"
+_MODULE = f"{_ATTENTION}.context_parallel"
 _EXCHANGE = "flash_attn_a2a_communicate_softmax_offset"
 
 
-def _not_needed() -> str | None:
+def _examine() -> Finding:
     if target(_MODULE, _EXCHANGE) is None:
-        version = installed_version(_PACKAGE)
-        if version and is_older(version, _AFFECTED.first):
-            return f"{_PACKAGE} {version} has no attention sinks"
+        init = defined(f"{_ATTENTION}.dot_product_attention", "DotProductAttention.__init__")
+        if not {"softmax_type", "kwargs"} & {*parameter_names(init)}:
+            return fixed("this release has no attention sinks")
     returned = _returned_to_the_first_rank()
+    if returned == [1, 2]:
+        return faulty("each rank gets the gradient of every head's sink")
     if returned in ([1, 0], [0.5, 1]):
-        return "in this release the ranks' gradients add up to the right one"
-    if returned != [1, 2]:
-        raise Unsupported(f"{_EXCHANGE} returns a gradient that we do not know")
-    return None
+        return fixed("in this release the ranks' gradients add up to the right one")
+    return unknown(f"{_EXCHANGE} returns a gradient that we do not know")
 
 
 @trial_of(_MODULE, _EXCHANGE)
@@ -75,10 +78,10 @@ PATCH = Patch(
     symptom=Symptom(("factor",), needs=("CP",), tensors=("*.softmax_offset",)),
     harm=Harm.FACTOR_ON_SOME,
     upstream=(),
-    package=_PACKAGE,
-    affected=_AFFECTED,
+    package="transformer-engine",
+    affected=Releases("2.8.0", "2.21.0"),
     modules=("megatron.core.extensions.transformer_engine",),  # others may expect the whole
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(_MODULE, _EXCHANGE, _exchange, takes=("h_dim", "cp_size", "cp_group", "before_attn")),
     ),

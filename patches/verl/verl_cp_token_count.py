@@ -6,7 +6,61 @@ That sum lacks up to CP - 1 tokens of each micro-batch. The patch has the first 
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    fixed,
+    target,
+    unknown,
+)
+from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
+
+_MODULE, _CLASS = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
+_METHOD = f"{_CLASS}.postprocess_micro_batch_func"
+
+
+@trial_of(_MODULE, _METHOD)
+def _examine(postprocess: Any) -> Finding:
+    first, second = (_on_three_tokens(postprocess, rank) for rank in range(2))
+    if len(first) == 1:
+        return fixed("this release gives Megatron no token count")
+    if first == second == [3, 1]:
+        return faulty("two CP ranks count two of three tokens")
+    if first[0] == second[0] == first[1] + second[1]:
+        return fixed("this release divides by the tokens that it has multiplied by")
+    return unknown(f"{_METHOD} counts tokens in a way that we do not know")
+
+
+def _on_three_tokens(postprocess: Any, rank: int) -> list[float]:
+    """What one of two CP ranks makes of a mean loss of 1, and its count if it gives one."""
+    import torch
+
+    ranks = Blank(
+        get_context_parallel_group=lambda: Blank(size=lambda: 2, rank=lambda: rank),
+        get_context_parallel_world_size=lambda: 2,
+        get_context_parallel_rank=lambda: rank,
+    )
+    tensordicts = Blank(get_non_tensor_data=lambda data, key, default: data.get(key, default))
+    with Trial(_METHOD, mpu=ranks, tu=tensordicts) as trial:
+        engine = trial.instance(
+            target(_MODULE, _CLASS),
+            tf_config=Blank(calculate_per_token_loss=True),
+            engine_config=Blank(context_parallel_size=2, use_remove_padding=True),
+            prepare_model_outputs=lambda *_: {},
+            get_data_parallel_group=Inert(),
+        )
+        data = {"input_ids": torch.ones(1, 3), "num_micro_batch": 1, "routed_num_tokens": 3}
+        *numbers, _ = trial.copy(postprocess)(
+            engine, {}, data, False, lambda **_: (torch.ones(()), {})
+        )
+        return [*map(float, numbers)]
 
 
 def _postprocess(context: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,12 +86,6 @@ PATCH = Patch(
     upstream=(),
     package="verl",
     affected=Releases("0.9.0", "0.9.1"),
-    hooks=(
-        Hook(
-            "verl.workers.engine.megatron.transformer_impl",
-            "MegatronEngineWithLMHead.postprocess_micro_batch_func",
-            _postprocess,
-            takes=("output", "data"),
-        ),
-    ),
+    examine=_examine,
+    hooks=(Hook(_MODULE, _METHOD, _postprocess, takes=("output", "data")),),
 )

@@ -71,6 +71,7 @@ PATCH = Patch(
     upstream=(),
     package="verl",
     affected=Releases("0.7.1", "0.9.1"),
+    idempotent=True,
     hooks=(
         *(
             Hook(

@@ -7,23 +7,9 @@ it is harmless where something else has reduced them.
 import math
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    defined,
-)
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
 
 _MODULE, _METHOD = "xtuner.v1.model.base", "BaseModel.scale_and_reduce_grad"
-
-
-def _probe() -> None:
-    if defined(_MODULE, _METHOD).__code__.co_names:
-        raise Unsupported(f"{_METHOD} is no longer empty, and may reduce them in its own way")
 
 
 def _scale_and_reduce_grad(context: Context, wrapped: Any, model: Any) -> Any:
@@ -60,6 +46,6 @@ PATCH = Patch(
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),
     found_by_feature=True,
-    probe=_probe,
-    hooks=(Hook(_MODULE, _METHOD, _scale_and_reduce_grad),),
+    idempotent=True,
+    hooks=(Hook(_MODULE, _METHOD, _scale_and_reduce_grad, takes=("self",)),),
 )

@@ -40,6 +40,7 @@ PATCH = Patch(
     package="xtuner",
     affected=Releases("0.2.0", "1.0.1"),
     found_by_feature=True,
+    idempotent=True,
     hooks=tuple(
         Hook(
             "xtuner.v1.loss.moe_loss",

@@ -72,3 +72,43 @@ def z_loss_over_mtp_depths() -> None:
         "TopKRouter.apply_z_loss",
         {line: f"{divided}\n{line}"},
     )
+
+
+def outer_group_sums_per_token() -> None:
+    module = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
+    line = "if ddp_config.average_in_collective:"
+    edits = {line: f"{line[:-1]} and gbuf.gradient_scaling_factor is not None:"}
+    edit(module, "GradReducePipeline._bucket_group_gradient_reduce", edits)
+
+
+def loss_smooths_over_all_ranks() -> None:
+    line = "mean_log_probs = log_probs.mean(dim=-1)"
+    edits = {
+        "vocab_size = exp_logits.size(-1)": "vocab_size = exp_logits.size(-1) * world_size",
+        line: "mean_log_probs = log_probs.sum(dim=-1) / vocab_size\n"
+        "torch.distributed.all_reduce(mean_log_probs, group=get_tensor_model_parallel_group())",
+    }
+    edit("megatron.core.tensor_parallel.cross_entropy", "_VocabParallelCrossEntropy.forward", edits)
+
+
+def loss_heeds_parallel_output() -> None:
+    line = "labels = labels.transpose(0, 1).contiguous()"
+    scattered = (
+        "if not self.parallel_output:",
+        "    logits = tensor_parallel.scatter_to_tensor_model_parallel_region(logits)",
+    )
+    module = "megatron.core.models.common.language_module.language_module"
+    edit(
+        module, "LanguageModule.compute_language_model_loss", {line: "\n".join((line, *scattered))}
+    )
+
+
+def backward_scatters_the_norms_gradient() -> None:
+    line = "dgrad = dgrad.view(inputmat.shape)"
+    added = (
+        "if ctx.return_layernorm_output_gathered:",
+        "    own, _ = reduce_scatter_along_first_dim(grad_outputs[1].contiguous(), ctx.tp_group)",
+        "    dgrad = dgrad + own.view_as(dgrad)",
+    )
+    module = "transformer_engine.pytorch.module.layernorm_linear"
+    edit(module, "_LayerNormLinear.backward", {line: "\n".join((line, *added))})

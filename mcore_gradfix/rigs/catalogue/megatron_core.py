@@ -81,12 +81,13 @@ CASES = (
     Case(
         "mtp_loss_tokens", "GPT, MTP's mean loss alone, CP=2",
         WholeModel(CORE, "mtp.mtp_with_targets_job"), CP2,
-        Gradients("*"), fixed_on=NEWEST_CORE,
+        Gradients("*"), fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
+        reads=(("megatron.core.models.gpt.gpt_model", "GPTModel._postprocess"),),
     ),
     Case(
         "mtp_loss_tokens", "The same, at times with no target on a rank",
         WholeModel(CORE, "mtp.gpt_mtp_job", per_token=False), CP2,
-        Gradients("*"), variant="empty", fixed_on=NEWEST_CORE,
+        Gradients("*"), variant="empty", fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
         "dsa_indexer", "The layer, two micro-batches, TP=2+SP†", Rig(CORE, "dsa.run"), SP2,
@@ -95,7 +96,7 @@ CASES = (
     Case(
         "average_in_collective", "The flag on hybrid Megatron-FSDP, 2 x 2 ranks†",
         quadratic(fsdp=True, instances=2, per_token=True, ddp={"average_in_collective": True}),
-        Layout(dp=4), Gradients("*", factor=1 / 2),
+        Layout(dp=4), Gradients("*", factor=1 / 2), backport=backports.outer_group_sums_per_token,
     ),
     Case(
         "fsdp_grad_groups", "Megatron-FSDP, EP=2 on two ranks†",
@@ -113,19 +114,21 @@ CASES = (
     Case(
         "label_smoothing_vocab", "The loss alone, TP=2†",
         Rig(CORE, "single_layers.label_smoothing"), Layout(2), Gradients("*"),
+        backport=backports.loss_smooths_over_all_ranks, state_with_the_fix="not_needed",
     ),
     Case(
         "gathered_logits_loss", "GPT without `parallel_output`, TP=2",
         gpt(gathers_logits=True), Layout(2), Gradients("*", "loss"),
+        backport=backports.loss_heeds_parallel_output, state_with_the_fix="not_needed",
     ),
     Case(
         "mla_rotary_key_sum", "GPT with MLA, TP=2", WholeModel(CORE, "gpt.mla_job", num_layers=1),
         Layout(2), Gradients("*.linear_kv_down_proj.*", "*.input_layernorm.*", "embedding.*"),
-        backport=backports.mla_sums_rotary_key, state_with_the_fix="unsupported",
+        backport=backports.mla_sums_rotary_key, state_with_the_fix="not_needed",
     ),
     Case(
         "strided_reduce", "A transposed copy, TP=2†", Rig(CORE, "single_layers.transposed_copy"),
-        Layout(2), Gradients("*"), fixed_on=NEWEST_CORE,
+        Layout(2), Gradients("*"), fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
         "mtp_repeated_z_loss", "Router, one of three depths†", router(kind="z_loss", mtp_depths=3),

@@ -1,5 +1,6 @@
 """Cases on verl's Megatron engine."""
 
+from ..backports import verl as backports
 from ..cases import Case, Gradients, WholeModel
 from ..suites import VERL
 from .common import CP2, SP2
@@ -9,10 +10,12 @@ CASES = (
         "verl_packed_padding", "Qwen3-MoE, TP=2+SP",
         WholeModel(VERL, "verl.packed_job", model_type="qwen3_moe"), SP2,
         Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
+        backport=backports.model_is_given_a_mask,
     ),
     Case(
         "verl_cp_token_count", "Qwen3 on 29 tokens, CP=2",
         WholeModel(VERL, "verl.counted_job", model_type="qwen3"), CP2,
         Gradients("*", factor=29 / 28),
+        backport=backports.last_rank_counts_the_rest, state_with_the_fix="not_needed",
     ),
 )  # fmt: skip

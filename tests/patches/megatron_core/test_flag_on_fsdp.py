@@ -109,7 +109,9 @@ def test_a_false_that_both_the_caller_and_its_helper_scale_stops(scaling_in_the_
 
 @pytest.mark.stack(BASE)
 def test_a_true_is_kept_and_warned_about_where_the_reduction_is_unknown(monkeypatch):
-    reduce = rewritten(buffers.GradReducePipeline._bucket_group_gradient_reduce, {})
+    line = "ddp_config = self.buffer.ddp_config"
+    edits = {line: f"{line}\nassert self.buffer.dist_index"}  # which no trial has
+    reduce = rewritten(buffers.GradReducePipeline._bucket_group_gradient_reduce, edits)
     reduce.__module__ = "another_library"
     monkeypatch.setattr(buffers.GradReducePipeline, "_bucket_group_gradient_reduce", reduce)
     outcome = EXPERTS.run({}, **TRUE)
