@@ -17,10 +17,10 @@ def hook(wrapper: Callable[..., Any]) -> Hook:
     )
 
 
-def router_scale(calc_loss: Any, *outputs: Any) -> tuple[float, int]:
-    """Under per-token loss at TP=2 and CP=2, for a loss function that also returns `outputs`.
+def router_scale(calc_loss: Any, ranks: int, *outputs: Any) -> tuple[float, int]:
+    """With the step's token count, under per-token loss, where TP and CP are both `ranks`.
 
-    The step's token count comes with it.
+    The loss function returns `outputs` after its loss.
     """
     import torch
 
@@ -33,14 +33,14 @@ def router_scale(calc_loss: Any, *outputs: Any) -> tuple[float, int]:
             config=Blank(
                 calculate_per_token_loss=True,
                 num_moe_experts=2,
-                tensor_model_parallel_size=2,
-                context_parallel_size=2,
+                tensor_model_parallel_size=ranks,
+                context_parallel_size=ranks,
             ),
             vp_stage=None,
             collect_non_loss_data=False,
             num_microbatches=4,
             forward_data_store=[],
-            cp_group_size=2,
+            cp_group_size=ranks,
             is_last_stage=True,
         )
         (scale,) = scales
@@ -49,13 +49,13 @@ def router_scale(calc_loss: Any, *outputs: Any) -> tuple[float, int]:
 
 def unless_it_makes_up(finding: Finding) -> Finding:
     """A weight that the router leaves out could come from the schedule instead."""
-    if target(MODULE, CALC_LOSS) and _scales_per_token_losses():
-        return unknown(f"{CALC_LOSS} scales the router's losses in a way that we do not know")
+    if target(MODULE, CALC_LOSS) and _scale_depends_on_the_layout():
+        return unknown(f"{CALC_LOSS} scales the router's losses by the layout")
     return finding
 
 
 @trial_of(MODULE, CALC_LOSS)
-def _scales_per_token_losses(calc_loss: Any) -> bool:
+def _scale_depends_on_the_layout(calc_loss: Any) -> bool:
     with contextlib.suppress(Unsupported):  # the router's own trial then stands
-        return router_scale(calc_loss, 5, {})[0] != 1
+        return router_scale(calc_loss, 2, 5, {}) != router_scale(calc_loss, 1, 5, {})
     return False

@@ -49,7 +49,7 @@ _step: _Step | None = None
 @trial_of(_schedule.MODULE, _schedule.CALC_LOSS)
 def _examine(calc_loss: Any) -> Finding:
     """What a fix will look like is open, so anything but the fault is unknown."""
-    if _schedule.router_scale(calc_loss, {}) == (1, 0):
+    if _schedule.router_scale(calc_loss, 1, {}) == (1, 0):
         return faulty("the schedule neither counts such a loss's tokens nor averages it")
     return unknown(f"{_schedule.CALC_LOSS} treats a loss without a count in a new way")
 
