@@ -1,5 +1,6 @@
 """Whether the indexer and its loss are the code in which the faults were measured."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -34,17 +35,22 @@ class _Projected(Exception):
 
 @functools.cache
 def gathers(indexer: type) -> bool:
-    """Tried on one token of each of two ranks."""
+    # Before 1.6, mcore-bridge passes the rotary table in a pair with the packing.
+    for packing in (None, (None, None)):
+        with contextlib.suppress(Unsupported):
+            return _tokens_projected(indexer, packing) == 2
+    return False
+
+
+def _tokens_projected(indexer: type, packing: Any) -> int:
+    """Where each of two ranks has one."""
     import torch
 
     def project(tokens: Any) -> None:
         raise _Projected(len(tokens))
 
-    name = (
-        "forward_before_topk" if hasattr(indexer, "forward_before_topk") else "forward_with_scores"
-    )
     with Trial(
-        f"{indexer.__name__}.{name}",
+        indexer.__name__,
         gather_from_sequence_parallel_region=lambda own, **_: torch.cat([own, own]),
         get_args=Inert(),
     ) as trial:
@@ -55,8 +61,9 @@ def gathers(indexer: type) -> bool:
             rotary_pos_emb=Inert(),
             linear_wq_b=project,
         )
+        forward = layer.forward_before_topk or layer.forward_with_scores
         try:
-            getattr(layer, name)(torch.ones(1, 1, 1), torch.ones(1, 1, 1))
+            forward(torch.ones(1, 1, 1), torch.ones(1, 1, 1), packed_seq_params=packing)
         except _Projected as projected:
-            return projected.args == (2,)
-    raise Unsupported(f"{indexer.__name__}.{name} projects no query")
+            return int(projected.args[0])
+    return 0

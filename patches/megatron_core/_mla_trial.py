@@ -19,8 +19,9 @@ def finding_for(module: str) -> Finding:
 
 @functools.cache
 def _finding(module: str, method: Any) -> Finding:
-    # Without SP, mcore-bridge's runs only on a down-projection that TP splits.
-    splits = (True,) if module == BRIDGE else (True, False)
+    # Without SP, mcore-bridge's runs only on a down-projection that TP splits. Its early
+    # releases put that in the place of Megatron's.
+    splits = (True,) if method.__module__.startswith("mcore_bridge.") else (True, False)
     try:
         ranks = {_ranks_in_the_gradient(module, method, is_split) for is_split in splits}
     except Unsupported as error:
