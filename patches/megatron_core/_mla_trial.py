@@ -60,7 +60,7 @@ def _ranks_in_the_gradient(module: str, method: Any, is_split: bool) -> float:
             tensor_parallel=Blank(copy_to_tensor_model_parallel_region=summed),
         ) as trial,
     ):
-        latent = torch.ones(1, 1, 2, requires_grad=True)  # the compressed value, and the rotary key
+        latent: Any = torch.ones(1, 1, 2, requires_grad=True)  # the latent, then the rotary key
         widths = ("kv_lora_rank", "qk_pos_emb_head_dim", "qk_head_dim", "v_head_dim")
         attention = trial.instance(
             target(module, _CLASS),

@@ -143,7 +143,7 @@ def _has_whole_gradients(indexer: Any) -> bool:
         sync_of(p, sequence_parallel=True) is Sync.AVERAGE and not is_averaged_by_a_patch(p)
         for p in indexer.parameters()
     )
-    return any(is_averaged) or (loss_is_a_plain_mean() and gathers(type(indexer)))
+    return any(is_averaged) or (loss_is_a_plain_mean() and gathers(indexer.__class__))
 
 
 PATCH = Patch(

@@ -62,7 +62,9 @@ def _per_head_norms(context: Context, chunk: Any) -> list[Any]:
             for module in chunk.modules()
             if "out_norm" in module._modules and getattr(module, "tp_size", 1) > 1
         ]
-        _norms[chunk] = [layer.out_norm for layer in layers if _only_calls_its_norm(type(layer))]
+        _norms[chunk] = [
+            layer.out_norm for layer in layers if _only_calls_its_norm(layer.__class__)
+        ]
         if len(_norms[chunk]) < len(layers):
             context.give_up("out_norm's gradient may be partial here: use sequence parallelism")
     return _norms[chunk]

@@ -57,6 +57,7 @@ def test_it_works_under_a_dispatch_mode_such_as_a_flop_counter():
     assert not run_with(JOBS[False], Layout(cp=2), take_step).wrong
 
 
+@pytest.mark.stack(BASE)  # 0.21 has the fix, so the patch does not look
 def test_an_unknown_copy_of_the_loss_is_warned_about():
     def work():
         mcore_gradfix.apply(strict=True)
