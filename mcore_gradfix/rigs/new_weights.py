@@ -6,6 +6,7 @@ from typing import Any
 from mcore_bridge import set_random_seed
 from torch import Tensor
 
+from .. import apply
 from ..harness.jobs import run_on_layout, run_on_one_rank
 from ..harness.language_model import add_lora
 from ..harness.layout import Layout
@@ -35,15 +36,26 @@ def new_head(layout: Layout, seed: int = 42, labels: int = 2) -> dict[str, Tenso
     return {"score": model.output_layer.weight.detach()}
 
 
+def _with(patch: str, patches: Patches) -> Patches:
+    """One rank draws as the patch has it, or as a fix does that `patches` puts into upstream."""
+
+    def patching() -> None:
+        if callable(patches):
+            patches()
+        apply(only=patch)
+
+    return patching
+
+
 def adapter(layout: Layout, patches: Patches) -> Run:
-    on_one_rank = {"only": "lora_seed"}
+    on_one_rank = _with("lora_seed", patches)
     return compared(
         lambda: new_adapter(layout), lambda: new_adapter(Layout()), layout, patches, on_one_rank
     )
 
 
 def head(layout: Layout, patches: Patches) -> Run:
-    on_one_rank = {"only": "score_head_init"}
+    on_one_rank = _with("score_head_init", patches)
     return compared(
         lambda: {n: w.nan_to_num(1, 1, 1).clamp(-9, 9) for n, w in new_head(layout).items()},
         lambda: new_head(Layout()),

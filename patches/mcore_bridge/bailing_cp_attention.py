@@ -12,15 +12,18 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    faulty,
+    fixed,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Blank, Inert, Trial, trial_of
 
@@ -34,7 +37,7 @@ _own_tokens: contextvars.ContextVar[int | None] = contextvars.ContextVar("tokens
 
 
 @trial_of(_MODULE, _CORE)
-def _not_needed(core: Any) -> str | None:
+def _examine(core: Any) -> Finding:
     """Tried on two ranks with four tokens each."""
     import torch
 
@@ -65,9 +68,11 @@ def _not_needed(core: Any) -> str | None:
         )
         trial.copy(core)(layer, *torch.ones(3, 4, 1, 1, 1), None)
         (length,) = lengths
-    if length not in (4, 8):
-        raise Unsupported(f"{_CORE} cuts the sequence in a way that we do not know")
-    return "this release gathers the sequence for its linear attention" if length == 8 else None
+    if length == 8:
+        return fixed("this release gathers the sequence for its linear attention")
+    if length == 4:
+        return faulty("the recurrence gets one CP rank's tokens")
+    return unknown(f"{_CORE} cuts the sequence in a way that we do not know")
 
 
 def _forward(_: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +112,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(_MODULE, f"{_CLASS}.forward", _forward, takes=("hidden_states",)),
         Hook(_MODULE, _CORE, _attend, takes=(*_INPUTS, "cu_seqlens")),

@@ -11,26 +11,24 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
-    defined,
-    mentions,
+    faulty,
 )
-from mcore_gradfix.patching.introspection import collectives_named
+
+from ._measured import require
 
 _MODULE, _METHOD = "mcore_bridge.model.mm_gpts.qwen3_vl", "Qwen3VL_Vit._get_inputs_embeds"
 
 
-def _probe() -> None:
-    method = defined(_MODULE, _METHOD)
-    may_sum_it = collectives_named(method) - {"masked_scatter"}
-    if may_sum_it or not mentions(method, "visual_start", "visual_end"):
-        raise Unsupported(f"{_METHOD} is not known to cut the deepstack features by a plain slice")
+def _examine() -> Finding:
+    require(_MODULE, {_METHOD: "c7711e8534 e90ae836c4"})
+    return faulty("the deepstack features are cut by a plain slice")
 
 
 def _embeds(context: Context, wrapped: Any, tower: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +61,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(Hook(_MODULE, _METHOD, _embeds, takes=("inputs", "visual")),),
 )

@@ -24,6 +24,7 @@ from mcore_gradfix.patching import (
     Patch,
     Releases,
     arguments,
+    call_with,
     live_instances,
     overridden,
     target,
@@ -57,14 +58,30 @@ def _read(context: Context, bridge: Any, tensors: Mapping[str, Any]) -> None:
 
 
 def _convert(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: Any) -> Any:
-    converted = wrapped(bridge, *args, **kwargs)
     if bridge.model_type != _TYPE or bridge._peft_format:
-        return converted
+        return wrapped(bridge, *args, **kwargs)
     given = arguments(wrapped, bridge, *args, **kwargs)
-    if given["to_mcore"]:
-        _read(context, bridge, given["hf_state_dict"])
-        return converted
-    return _with_the_biases(bridge, converted)
+    if not given["to_mcore"]:
+        return _with_the_biases(bridge, wrapped(bridge, *args, **kwargs))
+    tensors, taken = given["hf_state_dict"], []
+
+    def take(name: str) -> Any:
+        taken.append(name)
+        return tensors[name].load()
+
+    def loading() -> Iterator[Any]:
+        """A release that takes the bias itself is left to use it."""
+        watched = {
+            name: type(lazy)(loader=functools.partial(take, name))
+            for name, lazy in tensors.items()
+            if _BIAS.fullmatch(name)
+        }
+        changes = {"hf_state_dict": {**tensors, **watched}}
+        yield from call_with(wrapped, changes, bridge, *args, **kwargs)
+        if not taken:
+            _read(context, bridge, tensors)
+
+    return loading()
 
 
 def _with_the_biases(bridge: Any, exported: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -82,7 +99,8 @@ def _with_the_biases(bridge: Any, exported: Iterator[tuple[str, Any]]) -> Iterat
 
 def _route(_: Context, wrapped: Any, router: Any, /, *args: Any, **kwargs: Any) -> Any:
     biases = _biases(getattr(router.config, "bridge", None))
-    if not biases or getattr(router, "is_mtp_layer", False):
+    has_its_own = getattr(router, "expert_bias", None) is not None
+    if not biases or has_its_own or getattr(router, "is_mtp_layer", False):
         return wrapped(router, *args, **kwargs)
     values = biases.get(router.layer_number - 1, ("", []))[1]
     replay = getattr(getattr(router, "router_replay", None), "router_replay_action", None)
@@ -157,6 +175,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     hooks=(
         Hook(_loading.MODULE, "GPTBridge._convert", _convert, takes=("hf_state_dict", "to_mcore")),
         Hook(_ROUTER, "TopKRouter.routing", _route, takes=("logits",)),

@@ -19,7 +19,7 @@ _UP, _DOWN = "gate_up_proj", "down_proj"
 
 
 def _set_mlp_state(context: Context, wrapped: Any, bridge: Any, *args: Any, **kwargs: Any) -> Any:
-    if bridge.model_type != _TYPE:
+    if bridge.model_type != _TYPE or not bridge._get_need_transpose():
         return wrapped(bridge, *args, **kwargs)
     given = arguments(wrapped, bridge, *args, **kwargs)
     saved, prefix = given["hf_state_dict"], given["hf_prefix"]
@@ -48,7 +48,7 @@ def _catch_up(context: Context) -> None:
     for bridge, tensors in loaded_before(_TYPE):
         name, rows = _telling(bridge.config)
         first = next((tensors[key] for key in tensors if key.endswith(f".experts.{name}")), None)
-        if first is not None and first.load().shape[1] == rows:
+        if first is not None and bridge._get_need_transpose() and first.load().shape[1] == rows:
             context.too_late("the experts were loaded transposed", before="the model is loaded")
 
 
@@ -64,6 +64,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     hooks=(
         Hook(
             "mcore_bridge.bridge.gpt_bridge",

@@ -6,30 +6,18 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty, fixed
 
 from ._averaging import average_the_summed
-from ._gated_delta_net import SWITCH_OFF, linears_on_whole_sequence, untags_its_linears
-
-_MODULE = "mcore_bridge.model.modules.gated_delta_net"
-_FORWARD = "GatedDeltaNet.forward"
+from ._gated_delta_net import KEEPING_THE_TAGS, MODULE, REMOVING_THE_TAGS, linears_on_whole_sequence
+from ._measured import first_changed, require
 
 
-def _not_needed() -> str | None:
-    if untags_its_linears(_MODULE, _FORWARD):
-        return "this release takes the tag off itself"
-    if not mentions(target(_MODULE, _FORWARD), SWITCH_OFF):
-        raise Unsupported(f"{_FORWARD} is not known to run on the whole sequence")
-    return None
+def _examine() -> Finding:
+    if first_changed(MODULE, REMOVING_THE_TAGS) is None:
+        return fixed("this release takes the tag off itself")
+    require(MODULE, KEEPING_THE_TAGS)
+    return faulty("the linears run on the whole sequence, and keep their tags")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -53,7 +41,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),
-    modules=(_MODULE,),
-    not_needed=_not_needed,
+    modules=(MODULE,),
+    examine=_examine,
     fix_model=_fix_model,
 )

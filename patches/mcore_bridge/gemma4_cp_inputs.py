@@ -6,26 +6,18 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command fo
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, faulty
 
-from ._gemma4 import MODULE
+from ._gemma4 import MEASURED_FORWARD, MODEL, MODULE
+from ._measured import require
 from ._zigzag import places
 
-_FORWARD, _TOKENS = "Gemma4TextGPTModel.forward", "llm_input_ids"
+_TOKENS = "llm_input_ids"
 
 
-def _probe() -> None:
-    if not mentions(target(MODULE, _FORWARD), _TOKENS):
-        raise Unsupported(f"{_FORWARD} is not known to take {_TOKENS}")
+def _examine() -> Finding:
+    require(MODULE, MEASURED_FORWARD)
+    return faulty("the model embeds all the tokens that it is given")
 
 
 def _forward(context: Context, wrapped: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +44,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    probe=_probe,
-    hooks=(Hook(MODULE, _FORWARD, _forward),),
+    examine=_examine,
+    hooks=(Hook(MODULE, f"{MODEL}.forward", _forward),),
 )

@@ -6,35 +6,23 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty, target
 
 from ._averaging import average_the_summed
+from ._gemma4 import MEASURED_FORWARD, MODEL, MODULE
+from ._measured import require
 
-_MODULE, _MODEL = "mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel"
 _NORM = "per_layer_projection_norm"
-_GATHER_THEN_SCATTER = (
-    "gather_from_tensor_model_parallel_region",
-    "scatter_to_tensor_model_parallel_region",
-)
 
 
-def _probe() -> None:
-    if not mentions(target(_MODULE, f"{_MODEL}.forward"), _NORM, *_GATHER_THEN_SCATTER):
-        raise Unsupported(f"{_NORM} is not known to run on gathered input")
+def _examine() -> Finding:
+    require(MODULE, {f"{MODEL}.__init__": "48cd103126", **MEASURED_FORWARD})
+    return faulty(f"{_NORM} runs on gathered input")
 
 
 def _fix_model(context: Context, model: Any) -> None:
     for owner in model.modules():
-        if _NORM in owner._modules and isinstance(owner, target(_MODULE, _MODEL)):
+        if _NORM in owner._modules and isinstance(owner, target(MODULE, MODEL)):
             average_the_summed(context, _NORM, owner._modules[_NORM].parameters(), owner.config)
 
 
@@ -48,7 +36,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    modules=(_MODULE,),
-    probe=_probe,
+    modules=(MODULE,),
+    examine=_examine,
     fix_model=_fix_model,
 )

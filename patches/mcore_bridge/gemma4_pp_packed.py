@@ -8,29 +8,15 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command fo
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
 
 from ._gemma4 import ATTENTION, MODULE, SHARED
-
-
-def _probe() -> None:
-    if not mentions(target(MODULE, ATTENTION), SHARED):
-        raise Unsupported(f"{ATTENTION} is not known to take {SHARED}")
 
 
 def _attend(context: Context, wrapped: Any, attention: Any, *args: Any, **kwargs: Any) -> Any:
     shared, kind = kwargs.get(SHARED) or {}, attention.layer_type
     is_packed = getattr(kwargs.get("packed_seq_params"), "qkv_format", None) == "thd"
-    if is_packed and attention.is_kv_shared_layer and shared[kind][0].dim() == 4:
+    if is_packed and attention.is_kv_shared_layer and kind in shared and shared[kind][0].dim() == 4:
         context.note("packed the keys and values from an earlier stage (was a crash)", log=True)
         kwargs[SHARED] = {kind: tuple(each.squeeze(1) for each in shared[kind])}
     return wrapped(attention, *args, **kwargs)
@@ -44,6 +30,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    probe=_probe,
-    hooks=(Hook(MODULE, ATTENTION, _attend),),
+    idempotent=True,
+    hooks=(Hook(MODULE, ATTENTION, _attend, takes=("hidden_states",)),),
 )

@@ -10,27 +10,23 @@ with `none`, and compare `grad_norm`.
 
 from typing import Any
 
-from mcore_gradfix.patching import (
-    Context,
-    Harm,
-    Hook,
-    Patch,
-    Releases,
-    Symptom,
-    Unsupported,
-    mentions,
-    target,
-)
+from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, faulty
 
 from ._gemma4 import ATTENTION, MODULE, SHARED
+from ._measured import require
 
 _BLOCK = "mcore_bridge.model.modules.transformer_block"
+_MEASURED_BLOCK = {
+    "TransformerBlock._checkpointed_forward": "5fa6d24b23",
+    "_checkpoint_flatten": "c134e0cc54",
+    "_checkpoint_unflatten": "f910f5f0d1",
+}
 
 
-def _probe() -> None:
-    block = target(_BLOCK, "TransformerBlock._checkpointed_forward")
-    if not (mentions(target(MODULE, ATTENTION), SHARED) and mentions(block, "_checkpoint_flatten")):
-        raise Unsupported("recomputation is not known to leave shared keys and values outside")
+def _examine() -> Finding:
+    require(MODULE, {ATTENTION: "4f910f76df a5924d0bf0"})
+    require(_BLOCK, _MEASURED_BLOCK)
+    return faulty("shared keys and values leave a checkpoint without being its outputs")
 
 
 def _attend(context: Context, wrapped: Any, attention: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +61,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(Hook(MODULE, ATTENTION, _attend),),
 )

@@ -8,22 +8,33 @@ lent one, in plain torch, so the gradient does not rest on how TENPU returns tha
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    faulty,
+    fixed,
+    overridden,
+    target,
+)
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
-from ._npu import MODULE, no_npu
+from ._npu import MODULE, NO_NPU, has_npu
 
 _CLASS = "LoraParallelLinear"
 _FORWARD = f"{_CLASS}.forward"
 _NORMS = {"LayerNorm": "_layernorm", "RMSNorm": "_rmsnorm"}
 
 
-def _not_needed() -> str | None:
-    if reason := no_npu():
-        return reason
+def _examine() -> Finding:
+    if not has_npu():
+        return NO_NPU
     if _runs_without_those_methods():
-        return "this release takes the norm's output from the layer's own call"
-    return None
+        return fixed("this release takes the norm's output from the layer's own call")
+    return faulty("an adapter fails on a fused layer that has no method for its norm")
 
 
 @trial_of(MODULE, _FORWARD)
@@ -102,6 +113,6 @@ PATCH = Patch(
     upstream=("https://github.com/modelscope/mcore-bridge/pull/189",),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(MODULE, _FORWARD, _forward),),
 )

@@ -10,9 +10,19 @@ that fits is left exactly as it was built, and one that does not is built again.
 
 from typing import Any, NamedTuple
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, live_instances, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    live_instances,
+    target,
+    unknown,
+)
 
-from ._npu import MODULE, no_npu
+from ._npu import MODULE, NO_NPU, has_npu
 
 
 class _ShardedFactor(NamedTuple):
@@ -25,6 +35,10 @@ class _ShardedFactor(NamedTuple):
 
 _ROW = _ShardedFactor("lora_A", 1, "in_features")
 _COLUMN = _ShardedFactor("lora_B", 0, "out_features")
+
+
+def _examine() -> Finding:
+    return unknown("each factor is measured as it is built") if has_npu() else NO_NPU
 
 
 def _sharded_factor(layer: Any) -> tuple[_ShardedFactor, int] | None:
@@ -93,7 +107,8 @@ PATCH = Patch(
     ),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    not_needed=no_npu,
+    idempotent=True,
+    examine=_examine,
     hooks=(
         Hook(MODULE, "LoraParallelLinear.update_layer", _update_layer, takes=("adapter_name",)),
     ),

@@ -153,6 +153,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
+    idempotent=True,
     hooks=(
         Hook(_lora.MODULE, "LoraParallelLinear.__init__", _init, takes=(*_DEFAULTS,)),
         Hook(_lora.PEFT, _lora.INJECT, _inject, takes=("model", "adapter_name")),

@@ -12,18 +12,30 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     arguments,
+    faulty,
     live_instances,
     target,
 )
 
 from . import _lora
+from ._measured import require
 
 _ROUNDING = 1.01
+_MEASURED = {
+    "LoraParallelLinear.reset_lora_parameters": "c423451a21 7da5554cf4",
+    "LoraParallelLinear._get_rng_context": "0e27110a43 60edad7b08",
+}
+
+
+def _examine() -> Finding:
+    require(_lora.MODULE, _MEASURED)
+    return faulty("each shard is drawn from a generator of its rank")
 
 
 def _inject(context: Context, wrapped: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +79,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    examine=_examine,
     acts_on_sound_jobs=True,
     modules=(_lora.MODULE,),
     hooks=(Hook(_lora.PEFT, _lora.INJECT, _inject, takes=("model", "adapter_name")),),

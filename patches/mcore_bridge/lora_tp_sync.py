@@ -22,12 +22,25 @@ from mcore_gradfix.frameworks.megatron.adapters import (
     on_sharded_base,
     retag,
 )
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, faulty
 from mcore_gradfix.patching.framework import revisit_models
 
 from ._gated_delta_net import linears_on_whole_sequence
+from ._measured import require
 
 _MODULE = "mcore_bridge.tuners.lora"
+_MEASURED = {
+    "LoraParallelLinear.update_layer": (
+        "d0cfbb6264 7a12aa7d8d f316673b71 b8ab4ee493 bcfbc40073 2e9948b992 8cc24a47cf 5f746bee90"
+    ),
+    "LoraParallelLinear.forward": "e8aa33d3fe f5bee4cdc0 abfa1f02c6 79f92d720d 287d0fc337",
+}
+
+
+def _examine() -> Finding:
+    """Each model then shows which of its tags are wrong, if any."""
+    require(_MODULE, _MEASURED)
+    return faulty("only their tags reduce the factors' gradients over TP")
 
 
 def _fix_model(context: Context, model: Any) -> None:
@@ -113,6 +126,7 @@ PATCH = Patch(
     upstream=("https://github.com/modelscope/mcore-bridge/issues/234",),
     package="mcore-bridge",
     affected=Releases("1.6.2", "1.6.5"),
+    examine=_examine,
     hooks=(
         Hook(_MODULE, "LoraParallelLinear.update_layer", _on_new_adapter, takes=("adapter_name",)),
     ),

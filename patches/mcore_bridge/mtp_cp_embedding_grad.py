@@ -73,6 +73,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     modules=(_mtp.PACKAGE,),
     probe=_mtp.probe,
     hooks=tuple(

@@ -11,15 +11,17 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
+    faulty,
     target,
+    unknown,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
@@ -30,11 +32,12 @@ _FORWARD, _SHIFT = f"{_CLASS}.forward", f"{_CLASS}._shift_rope"
 _TABLE = "rotary_pos_emb"
 
 
-def _not_needed() -> None:
+def _examine() -> Finding:
     """A fix needs other ranks, which a trial lacks, so anything but the fault is unknown."""
     rolled = _rolled_by_forward() if _mtp.OLD in sys.modules else _rolled_by_shift()
     if rolled != [1, 2, 3, 0]:
-        raise Unsupported(f"{_CLASS} is not known to roll the rotary table within each rank")
+        return unknown(f"{_CLASS} is not known to roll the rotary table within each rank")
+    return faulty("the rotary table is rolled within each rank")
 
 
 @trial_of(_mtp.NEW, _SHIFT)
@@ -115,7 +118,7 @@ PATCH = Patch(
     affected=Releases("1.6.3", "1.8.0"),
     modules=(_mtp.PACKAGE,),
     probe=_mtp.probe,
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         _hook(_mtp.OLD, _FORWARD, _TABLE, "layer_number"),
         _hook(_mtp.NEW, _SHIFT, "rope", "depth"),

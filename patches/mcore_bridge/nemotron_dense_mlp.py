@@ -42,6 +42,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     found_by_feature=True,
     hooks=(
         Hook(

@@ -11,31 +11,23 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
-    defined,
-    mentions,
-    target,
+    faulty,
+    fixed,
 )
-from mcore_gradfix.patching.introspection import collectives_named
 
-_MODULE, _LAYER = "mcore_bridge.model.modules.ple", "Qwen4ExpTextPLELayer"
-_FORWARD, _WINDOWED = f"{_LAYER}.forward", f"{_LAYER}._forward_windowed"
-_LOOKUP = "Qwen4ExpTextNGramEmbedding.forward"
+from ._ple import LAYER, MODULE, runs_on_the_whole_sequence
 
 
-def _not_needed() -> str | None:
-    forward = target(_MODULE, _FORWARD)
-    if mentions(forward, "scatter_to_sequence_parallel_region"):
-        return "this release computes on the whole sequence"
-    named = collectives_named(defined(_MODULE, _WINDOWED), defined(_MODULE, _LOOKUP))
-    if not mentions(forward, "_forward_windowed") or named - {"_gather_full", "gather"}:
-        raise Unsupported(f"{_WINDOWED} is not known to leave the table's gradient partial")
-    return None
+def _examine() -> Finding:
+    if runs_on_the_whole_sequence():
+        return fixed("this release computes on the whole sequence")
+    return faulty("each rank uses only its own tokens of what it looks up")
 
 
 def _forward(context: Context, wrapped: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +53,6 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.8.0", "1.8.0"),
-    not_needed=_not_needed,
-    hooks=(Hook(_MODULE, _FORWARD, _forward),),
+    examine=_examine,
+    hooks=(Hook(MODULE, f"{LAYER}.forward", _forward),),
 )

@@ -8,37 +8,30 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
-    mentions,
+    faulty,
+    fixed,
     target,
 )
 
 from ._averaging import average_the_summed
-
-_MODULE, _LAYER = "mcore_bridge.model.modules.ple", "Qwen4ExpTextPLELayer"
-_GATHER_THEN_SCATTER = (
-    "gather_from_sequence_parallel_region",
-    "scatter_to_sequence_parallel_region",
-)
+from ._ple import LAYER, MODULE, runs_on_the_whole_sequence
 
 
-def _not_needed() -> str | None:
-    forward = target(_MODULE, f"{_LAYER}.forward")
-    if mentions(forward, *_GATHER_THEN_SCATTER):
-        return None
-    if mentions(forward, "_forward_windowed", "sp_size"):
-        return "this release computes on each rank's own tokens, so their sum is right"
-    raise Unsupported(f"{_LAYER}.forward is not known to compute on the gathered sequence")
+def _examine() -> Finding:
+    if runs_on_the_whole_sequence():
+        return faulty("the layer computes on the gathered sequence")
+    return fixed("this release computes on each rank's own tokens, so their sum is right")
 
 
 def _fix_model(context: Context, model: Any) -> None:
     for layer in model.modules():
         gathers = getattr(layer, "pg_collection", True) is not None
-        if isinstance(layer, target(_MODULE, _LAYER)) and gathers:
+        if isinstance(layer, target(MODULE, LAYER)) and gathers:
             base = (p for name, p in layer.named_parameters() if ".lora_" not in name)
             average_the_summed(context, "PLE", base, layer.config)
 
@@ -55,7 +48,7 @@ PATCH = Patch(
     ),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    modules=(_MODULE,),
-    not_needed=_not_needed,
+    modules=(MODULE,),
+    examine=_examine,
     fix_model=_fix_model,
 )

@@ -14,6 +14,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
@@ -21,8 +22,10 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     call_with,
-    defined,
-    parameter_names,
+    faulty,
+    fixed,
+    is_as_measured,
+    unknown,
 )
 
 _MODULE = "mcore_bridge.model.modules.kernels.qsa_kernels"
@@ -32,10 +35,12 @@ _PARAMETERS = ("q", "k", "v", "indices", "block_size")
 _packing: contextvars.ContextVar[Any] = contextvars.ContextVar("packing", default=None)
 
 
-def _not_needed() -> str | None:
-    if "cu_seqlens" in parameter_names(defined(_MODULE, _KERNEL)):
-        return "this release tells its kernel where each sequence starts"
-    return None
+def _examine() -> Finding:
+    if is_as_measured(_MODULE, _KERNEL, "5f406f573b"):
+        return fixed("this release tells its kernel where each sequence starts")
+    if is_as_measured(_MODULE, _KERNEL, "434f97c63b"):
+        return faulty("the kernel is not told where each sequence starts")
+    return unknown(f"{_KERNEL} is not the code in which the fault was measured")
 
 
 def _forward(_: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +91,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(_MODULE, "QSASparseCoreAttention.forward", _forward, takes=("packed_seq_params",)),
         Hook(_MODULE, _KERNEL, _attend, takes=_PARAMETERS),

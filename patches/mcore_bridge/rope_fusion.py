@@ -78,6 +78,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.6.5"),
+    idempotent=True,
     hooks=(
         Hook(
             "mcore_bridge.model.gpt_model",

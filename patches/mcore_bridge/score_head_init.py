@@ -51,6 +51,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     acts_on_sound_jobs=True,
     hooks=(Hook("mcore_bridge.model.gpt_model", "GPTModel.__init__", _init, takes=("config",)),),
     fix_model=_fix_model,

@@ -25,6 +25,7 @@ PATCH = Patch(
     upstream=(),
     package="mcore-bridge",
     affected=Releases("1.6.3", "1.8.0"),
+    idempotent=True,
     hooks=(
         Hook(
             "mcore_bridge.bridge.gpt_bridge",

@@ -1,14 +1,37 @@
 """Finding Megatron-Bridge's adapters, by structure. Each has a `linear_in` and a `linear_out`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mcore_gradfix.patching import Context, Hook
 
+from ._measured import require
+
 PACKAGE, PEFT = "megatron-bridge", "megatron.bridge.peft"
 UTILS, WRAPPER_MODULE = f"{PEFT}.utils", f"{PEFT}.adapter_wrapper"
 ISSUES = "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues"
 PULLS = "https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull"
+
+BUILDING = {
+    "ParallelLinearAdapter.__init__": ("21c488a538 5ada9a701f f2ddb81432 e73ae2d30a 4f5a1852eb"),
+    "SharedOuterGroupedExpertAdapter.__init__": "absent 0664b9a690 3ca1555dac",
+}
+_RUNNING = {
+    "ParallelLinearAdapter.forward": "e7fc1c4934 9146d4cffc 0c899c2bfc 1ffdf030bb 0c717ef669",
+}
+LAYERS = f"{PEFT}.lora_layers"
+_CALLING = {
+    "LoRALinear.forward": "282fa33853 d10d46f968 4900c4a766",
+    "LoRATopKRouter.forward": "482e0fe299 371afadf7f",
+}
+
+
+def require_measured_adapters() -> None:
+    """How they are built and run, and how LoRA's layers call them, if it has been imported."""
+    require(UTILS, BUILDING | _RUNNING)
+    if LAYERS in sys.modules:
+        require(LAYERS, _CALLING)
 
 
 def adapted(root: Any) -> Iterator[tuple[Any, Any]]:

@@ -7,20 +7,27 @@ get Megatron's mark for a copy of another rank's parameter, as a tied embedding'
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty
 
-from ._adapters import PACKAGE, is_first_time, on_wrapping, shared_by_experts
+from ._adapters import BUILDING, PACKAGE, UTILS, is_first_time, on_wrapping, shared_by_experts
+from ._measured import require
+
+
+def _examine() -> Finding:
+    require(UTILS, BUILDING)
+    return faulty("the copies of an adapter that experts share are built as experts are")
 
 
 def _mend(context: Context, root: Any) -> None:
     marked = set()
     for _, factor, group in shared_by_experts(root):
-        if group.size() == 1 or not is_first_time(factor, "counted"):
+        if group.size() == 1:
             continue
-        if group.rank() > 0:
-            factor.weight.shared = True
+        if getattr(factor.weight, "shared", False) != (group.rank() > 0):
+            factor.weight.shared = group.rank() > 0
             marked.add(factor.weight)
-        context.changed(f"counted in the gradient norm once, not {group.size()} times", 1)
+        if is_first_time(factor, "counted"):
+            context.changed(f"counted in the gradient norm once, not {group.size()} times", 1)
     copy_tag_to_optimizers(marked, "shared")
 
 
@@ -33,6 +40,7 @@ PATCH = Patch(
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
+    examine=_examine,
     hooks=(on_wrapping(_mend),),
     fix_model=_mend,
 )

@@ -8,23 +8,33 @@ import time
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Patch, Releases
+from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, fixed, unknown
 from mcore_gradfix.patching.store import Store, StoreError
 
-from ._adapters import PACKAGE, PULLS, is_first_time, on_wrapping, shared_by_experts
+from ._adapters import PACKAGE, PULLS, UTILS, is_first_time, on_wrapping, shared_by_experts
+from ._measured import first_changed
 
 _PATIENCE_SECONDS = 30.0
 _met: weakref.WeakSet[Any] = weakref.WeakSet()
+_BROADCASTING = {
+    "ParallelLinearAdapter.__init__": "e73ae2d30a 4f5a1852eb",
+    "ParallelLinearAdapter._synchronize_shared_expert_parameters": "1082ed32fc c881745fec",
+}
+
+
+def _examine() -> Finding:
+    if first_changed(UTILS, _BROADCASTING) is None:
+        return fixed("this release broadcasts them itself")
+    return unknown("the copies are not known to start equal")
 
 
 def _unequal(root: Any) -> list[tuple[Any, Any]]:
-    """Later releases broadcast by themselves, and so does any for `experts_shared_outer_loras`."""
+    """Megatron-Bridge broadcasts those of `experts_shared_outer_loras` itself."""
     return [
         (factor, group)
         for adapter, factor, group in shared_by_experts(root)
         if group.size() > 1
         and hasattr(adapter, "input_is_parallel")
-        and not hasattr(adapter, "_synchronize_shared_expert_parameters")
         and is_first_time(factor, "started")
     ]
 
@@ -99,6 +109,8 @@ PATCH = Patch(
     upstream=(f"{PULLS}/5396",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.5.1"),
+    idempotent=True,
+    examine=_examine,
     acts_on_sound_jobs=True,
     hooks=(on_wrapping(_broadcast),),
     fix_model=_fix_model,

@@ -13,13 +13,37 @@ Megatron-Bridge's own trainer makes this sum, and verl's does not.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty
 
-from ._adapters import PACKAGE, PULLS, UTILS, is_first_time, on_wrapping, shared_by_experts
+from ._adapters import (
+    PACKAGE,
+    PULLS,
+    UTILS,
+    is_first_time,
+    on_wrapping,
+    require_measured_adapters,
+    shared_by_experts,
+)
+from ._measured import require
 
 _OVER_EP = ("_allreduce_shared_expert_grad", "_allreduce_grad_across_ep")
-_OVER_ALL_RANKS = "_all_reduce_grad"
 _SUMMED_BY_THE_TRAINER = "expert_parallel_replicated"
+_OVER_ALL_RANKS = "_all_reduce_grad"
+_HOOKING = {
+    "ParallelLinearAdapter._register_shared_expert_grad_sync_hooks": (
+        "absent 1d5d55fb89 685a4d4d9e"
+    ),
+    "ParallelLinearAdapter._allreduce_shared_expert_grad": "absent de9d550ef6",
+    "_make_cross_ep_replicated": "absent e14c2f3d0c",
+    "mark_expert_parallel_replicated": "absent 658b13169e",
+    "SharedOuterGroupedExpertAdapter.forward": "absent 189d820d88 c48b9b0b3a",
+}
+
+
+def _examine() -> Finding:
+    require_measured_adapters()
+    require(UTILS, _HOOKING)
+    return faulty("an adapter that experts share has no sum over EP, or one that fusion bypasses")
 
 
 def _hooks_of(weight: Any) -> dict[str, int]:
@@ -95,6 +119,7 @@ PATCH = Patch(
     upstream=(f"{PULLS}/5396",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
+    examine=_examine,
     hooks=(on_wrapping(_mend),),
     fix_model=_mend,
 )

@@ -12,10 +12,20 @@ factors take the place of an all-gather of the output.
 """
 
 import functools
-import sys
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments, target
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+    target,
+)
 
 from ._adapters import (
     ISSUES,
@@ -28,10 +38,22 @@ from ._adapters import (
     is_on_replicated_base,
     leaves_its_sum_to_the_caller,
     on_wrapping,
+    require_measured_adapters,
 )
+from ._measured import require
 
 _GATHER = "_gather_along_last_dim"  # of an adapter that has factors for each expert
-_KNOWN_COLLECTIVES = {"gather_from_sequence_parallel_region", "scatter_to_sequence_parallel_region"}
+_FOR_EACH_EXPERT = {
+    "GroupedExpertLinearAdapter.forward": ("absent dafc3dfedd a82cbc1183 db15078eb2 22d643d9fb"),
+    "GroupedExpertLinearAdapter._forward_per_expert": ("absent f8893451aa 1e6fa68aef 96693f2311"),
+    "GroupedExpertLinearAdapter._gather_along_last_dim": "absent 2bb0bdecb5 29744e49cb",
+}
+
+
+def _examine() -> Finding:
+    require_measured_adapters()
+    require(UTILS, _FOR_EACH_EXPERT)
+    return faulty("an adapter returns its whole output where its base returns a partial sum")
 
 
 def _mend(context: Context, root: Any) -> None:
@@ -39,9 +61,6 @@ def _mend(context: Context, root: Any) -> None:
         group = _group_that_the_caller_sums_over(base, adapter)
         if group is None or group.size() == 1 or not is_first_time(adapter, "completed"):
             continue
-        if unknown := _unknown_collectives(adapter):
-            context.give_up(f"adapters on experts may be wrong, since {unknown} is unknown code")
-            return
         (_complete_per_expert if hasattr(adapter, _GATHER) else _complete)(adapter, group)
         context.changed("of experts' adapters counted once over their shards", 2)
 
@@ -56,15 +75,6 @@ def _group_that_the_caller_sums_over(base: Any, adapter: Any) -> Any:
         return None
     is_hit = adapter.is_expert or (adapter.input_is_parallel and leaves_its_sum_to_the_caller(base))
     return adapter.linear_out.tp_group if is_hit else None
-
-
-def _unknown_collectives(adapter: Any) -> str:
-    """A release that mends this will have others, and ours must not come on top of them."""
-    found = {name for name in vars(sys.modules[UTILS]) if name.endswith("_parallel_region")}
-    is_row = has_sharded_factors(adapter) and adapter.input_is_parallel
-    if is_row and not adapter.linear_out.gather_output and not adapter.use_a2a:
-        found.add("an output that is not gathered")
-    return ", ".join(sorted(found - _KNOWN_COLLECTIVES))
 
 
 def _complete(adapter: Any, group: Any) -> None:
@@ -116,6 +126,7 @@ PATCH = Patch(
     upstream=(f"{ISSUES}/5634",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
+    examine=_examine,
     hooks=(on_wrapping(_mend), Hook(UTILS, "pad_seq_to_mult", _pad, takes=("x", "mult"))),
     fix_model=_mend,
 )

@@ -12,22 +12,33 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
-    Unsupported,
     arguments,
-    defined,
-    parameter_names,
+    faulty,
+    fixed,
 )
 
 from ._adapters import PACKAGE, UTILS, adapted, has_sharded_factors
+from ._measured import first_changed, require
 
 _CHOOSE = "ParallelLinearAdapter._get_init_fn"
 _SIZES = ("in_features", "out_features", "dim")
 _IS_SCALED = "mcore_gradfix_scaled_its_draws"
 _CLASSES = ("GroupedExpertLinearAdapter", "SharedOuterGroupedExpertAdapter")  # of later releases
+_BY_A_SHARD = {
+    "ParallelLinearAdapter._get_init_fn": "2ae39a037c",
+    "ParallelLinearAdapter.__init__": "21c488a538 5ada9a701f f2ddb81432 e73ae2d30a",
+    "GroupedExpertLinearAdapter.__init__": "absent ac92e15007 7e5027ab2f 6cdc404f4d",
+    "SharedOuterGroupedExpertAdapter.__init__": "absent 0664b9a690",
+}
+_BY_THE_WHOLE = {
+    "ParallelLinearAdapter._get_init_fn": "3c7ee9fbc8",
+    "ParallelLinearAdapter.__init__": "4f5a1852eb",
+}
 
 _shapes: contextvars.ContextVar[Iterator[tuple[int, int]] | None] = contextvars.ContextVar(
     "shapes", default=None
@@ -35,13 +46,11 @@ _shapes: contextvars.ContextVar[Iterator[tuple[int, int]] | None] = contextvars.
 """Of the whole factors of the adapter that is being built, in the order that it draws them."""
 
 
-def _not_needed() -> str | None:
-    taken = parameter_names(defined(UTILS, _CHOOSE))
-    if "fan_in" in taken:
-        return "this release tells its rules the whole factor's shape"
-    if taken != ["self", "init_method"]:
-        raise Unsupported(f"{_CHOOSE} is not known to go by a shard's shape")
-    return None
+def _examine() -> Finding:
+    if first_changed(UTILS, _BY_THE_WHOLE) is None:
+        return fixed("this release tells its rules the whole factor's shape")
+    require(UTILS, _BY_A_SHARD)
+    return faulty("the rules go by the shape of a shard")
 
 
 def _build(_: Context, wrapped: Any, adapter: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +113,7 @@ PATCH = Patch(
     package=PACKAGE,
     affected=Releases("0.3.1", "0.6.2"),
     acts_on_sound_jobs=True,
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(
         Hook(UTILS, _CHOOSE, _choose, takes=("init_method",)),
         Hook(UTILS, "ParallelLinearAdapter.__init__", _build, takes=_SIZES),

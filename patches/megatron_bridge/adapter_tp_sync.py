@@ -17,36 +17,33 @@ from mcore_gradfix.frameworks.megatron.adapters import Needs, on_replicated_base
 from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
-    mentions,
-    target,
+    faulty,
 )
 
 from ._adapters import (
     ISSUES,
+    LAYERS,
     PACKAGE,
-    PEFT,
-    UTILS,
     adapted,
     factors,
     has_sharded_factors,
     is_first_time,
     is_on_replicated_base,
     on_wrapping,
+    require_measured_adapters,
 )
 
-_GATHER = ("disable_sequence_parallel_comm", "gather_from_sequence_parallel_region")
 
-
-def _probe() -> None:
-    if not mentions(target(UTILS, "ParallelLinearAdapter.forward"), *_GATHER):
-        raise Unsupported("ParallelLinearAdapter.forward is not known to gather the sequence")
+def _examine() -> Finding:
+    require_measured_adapters()
+    return faulty("an adapter does not ask which tokens its replicated base sees")
 
 
 def _route_sharded_factors(context: Context, root: Any) -> None:
@@ -120,11 +117,11 @@ PATCH = Patch(
     upstream=(f"{ISSUES}/5900",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(
         on_wrapping(_route_sharded_factors),
         Hook(
-            f"{PEFT}.lora_layers",
+            LAYERS,
             "LinearAdapter.__init__",
             _on_plain_linear,
             optional=True,

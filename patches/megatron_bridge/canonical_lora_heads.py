@@ -6,11 +6,31 @@ with other tokens. Here the three are gathered over TP, interleaved whole, and c
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    faulty,
+)
 
 from ._adapters import PACKAGE, PEFT
+from ._measured import require
 
-_PROJECTIONS = ("query", "key", "value")
+_MODULE, _PROJECTIONS = f"{PEFT}.canonical_lora", ("query", "key", "value")
+_MEASURED = {
+    "LoRALinearSplitQKV.forward": "b1ba60725e 54e5e11832 54ff7bcefb",
+    "LoRALinearSplitQKV._interleave_qkv": "6dfb37e698",
+}
+
+
+def _examine() -> Finding:
+    require(_MODULE, _MEASURED)
+    return faulty("each rank interleaves its shards as if they were whole heads")
 
 
 def _interleave(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,12 +58,6 @@ PATCH = Patch(
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
-    hooks=(
-        Hook(
-            f"{PEFT}.canonical_lora",
-            "LoRALinearSplitQKV._interleave_qkv",
-            _interleave,
-            takes=_PROJECTIONS,
-        ),
-    ),
+    examine=_examine,
+    hooks=(Hook(_MODULE, "LoRALinearSplitQKV._interleave_qkv", _interleave, takes=_PROJECTIONS),),
 )

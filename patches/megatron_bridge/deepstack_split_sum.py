@@ -10,34 +10,38 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
     arguments,
     call_with,
-    defined,
+    faulty,
     overridden,
 )
-from mcore_gradfix.patching.introspection import collectives_named
 
 from ._adapters import PACKAGE
+from ._measured import require
 
 _VL = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model"
 _OMNI = "megatron.bridge.models.qwen_omni.modeling_qwen3_omni.thinker_model"
 _SPLIT, _FEATURES = "split_deepstack_embs", "deepstack_visual_embeds"
+_MEASURED_VL = {
+    "Qwen3VLModel.forward": ("5da913a11c 881598673f c43b94cdfc 78495cb453 7ac355351d 9c65aae072"),
+    _SPLIT: "28f04648d2 86faaacb1c",
+}
+_MEASURED_OMNI = {
+    "Qwen3OmniThinkerModel.forward": "4680d04bba 89b70a623f",
+}
 
 
-def _probe() -> None:
-    may_sum = {
-        name
-        for name in collectives_named(defined(_VL, "Qwen3VLModel.forward"))
-        if "copy_to" in name or "reduce" in name
-    }
-    if may_sum or collectives_named(defined(_VL, _SPLIT)):
-        raise Unsupported(f"{_VL} is not known to cut the deepstack features by a plain slice")
+def _examine() -> Finding:
+    require(_VL, _MEASURED_VL)
+    if _OMNI in sys.modules:
+        require(_OMNI, _MEASURED_OMNI)
+    return faulty("the deepstack features are cut by a plain slice")
 
 
 def _forward(
@@ -74,7 +78,7 @@ PATCH = Patch(
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(
         Hook(_VL, "Qwen3VLModel.forward", functools.partial(_forward, _VL), takes=("input_ids",)),
         Hook(

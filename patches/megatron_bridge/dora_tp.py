@@ -19,12 +19,14 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.adapters import Needs, on_sharded_base, retag
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
     Unsupported,
+    faulty,
     target,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
@@ -37,6 +39,7 @@ from ._adapters import (
     is_first_time,
     is_on_replicated_base,
 )
+from ._measured import require
 
 _MODULE, _NORM = f"{PEFT}.dora_layers", "DoRALinear._get_weight_norm"
 _just_loaded: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -62,9 +65,11 @@ def _takes_own_columns_alone(weight_norm: Any) -> bool:
     return squared == 25
 
 
-def _not_needed() -> None:
-    """The magnitudes' tags are looked at whatever the norm does."""
-    _takes_own_columns_alone()
+def _examine() -> Finding:
+    require(_MODULE, {"DoRALinear.forward": "caeaef8c50"})
+    if _takes_own_columns_alone():
+        return faulty("the norm is that of one rank's columns")
+    return faulty("only their tags reduce the magnitudes' gradients over TP")
 
 
 def _weight_norm(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +134,7 @@ PATCH = Patch(
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.8.0"),
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _NORM, _weight_norm),),
     fix_model=_fix_model,
 )

@@ -61,6 +61,7 @@ PATCH = Patch(
     upstream=(f"{PULLS}/5380",),
     package=PACKAGE,
     affected=Releases("0.3.1", "0.5.1"),
+    idempotent=True,
     modules=("megatron.bridge",),
     hooks=(
         Hook(

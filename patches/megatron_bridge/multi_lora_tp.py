@@ -12,33 +12,26 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
-    Unsupported,
-    defined,
-    mentions,
+    faulty,
     overridden,
 )
-from mcore_gradfix.patching.introspection import collectives_named
 
 from ._adapters import PACKAGE, PEFT, among_zeros, leaves_its_sum_to_the_caller
+from ._measured import require
 
 _MODULE, _FORWARD = f"{PEFT}.multi_lora_layers", "MultiLoRALinear.forward"
 _PRODUCT, _GATHER = "_dense_multi_lora_mm", "gather_from_tensor_model_parallel_region"
-_KNOWN = {
-    *(_GATHER, "_gather_output", "reduce_from_tensor_model_parallel_region"),
-    *("gather_from_sequence_parallel_region", "scatter_to_sequence_parallel_region"),
-}
 
 
-def _probe() -> None:
-    forward = defined(_MODULE, _FORWARD)
-    found = collectives_named(forward, defined(_MODULE, _PRODUCT))
-    if found != _KNOWN or not mentions(forward, _PRODUCT):
-        raise Unsupported(f"{_FORWARD} is not known to lack the sums between its factors")
+def _examine() -> Finding:
+    require(_MODULE, {_FORWARD: "3d6148586b", _PRODUCT: "ec2c4de820"})
+    return faulty("there are no sums between the factors in the backward pass")
 
 
 def _forward(context: Context, wrapped: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +69,6 @@ PATCH = Patch(
     upstream=(),
     package=PACKAGE,
     affected=Releases("0.8.0", "0.8.0"),
-    probe=_probe,
+    examine=_examine,
     hooks=(Hook(_MODULE, _FORWARD, _forward),),
 )

@@ -8,29 +8,34 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
     Symptom,
     Unsupported,
+    faulty,
+    fixed,
+    is_as_measured,
     target,
 )
-from mcore_gradfix.patching.introspection import installed_version
-from mcore_gradfix.patching.releases import is_older
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 from ._adapters import PACKAGE, PULLS
 
 _MODULE = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.utils"
-_GATHER, _AFFECTED = "AllGatherVisionEmbeddings", Releases("0.4.0", "0.5.1")
+_GATHER = "AllGatherVisionEmbeddings"
 
 
-def _not_needed() -> str | None:
-    version = installed_version(PACKAGE)
-    if target(_MODULE, _GATHER) is None and version and is_older(version, _AFFECTED.first):
-        return f"{PACKAGE} {version} does not spread images over CP ranks"
-    return "this release sums the gradient over CP" if _is_summed() else None
+def _examine() -> Finding:
+    if target(_MODULE, _GATHER) is None and is_as_measured(
+        _MODULE, "split_deepstack_embs", "28f04648d2"
+    ):
+        return fixed("this release refuses CP for this model")
+    if _is_summed():
+        return fixed("this release sums the gradient over CP")
+    return faulty("an image's encoder gets the gradient of its own rank alone")
 
 
 @trial_of(_MODULE, f"{_GATHER}.backward")
@@ -66,7 +71,7 @@ PATCH = Patch(
     harm=Harm.WRONG_GRADIENTS,
     upstream=(f"{PULLS}/4784",),
     package=PACKAGE,
-    affected=_AFFECTED,
-    not_needed=_not_needed,
+    affected=Releases("0.4.0", "0.5.1"),
+    examine=_examine,
     hooks=(Hook(_MODULE, f"{_GATHER}.apply", _gather, releases=Releases("0.4", "999")),),
 )

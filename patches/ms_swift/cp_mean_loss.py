@@ -10,7 +10,42 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command wi
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
+from mcore_gradfix.patching import (
+    Context,
+    Finding,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    faulty,
+    fixed,
+    target,
+    unknown,
+)
+from mcore_gradfix.patching.trial import Blank, trial_of
+
+from ._ranks import OnFirstRank
+
+_MODULE, _CLASS = "swift.megatron.trainers.trainer", "MegatronTrainer"
+_LOSS = f"{_CLASS}.loss_func"
+
+
+@trial_of(_MODULE, _LOSS)
+def _examine(loss: Any) -> Finding:
+    """This rank has one target, and the other CP rank three. DDP averages over the two."""
+    import torch
+
+    with OnFirstRank(_LOSS, cp=2, total=4) as trial:
+        settings = Blank(context_parallel_size=2, calculate_per_token_loss=False)
+        trainer = trial.instance(target(_MODULE, _CLASS), args=settings, mcore_013=True)
+        losses = torch.ones(1, 1, requires_grad=True)
+        value, tokens, _ = trial.copy(loss)(trainer, losses, labels=torch.zeros(1, 1).long())
+        weight = float(torch.autograd.grad(value, losses)[0] / tokens) / 2
+    if weight == 1 / 4:
+        return fixed("this release takes the mean over all CP ranks' tokens")
+    if weight == 1 / 2:
+        return faulty("each CP rank takes the mean over its own tokens")
+    return unknown(f"{_LOSS} weights a token in a way that we do not know")
 
 
 def _loss(context: Context, wrapped: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +56,6 @@ def _loss(context: Context, wrapped: Any, trainer: Any, *args: Any, **kwargs: An
     from megatron.core import parallel_state
 
     (loss, tokens, metrics), group = result, parallel_state.get_context_parallel_group()
-    # Both grow alike if the tokens are a total already, so nothing is corrected twice.
     total = tokens.clone()
     torch.distributed.all_reduce(total, group=group)
     context.note("took the mean loss over all CP ranks' tokens (was each rank's own)", log=True)
@@ -37,12 +71,6 @@ PATCH = Patch(
     package="ms-swift",
     affected=Releases("4.0.0", "4.6.0"),
     found_by_feature=True,
-    hooks=(
-        Hook(
-            "swift.megatron.trainers.trainer",
-            "MegatronTrainer.loss_func",
-            _loss,
-            takes=("output_tensor", "labels"),
-        ),
-    ),
+    examine=_examine,
+    hooks=(Hook(_MODULE, _LOSS, _loss, takes=("output_tensor", "labels")),),
 )

@@ -11,38 +11,83 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron rlhf --rlhf_typ
 `--loss_type dapo`.
 """
 
+import collections
 from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
-    Unsupported,
-    defined,
-    mentions,
+    faulty,
+    fixed,
+    target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import Blank, trial_of
 
-_MODULE, _LOSS = "swift.megatron.trainers.grpo_trainer", "MegatronGRPOTrainer.loss_func"
+from ._ranks import OnFirstRank
+
+_MODULE, _CLASS = "swift.megatron.trainers.grpo_trainer", "MegatronGRPOTrainer"
+_LOSS = f"{_CLASS}.loss_func"
 _OVER_THE_BATCH = ("dapo", "cispo", "fipo")
 
 
-def _not_needed() -> str | None:
-    loss = defined(_MODULE, _LOSS)
-    if mentions(loss, "num_microbatches"):
-        return "this release multiplies the loss by the number of micro-batches"
-    if not mentions(loss, "num_items_in_batch", "get_data_parallel_world_size"):
-        raise Unsupported(f"{_LOSS} is not known to divide by the whole batch's tokens")
-    return None
+@trial_of(_MODULE, _LOSS)
+def _examine(loss: Any) -> Finding:
+    """Four micro-batches on each of two ranks have eight tokens in all.
+
+    Megatron averages over those eight micro-batches, so each has to give its token a weight of 1.
+    """
+    weights = {_weight_of_a_token(loss, kind) for kind in ("dapo", "cispo")}
+    if weights == {1}:
+        return fixed("this release makes up for Megatron's average over micro-batches")
+    if weights == {1 / 4}:
+        return faulty("the loss is divided by the whole batch's tokens, and then averaged")
+    return unknown(f"{_LOSS} weights a token in a way that we do not know")
+
+
+def _weight_of_a_token(loss: Any, kind: str) -> float:
+    import torch
+
+    def alone(own: Any, **_: Any) -> Any:
+        return own
+
+    with OnFirstRank(_LOSS, dp=2, total=2, gather=alone, gather_object=alone) as trial:
+        trainer = trial.instance(
+            target(_MODULE, _CLASS),
+            args=Blank(num_microbatches=4, report_to=()),
+            loss_type=kind,
+            beta=0.0,
+            epsilon_low=0.2,
+            epsilon_high=1.2,
+            importance_sampling_level="token",
+            unwrapped_models=[Blank(training=True)],
+            _step=0,
+            steps_per_generation=2,
+            _metrics={"train": collections.defaultdict(list)},
+            _all_reduce_metric=alone,
+        )
+        logps, one = torch.zeros(1, 1, requires_grad=True), torch.ones(1, 1)
+        batch = {
+            "completion_mask": one.bool(),
+            "truncated_mask": None,
+            "num_items_in_batch": torch.tensor(8),
+            "old_per_token_logps": logps.detach(),
+        }
+        # Releases differ in where they look for these.
+        data = batch | {"advantages": one[0], "per_token_logps": logps, "seq_lengths": one[0]}
+        value, _ = trial.copy(loss)(
+            trainer, logps, data | {"grpo_batch": Blank(advantages=one, **batch)}
+        )
+        return -float(torch.autograd.grad(value, logps)[0])
 
 
 def _loss(context: Context, wrapped: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     result = wrapped(trainer, *args, **kwargs)
     if trainer.loss_type not in _OVER_THE_BATCH or (count := trainer.args.num_microbatches) == 1:
-        return result
-    if len(result) != 2:  # Megatron scales a loss that comes with its tokens in another way
-        context.warn(f"{_LOSS} returns what we do not know, so it may be /{count}")
         return result
     loss, metrics = result
     context.note(f"added up the micro-batches of {trainer.loss_type} (was /{count})", log=True)
@@ -58,6 +103,6 @@ PATCH = Patch(
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),
     found_by_feature=True,
-    not_needed=_not_needed,
+    examine=_examine,
     hooks=(Hook(_MODULE, _LOSS, _loss, takes=("output_tensor", "data")),),
 )

@@ -12,31 +12,31 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
-    Unsupported,
     arguments,
-    defined,
-    mentions,
-    target,
+    faulty,
+    fixed,
+    unknown,
 )
+from mcore_gradfix.patching.trial import trial_of
 
-_MODULE, _CLASS = "swift.megatron.trainers.gkd_trainer", "MegatronGKDTrainer"
-_LOSS = f"{_CLASS}.loss_func"
+from ._gkd import LOSS, MODULE, gradient
 
 
-def _not_needed() -> str | None:
-    loss = defined(_MODULE, _LOSS)
-    if mentions(loss, "num_tokens"):
-        return "this release returns each rank's own sum, and its number of tokens"
-    reducer = "cp_reduce" if target(_MODULE, "cp_reduce") else f"{_CLASS}.generalized_jsd_loss"
-    names = {*defined(_MODULE, reducer).__code__.co_names}
-    is_unseen = names >= {"distributed", "all_reduce"} and not names & {"nn", "apply"}
-    if not (is_unseen and mentions(loss, "get_context_parallel_world_size")):
-        raise Unsupported(f"{_LOSS} is not known to divide its gradient by CP")
-    return None
+@trial_of(MODULE, LOSS)
+def _examine(loss: Any) -> Finding:
+    """A second CP rank doubles the tokens. That halves a mean's gradient, and leaves a sum's."""
+    (alone, _), (shared, is_a_sum) = gradient(loss), gradient(loss, cp=2)
+    share = round(float(shared.norm() / alone.norm()), 3)
+    if share == (1 if is_a_sum else 1 / 2):
+        return fixed("this release gives each CP rank's tokens their whole gradient")
+    if share == 1 / 4 and not is_a_sum:
+        return faulty("the gradient of the mean over all CP ranks' tokens is divided by CP")
+    return unknown(f"{LOSS} depends on CP in a way that we do not know")
 
 
 def _loss(context: Context, wrapped: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +57,6 @@ PATCH = Patch(
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),
     found_by_feature=True,
-    not_needed=_not_needed,
-    hooks=(Hook(_MODULE, _LOSS, _loss, takes=("output_tensor",)),),
+    examine=_examine,
+    hooks=(Hook(MODULE, LOSS, _loss, takes=("output_tensor",)),),
 )

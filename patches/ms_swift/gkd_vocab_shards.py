@@ -13,6 +13,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
@@ -20,10 +21,15 @@ from mcore_gradfix.patching import (
     Unsupported,
     arguments,
     call_with,
+    faulty,
     target,
+    unknown,
 )
+from mcore_gradfix.patching.trial import trial_of
 
-_LOSS, _TRAINER = "swift.rlhf_trainers.gkd_loss", "swift.megatron.trainers.gkd_trainer"
+from . import _gkd
+
+_LOSS, _TRAINER = "swift.rlhf_trainers.gkd_loss", _gkd.MODULE
 _FUNCTION, _METHOD = "_align_vocab", "MegatronGKDTrainer._align_vocab_size"
 _LOGITS = ("student_logits", "teacher_logits")
 
@@ -31,6 +37,20 @@ _LOGITS = ("student_logits", "teacher_logits")
 def _probe() -> None:
     if not (target(_LOSS, _FUNCTION) or target(_TRAINER, _METHOD)):
         raise Unsupported(f"{_LOSS}.{_FUNCTION} does not exist")
+
+
+@trial_of(_TRAINER, _gkd.LOSS)
+def _examine(loss: Any) -> Finding:
+    """A fix needs other ranks' logits, which a trial lacks, so all but the fault is unknown."""
+    import torch
+
+    teacher = torch.tensor([0.0, 1.0, 2.0], dtype=torch.float32, device="cpu")
+    filled_up = teacher * (teacher == 2)
+    expected = (filled_up.softmax(0) - teacher.softmax(0))[:2]
+    found = _gkd.gradient(loss, tp=2, teachers_width=3)[0][0, 0]
+    if (found / found.norm()).allclose(expected / expected.norm(), atol=1e-4):
+        return faulty("a TP rank's shard is filled up as if it were the whole vocabulary")
+    return unknown(f"{_gkd.LOSS} aligns two vocabularies in a way that we do not know")
 
 
 def _align_vocab(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +94,7 @@ PATCH = Patch(
     found_by_feature=True,  # or every job on an older release would warn
     modules=(_TRAINER,),
     probe=_probe,
+    examine=_examine,
     hooks=(
         Hook(_LOSS, _FUNCTION, _align_vocab, optional=True, takes=_LOGITS),
         Hook(_TRAINER, _METHOD, _align_vocab, takes=_LOGITS, releases=Releases("4.0.0", "4.2.3")),

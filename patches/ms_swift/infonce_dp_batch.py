@@ -17,25 +17,36 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
+    Finding,
     Harm,
     Hook,
     Patch,
     Releases,
-    Unsupported,
     arguments,
     call_with,
-    defined,
-    mentions,
+    faulty,
+    fixed,
+    is_as_measured,
+    target,
+    unknown,
 )
+from mcore_gradfix.patching.finding import Answer
+from mcore_gradfix.patching.trial import Blank, trial_of
+
+from ._ranks import OnFirstRank
 
 _MODULE, _LOSS = "swift.loss.embedding", "InfonceLoss.__call__"
+_TRAINER, _CALLER = (
+    "swift.megatron.trainers.embedding_trainer",
+    "MegatronEmbeddingTrainer.loss_func",
+)
+_MEASURED_CALLERS = ("e49210bd81", "24a5fd34b3", "320a1283b9")
 _SPLIT = "_parse_multi_negative_sentences"
 
 
 @dataclass
 class _OwnBatch:
     sentences: int
-    labels: int
     ranks: int = 1
 
 
@@ -43,20 +54,43 @@ class _OwnBatch:
 _own_batch: ContextVar[_OwnBatch | None] = ContextVar("own_batch", default=None)
 
 
-def _not_needed() -> str | None:
-    loss = defined(_MODULE, _LOSS)
-    if mentions(loss, "all_labels", "gradient_scale"):
-        return "this release gathers the labels, and scales the gradient"
-    if not mentions(loss, "get_data_parallel_group", "all_gather", "detach", _SPLIT):
-        raise Unsupported(f"{_LOSS} is not known to gather embeddings without their labels")
-    return None
+def _examine() -> Finding:
+    found = _tried()
+    if found.answer is Answer.FAULTY and not is_as_measured(_TRAINER, _CALLER, *_MEASURED_CALLERS):
+        return unknown(f"{_CALLER} is not the code in which the fault was measured")
+    return found
+
+
+@trial_of(_MODULE, _LOSS)
+def _tried(loss: Any) -> Finding:
+    """Each of two ranks has a query, a positive and a negative, against one rank with all six."""
+    found = _gradient(loss, ranks=2, samples=1, labelled=1)
+    if found.allclose(2 * _gradient(loss, ranks=1, samples=2, labelled=2)):
+        return fixed("this release trains all DP ranks' queries, with their whole gradient")
+    if found.allclose(_gradient(loss, ranks=1, samples=2, labelled=1)):
+        return faulty("all DP ranks' embeddings are split by one rank's labels")
+    return unknown(f"{_LOSS} depends on DP in a way that we do not know")
+
+
+def _gradient(loss: Any, ranks: int, samples: int, labelled: int) -> Any:
+    """Of the first sample's embeddings."""
+    import torch
+
+    defaults: dict[str, Any] = {"os": Blank(environ={}), "sequence_parallel": Blank()}
+    with OnFirstRank(_LOSS, dp=ranks, total=ranks, **defaults) as trial:
+        sample = torch.tensor([[3, 1], [1, 2], [2, -1]], dtype=torch.float64) / 8
+        sentences = torch.cat([sample, sample.flip(1)][:samples]).requires_grad_()
+        criterion = trial.instance(target(_MODULE, "InfonceLoss"), is_megatron=True, args=Blank())
+        labels = torch.tensor([1.0, 0.0] * labelled)
+        value = trial.copy(loss)(criterion, {"last_hidden_state": sentences}, labels)
+        return torch.autograd.grad(value, sentences)[0][: len(sample)]
 
 
 def _loss(context: Context, wrapped: Any, criterion: Any, *args: Any, **kwargs: Any) -> Any:
     if not criterion.is_megatron:
         return wrapped(criterion, *args, **kwargs)
     given = arguments(wrapped, criterion, *args, **kwargs)
-    own = _OwnBatch(len(given["outputs"]["last_hidden_state"]), len(given["labels"]))
+    own = _OwnBatch(len(given["outputs"]["last_hidden_state"]))
     token = _own_batch.set(own)
     try:
         loss = wrapped(criterion, *args, **kwargs)
@@ -71,9 +105,6 @@ def _loss(context: Context, wrapped: Any, criterion: Any, *args: Any, **kwargs: 
 def _split(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     own, given = _own_batch.get(), arguments(wrapped, *args, **kwargs)
     if own is None or len(given["sentences"]) == own.sentences:
-        return wrapped(*args, **kwargs)
-    if len(given["labels"]) != own.labels:
-        context.warn("InfoNCE's labels were gathered already, so its gradient may still be /DP")
         return wrapped(*args, **kwargs)
     from megatron.core import parallel_state
 
@@ -110,7 +141,8 @@ PATCH = Patch(
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.3"),
     found_by_feature=True,
-    not_needed=_not_needed,
+    modules=(_TRAINER,),
+    examine=_examine,
     hooks=(
         Hook(_MODULE, _LOSS, _loss, takes=("outputs", "labels")),
         Hook(_MODULE, _SPLIT, _split, takes=("sentences", "labels")),

@@ -1,8 +1,8 @@
 """Give the log-softmax over TP shards of the vocabulary the gradient of the whole one.
 
 It sums the exponentials with an all-reduce that autograd does not see, so each rank misses what the
-other ranks' tokens send back through that sum. The patch keeps the value, and adds that reduction
-to the backward pass. It acts only if the graph has no backward of upstream's own.
+other ranks' tokens send back through that sum. The patch keeps the value, and replaces the
+backward pass with the whole one. It acts only if the graph has no backward of upstream's own.
 """
 
 from typing import Any
@@ -60,6 +60,7 @@ PATCH = Patch(
     ),
     package="ms-swift",
     affected=Releases("4.0.0", "4.5.2"),
+    idempotent=True,
     found_by_feature=True,
     hooks=(_hook("vocab_parallel_utils", optional=False), _hook("gkd_trainer", optional=True)),
 )

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from ...harness.layout import Layout
-from ..backports import deepspeed as backports
 from ..accumulation import job_of
+from ..backports import deepspeed as backports
 from ..cases import Case, Gradients, Norm, Rig
 from ..suites import DEEPSPEED
 from .common import DP2

@@ -36,6 +36,7 @@ CASES = (
             "*hyper_connection*.lora_B.*",
         ),
         grows=True, reads=(REDUCTION,),
+        fixed_on=NEWEST_BRIDGE,
     ),
     Case(
         "gdn_tp_average", "Qwen3.5, TP=2+SP",
@@ -80,6 +81,7 @@ CASES = (
         "mtp_cp_embedding_grad", "Qwen3-VL with MTP, CP=2",
         bridge_model(model_type="qwen3_vl", mtp_num_layers=2), CP2,
         Gradients("*.word_embeddings.weight"),
+        backport=backports.mtp_shifts_the_gathered_embeddings,
     ),
     Case(
         "mtp_cp_positions", "Qwen3 with MTP, CP=2",
@@ -97,6 +99,7 @@ CASES = (
         gemma4(layout=SP2), SP2,
         Gradients("*.per_layer_projection_norm.weight", factor=2),
         reads=(("mcore_bridge.model.mm_gpts.gemma4", "Gemma4TextGPTModel.forward"), REDUCTION),
+        backport=backports.gemma4_divides_the_norms_gradient, state_with_the_fix="unsupported",
     ),
     Case(
         "gemma4_recompute_kv", "Gemma 4 with full recomputation†",
@@ -109,16 +112,19 @@ CASES = (
             "*embed*", "*model.per_layer_*", "*.layers.0.*", "*.layers.1.*.linear_qkv.*",
             "*.layers.1.*.k_layernorm.*",
         ),
+        backport=backports.recomputation_keeps_the_graph, state_with_the_fix="unsupported",
     ),
     Case(
         "gemma4_pp_packed", "Gemma 4, packed, PP=2",
         gemma4(layout=PP2, packed=True), PP2,
         Crash("must be 3D tensors"),
+        backport=backports.gemma4_packs_what_it_receives,
     ),
     Case(
         "gemma4_cp_inputs", "Gemma 4, packed, CP=2",
         gemma4(layout=CP2, packed=True, cp_comm_type="a2a"), CP2,
         Crash("must match the size"),
+        backport=backports.gemma4_cuts_its_tokens, state_with_the_fix="unsupported",
     ),
     Case(
         "ple_table_sum", "Qwen4-Exp, TP=2+SP", bridge_model(model_type="qwen4_exp"), SP2,
@@ -147,16 +153,19 @@ CASES = (
     Case(
         "experts_transposed", "Qwen3-VL-MoE, as transformers saves it†",
         loading(model_type="qwen3_vl_moe"), Layout(), Values("the logits"),
+        backport=backports.experts_are_loaded_outputs_first,
     ),
     Case(
         "nemotron_dense_mlp", "Nemotron-H, as transformers saves it†",
         loading(model_type="nemotron_h", hybrid_override_pattern="*-*-", num_hidden_layers=4),
         Layout(), Values("the logits"),
         faulty_on=CORE_0_19, refused_with="has no architecture",
+        backport=backports.nemotron_converts_dense_layers_with_the_mixers,
     ),
     Case(
         "ernie_router_bias", "ERNIE 4.5 MoE, as transformers saves it†",
         loading(model_type="ernie4_5_moe"), Layout(), Values("the logits"),
+        backport=backports.softmax_routers_take_a_bias,
     ),
     Case(
         "deepstack_tp_sum", "Qwen3-VL with an image, TP=2+SP",
@@ -168,20 +177,24 @@ CASES = (
         "moe_packed_padding", "Qwen3-MoE, TP=2+SP, CP=2",
         WholeModel(BRIDGE, "swift_batches.padded_job"), Layout(2, sp=True, cp=2),
         Gradients("*embedding*", "*.layers.0.*", "*.self_attention.*", "*.router.*", "*.pre_mlp_*"),
+        backport=backports.packed_batches_get_a_padding_mask,
     ),
     Case(
         "score_head_init", "A new head's weights, TP=2†", Rig(BRIDGE, "new_weights.head"),
         Layout(2), Values("the starting weights"),
+        backport=backports.loader_draws_the_head,
     ),
     Case(
         "score_head_load", "A saved head with one label, TP=2†",
         Rig(BRIDGE, "new_weights.saved_head"), Layout(2),
         Crash("is invalid for input of size"),
+        backport=backports.only_what_is_cut_is_padded,
     ),
     Case(
         "lora_seed", "A new adapter's weights, TP=2+SP, EP=2, PP=2†",
         Rig(BRIDGE, "new_weights.adapter"), Layout(2, sp=True, ep=2, pp=2),
         Values("the starting weights"),
+        backport=backports.lora_is_drawn_whole_from_one_seed, state_with_the_fix="unsupported",
     ),
     Case(
         "lora_options", "Qwen3 with rsLoRA†", Rig(BRIDGE, "new_weights.rslora"), Layout(),

@@ -42,6 +42,7 @@ CASES = (
         adapted(model_type="qwen3_moe", peft={"target_modules": ["router"]}), SP2,
         _EVERYTHING, refused_with="takes 2 positional arguments",
         reads=(("megatron.bridge.peft.utils", "ParallelLinearAdapter.forward"),),
+        backport=backports.router_merges_its_adapter, state_with_the_fix="unsupported",
     ),
     Case(
         "adapter_tp_sync", "DeepSeek-V3 with LoRA on MLA's down projections, TP=2+SP",
@@ -51,6 +52,8 @@ CASES = (
     Case(
         "adapter_expert_tp", "Qwen3-MoE with LoRA on the experts, TP=2+SP, ETP=2", _SHARED, _ETP2,
         _EVERYTHING,
+        backport=backports.experts_adapters_return_an_equal_share,
+        state_with_the_fix="unsupported",
     ),
     Case(
         "adapter_expert_tp", "Qwen3-MoE with an adapter for each expert, TP=2+SP, ETP=2",
@@ -68,6 +71,8 @@ CASES = (
     Case(
         "adapter_ep_sum", "Qwen3-MoE with LoRA on the experts, EP=2", _SHARED, _EP2,
         Gradients("*"),
+        backport=backports.shared_adapters_are_summed_after_the_step,
+        state_with_the_fix="unsupported",
     ),
     Case(
         "adapter_ep_sum", "The same without fused gradients, EP=2",
@@ -91,11 +96,13 @@ CASES = (
     Case(
         "adapter_ep_norm", "Qwen3-MoE with LoRA on the experts, EP=2", _SHARED, _EP2,
         Norm(),
+        backport=backports.the_optimizer_counts_a_shared_adapter_once,
     ),
     Case(
         "adapter_ep_start", "A new adapter that experts share, EP=2†",
         rig("megatron_bridge.new_shared_adapter"), _EP2,
         Values("the starting weights"), faulty_on=_OLDER, fixed_on=_BASE,
+        state_with_the_fix="not_needed",
     ),
     Case(
         "adapter_init_scale", "A new adapter, TP=2+SP†", rig("megatron_bridge.new_adapter_scale"),
@@ -110,6 +117,8 @@ CASES = (
         "canonical_lora_heads", "Qwen3 with one key head and canonical LoRA, TP=2",
         adapted(model_type="qwen3", kind="canonical_lora", model={"num_key_value_heads": 1}),
         Layout(2), _EVERYTHING,
+        backport=backports.canonical_lora_interleaves_whole_heads,
+        state_with_the_fix="unsupported",
     ),
     Case(
         "multi_lora_tp", "Qwen3 with two adapters, TP=2+SP",
@@ -139,5 +148,6 @@ CASES = (
         rig("megatron_bridge.mtp_before_the_last_stage"), Layout(pp=3),
         Gradients("embedding.*", "output_layer.*"), faulty_on=_OLDER,
         prepare=_import_the_trainer, refused_with="No module named",
+        fixed_on=_BASE,
     ),
 )  # fmt: skip

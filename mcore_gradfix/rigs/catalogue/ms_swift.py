@@ -3,6 +3,7 @@
 from functools import partial
 
 from ...harness.layout import Layout
+from ..backports import ms_swift as backports
 from ..cases import Case, Crash, Gradients, Rig
 from ..suites import SWIFT
 from .common import CP2
@@ -15,6 +16,7 @@ CASES = (
     Case(
         "gkd_vocab_shards", "GKD's loss, a larger teacher, TP=4†",
         Rig(SWIFT, "swift_losses.gkd", student=16, teacher=24), Layout(4), Gradients("*"),
+        backport=backports.gkd_gathers_the_vocabularies, state_with_the_fix="unsupported",
     ),
     Case(
         "gkd_vocab_shards", "The same with a smaller teacher, TP=2†",
@@ -39,6 +41,7 @@ CASES = (
     Case(
         "cp_mean_loss", "SFT's loss, CP=2†", across_cp(kind="trainer", prompt=1), CP2,
         Gradients("*"),
+        backport=backports.loss_is_weighted_by_its_share_of_tokens, state_with_the_fix="not_needed",
     ),
     Case(
         "infonce_dp_batch", "InfoNCE's loss, DP=2†", infonce(per_token=False), Layout(dp=2),

@@ -114,4 +114,4 @@ def test_a_forward_that_does_not_gather_is_unsupported(monkeypatch):
     monkeypatch.setattr(Qwen4ExpTextPLELayer, "forward", Qwen4ExpTextPLELayer._forward_impl)
     (found,) = run_ranks(lambda: mcore_gradfix.apply()["ple_tp_average"], 1)
     assert found.state == "unsupported"
-    assert "gathered sequence" in found.warnings[0]
+    assert "not the code in which the fault was measured" in found.warnings[0]

@@ -53,7 +53,7 @@ def test_a_kernel_that_is_exact_stays_exact(monkeypatch):
     def exact(q, k, v, indices, scale, block_size):
         return exactly_the_chosen(q, k, v, indices)
 
-    monkeypatch.setattr(qsa_kernels, "qsa_sparse_attention_thd", exact)
+    monkeypatch.setattr(qsa_kernels, "qsa_sparse_attention_from_indices", exact)
     assert not through_the_layer(OFF_THE_GRID, NAME)[1].is_off
 
 

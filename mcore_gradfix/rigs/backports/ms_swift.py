@@ -1,0 +1,29 @@
+"""Fixes for the cases on ms-swift."""
+
+from ...patching import target
+from ..rewriting import edit, replace
+
+
+def gkd_gathers_the_vocabularies() -> None:
+    line = "s_logits, t_logits = _align_vocab(s_logits, t_logits)"
+    on_whole_ones = (
+        "from megatron.core import tensor_parallel as tp",
+        "whole = map(tp.gather_from_tensor_model_parallel_region, (s_logits, t_logits))",
+        "aligned = _align_vocab(*whole)",
+        "s_logits, t_logits = map(tp.scatter_to_tensor_model_parallel_region, aligned)",
+    )
+    module = "swift.rlhf_trainers.gkd_loss"
+    edit(module, "gkd_loss", {line: "\n".join(on_whole_ones)})
+    replace("swift.megatron.trainers.gkd_trainer", "gkd_loss", target(module, "gkd_loss"))
+
+
+def loss_is_weighted_by_its_share_of_tokens() -> None:
+    line = "lm_loss = lm_loss.clone()"
+    weighted = (
+        "total = loss[1].detach().clone()",
+        "torch.distributed.all_reduce(total, group=mpu.get_context_parallel_group())",
+        "lm_loss = lm_loss * loss[1] * args.context_parallel_size / total",
+    )
+    edit(
+        "swift.megatron.trainers.trainer", "MegatronTrainer.loss_func", {line: "\n".join(weighted)}
+    )
