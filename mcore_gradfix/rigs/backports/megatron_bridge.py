@@ -111,3 +111,17 @@ def canonical_lora_interleaves_whole_heads() -> None:
     )
     edits = {line: "\n".join(gathered), end: f"{end}.chunk(tp.size(), -1)[tp.rank()]"}
     edit(module, "LoRALinearSplitQKV._interleave_qkv", edits)
+
+
+def the_embedding_is_tied_by_the_layout() -> None:
+    line = "device_count = torch.cuda.device_count()"
+    by_the_layout = (
+        "layout = model_config.pipeline_model_parallel_layout.layout",
+        "holds = lambda stage, *kinds: any(each.name in kinds for each in layout[stage][0])",
+        "tied = ['loss'] * model_config.share_embeddings_and_output_weights",
+        "get_embedding_ranks = get_embedding_ranks or (lambda ranks, *_: [",
+        "    rank for n, rank in enumerate(ranks) if holds(n, 'embedding', 'mtp', *tied)])",
+        line,
+    )
+    module = "megatron.bridge.training.initialize"
+    edit(module, "_initialize_distributed", {line: "\n".join(by_the_layout)})

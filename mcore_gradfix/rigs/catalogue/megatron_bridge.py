@@ -148,6 +148,6 @@ CASES = (
         rig("megatron_bridge.mtp_before_the_last_stage"), Layout(pp=3),
         Gradients("embedding.*", "output_layer.*"), faulty_on=_OLDER,
         prepare=_import_the_trainer, refused_with="No module named",
-        fixed_on=_BASE,
+        backport=backports.the_embedding_is_tied_by_the_layout,
     ),
 )  # fmt: skip
