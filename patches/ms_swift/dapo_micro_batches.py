@@ -11,7 +11,6 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron rlhf --rlhf_typ
 `--loss_type dapo`.
 """
 
-import collections
 from typing import Any
 
 from mcore_gradfix.patching import (
@@ -49,6 +48,13 @@ def _examine(loss: Any) -> Finding:
     return unknown(f"{_LOSS} weights a token in a way that we do not know")
 
 
+class _Discarded(dict[str, list[Any]]):
+    """Metrics that stay empty."""
+
+    def __missing__(self, _: str) -> list[Any]:
+        return []
+
+
 def _weight_of_a_token(loss: Any, kind: str) -> float:
     import torch
 
@@ -67,7 +73,7 @@ def _weight_of_a_token(loss: Any, kind: str) -> float:
             unwrapped_models=[Blank(training=True)],
             _step=0,
             steps_per_generation=2,
-            _metrics={"train": collections.defaultdict(list)},
+            _metrics={"train": _Discarded()},
             _all_reduce_metric=alone,
         )
         logps, one = torch.zeros(1, 1, requires_grad=True), torch.ones(1, 1)
