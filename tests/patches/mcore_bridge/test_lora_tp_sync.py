@@ -253,4 +253,4 @@ def test_the_sharded_checkpoint_keeps_its_keys_shapes_and_sharding():
 def test_a_gated_delta_net_that_cannot_be_asked_is_warned_about(monkeypatch):
     monkeypatch.delattr(GatedDeltaNet, "_restore_linear_sequence_parallel")
     with raises_on_a_rank("cannot tell whether GatedDeltaNet runs on the whole"):
-        patched(QWEN3_NEXT, MOE2)
+        patched(QWEN3_NEXT, MOE2, skip="gdn_tp_average")
