@@ -14,7 +14,7 @@ ISSUES = "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues"
 PULLS = "https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull"
 
 BUILDING = {
-    "ParallelLinearAdapter.__init__": ("21c488a538 5ada9a701f f2ddb81432 e73ae2d30a 4f5a1852eb"),
+    "ParallelLinearAdapter.__init__": "21c488a538 5ada9a701f f2ddb81432 e73ae2d30a 4f5a1852eb",
     "SharedOuterGroupedExpertAdapter.__init__": "absent 0664b9a690 3ca1555dac",
 }
 _RUNNING = {
