@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterable, Sequence
 
 from stacks import BASE, folder_of, python_of
+from stacks.install import install
 
 from .results import ROOT
 
@@ -17,9 +17,10 @@ def _folders(stacks: Iterable[str]) -> list[str]:
     return [str(folder_of(stack).relative_to(ROOT)) for stack in stacks]
 
 
-def require_built(stacks: Iterable[str]) -> None:
-    if missing := {folder for folder in _folders(stacks) if not (ROOT / folder).is_dir()}:
-        sys.exit(f"first run: make {' '.join(sorted(missing))}")
+def install_all(stacks: Iterable[str]) -> None:
+    """Before anything is timed."""
+    for stack in dict.fromkeys(stacks):
+        install(stack)
 
 
 def run_module(module: str, *arguments: str, stacks: Sequence[str] = ()) -> bool:

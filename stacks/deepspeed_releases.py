@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from mcore_gradfix.patches import discover
 
+from . import VENV
+
 _LAST_OF_EACH_SERIES = {14: 5, 15: 4, 16: 9, 17: 6, 18: 9, 19: 9, 20: 4}
 _FIRST = {14: 2, 20: 2}  # 0.20.0 and 0.20.1 are not on PyPI
 RELEASES = tuple(
@@ -87,5 +89,4 @@ def edges() -> list[str]:
 
 
 def folder_of(release: str) -> Path:
-    """`make` builds it."""
-    return Path(__file__).parent.parent / ".venv" / "releases" / f"deepspeed-{release}"
+    return VENV / "releases" / f"deepspeed-{release}"

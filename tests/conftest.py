@@ -9,19 +9,16 @@ import pytest
 import stacks
 from mcore_gradfix import cpu, guard, harness, record, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
+from mcore_gradfix.rigs.suites import MAIN, SUITES
+from stacks import ROOT
+from tools.suites.plan import paths
 
-# These run only when named, in a process of their own: importing mcore-bridge rewrites parts of
-# megatron-core, and DeepSpeed has its own CPU accelerator.
-collect_ignore = ["frameworks", "guard", "patches/deepspeed", "patches/megatron_core"]
+# A bare `pytest` is the main suite. The others cannot share its process, and run only when named.
+_IN_MAIN = {ROOT / path for path in paths(MAIN.selections[0].tests)}
+collect_ignore = [str(path) for path in (ROOT / "tests").iterdir() if path not in _IN_MAIN]
 collect_ignore += [
-    "patches/gemma4",
-    "patches/megatron_bridge",
-    "patches/ms_swift",
-    "patches/verl",
-    "patches/xtuner",
-]  # each needs a stack of its own
-collect_ignore += ["record/test_deepspeed.py", "record/test_trainer.py"]
-collect_ignore += ["matrix", "ms_swift", "verl"]  # these are slow
+    path for suite in SUITES.values() for each in suite.selections for path in each.without.split()
+]
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ import sys
 
 import stacks
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 from .plot import draw_growth
 from .saved import MEASURED, ULYSSES_STACK
 from .verdict import problems
@@ -45,7 +45,7 @@ def main() -> int:
     if unknown := set(only) - known:
         parser.error(f"unknown {', '.join(sorted(unknown))}; there are {', '.join(commands)}")
     chosen = [name for name in commands if not only or {name, name.partition("@")[0]} & {*only}]
-    require_built(stack for name in chosen for stack in _stacks(name))
+    install_all(stack for name in chosen for stack in _stacks(name))
 
     found = [f"{name} did not finish" for name in chosen if not _run(name, *commands[name])]
     if found := found or problems():

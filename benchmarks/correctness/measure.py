@@ -67,8 +67,7 @@ def main() -> None:
     arguments = parser.parse_args()
     suite, stack = SUITES[arguments.suite], arguments.stack
 
-    layers = map(stacks.pinned_in, stack.split("+"))
-    stacks.require({package: version for pins in layers for package, version in pins.items()})
+    stacks.require(stacks.pinned_in(stack))
     saved = results_of(suite).get(stack) if arguments.new else None
     cases: dict[str, Any] = saved.figures["cases"] if saved else {}
     growth: dict[str, Any] = saved.figures["growth"] if saved else {}

@@ -11,7 +11,7 @@ from mcore_gradfix.rigs.cases import Case
 from mcore_gradfix.rigs.catalogue import cases_of
 from mcore_gradfix.rigs.suites import SUITES, Suite
 
-MEASURED = [suite for suite in SUITES.values() if not suite.not_measured]
+MEASURED = [suite for suite in SUITES.values() if cases_of(suite) and not suite.not_measured]
 ULYSSES_STEPS, ULYSSES_STACK = "correctness/ulysses_steps", "deepspeed-0.14.2"
 
 

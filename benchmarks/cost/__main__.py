@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 
 BENCHMARKS = (
     "step",
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="with few repeats")
     options = ["--quick"] if parser.parse_args().quick else []
-    require_built(stack for stacks in STACKS.values() for stack in stacks)
+    install_all(stack for stacks in STACKS.values() for stack in stacks)
     for name in BENCHMARKS:
         if not run_module(f"{__package__}.{name}", *options, stacks=STACKS.get(name, ())):
             sys.exit(f"FAILED: {name} did not finish")

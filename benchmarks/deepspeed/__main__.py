@@ -9,6 +9,7 @@ import multiprocessing
 import sys
 
 from stacks.deepspeed_releases import RELEASES, edges, folder_of
+from stacks.install import install_pins
 
 
 def main() -> int:
@@ -16,17 +17,12 @@ def main() -> int:
     parser.add_argument("releases", nargs="*", help="by default, all")
     parser.add_argument("--edges", action="store_true", help="only those at the ends of a range")
     parser.add_argument("--no-save", action="store_true", help="only judge")
-    parser.add_argument("--folders", action="store_true", help="only print those that are needed")
     arguments = parser.parse_args()
     if unknown := sorted({*arguments.releases} - {*RELEASES}):
         parser.error(f"unknown {', '.join(unknown)}; there are {', '.join(RELEASES)}")
     releases = arguments.releases or (edges() if arguments.edges else RELEASES)
-    folders = [f".venv/releases/{folder_of(each).name}" for each in releases]
-    if arguments.folders:
-        print(*folders)
-        return 0
-    if not all(folder_of(each).is_dir() for each in releases):
-        sys.exit(f"first run: make {' '.join(folders)}")
+    for release in releases:
+        install_pins(folder_of(release), {"deepspeed": release})
 
     from .measure import measure, preload  # it imports torch
 

@@ -3,14 +3,14 @@
 import argparse
 import sys
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 from .plan import SEEDS
 from .show import failures
 
 
 def main() -> None:
     argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__).parse_args()
-    require_built(SEEDS)
+    install_all(SEEDS)
     for stack in SEEDS:
         if not run_module(f"{__package__}.measure", stack, stacks=[stack]):
             sys.exit(f"FAILED: the jobs did not finish on {stack}")

@@ -4,16 +4,16 @@ import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from stacks import BASE, python_of
+from stacks import needs_python_3_12
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 from ..record.monitor import STACK as MSPROBE
 from .cases import by_process
 
 
 def _stacks(stack: str) -> list[str]:
     layers = stack.split("+")
-    is_newer = python_of(layers[0]) != python_of(BASE)
+    is_newer = needs_python_3_12(stack)
     return [*layers, *(["peers-3.12"] if is_newer else ["traincheck-0.2.0", MSPROBE])]
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     names = parser.parse_args().only or [*groups]
     if unknown := [name for name in names if name not in groups]:
         parser.error(f"unknown {', '.join(unknown)}; there are {', '.join(groups)}")
-    require_built(layer for name in names for layer in _stacks(groups[name][1]))
+    install_all(layer for name in names for layer in _stacks(groups[name][1]))
 
     def fails(name: str) -> bool:
         suite, stack = groups[name]

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 from . import monitor, saved_grads
 
 BENCHMARKS = {"cost": [], "ranks": [], "peers_cost": [monitor.STACK], "faults": [monitor.STACK]}
@@ -11,7 +11,7 @@ BENCHMARKS = {"cost": [], "ranks": [], "peers_cost": [monitor.STACK], "faults": 
 
 def main() -> None:
     argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__).parse_args()
-    require_built((monitor.STACK, saved_grads.STACK))
+    install_all((monitor.STACK, saved_grads.STACK))
     for name, stacks in BENCHMARKS.items():
         if not run_module(f"{__package__}.{name}", stacks=stacks):
             sys.exit(f"FAILED: {name} did not finish")

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from ..processes import require_built, run_module
+from ..processes import install_all, run_module
 from .plan import AGAINST, STACKS, judged
 
 
 def main() -> None:
     argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__).parse_args()
-    require_built(STACKS)
+    install_all(STACKS)
     for stack in STACKS:
         if not run_module(f"{__package__}.measure", stack, stacks=[stack]):
             sys.exit(f"FAILED: the sweep did not finish on {stack}")

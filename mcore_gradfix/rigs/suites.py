@@ -1,6 +1,11 @@
-"""Groups of cases that can share a process, and their stacks. Reading this imports no framework."""
+"""The one table of suites: their tests, their stacks and their Python.
 
-from dataclasses import dataclass
+`make`, the tests, the benchmarks and the docs read it. It is installed, since the self-test needs
+to know what each suite imports. Reading it imports no framework.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from .. import cpu, harness
 from ..cpu.deepspeed import preload_deepspeed
@@ -9,20 +14,50 @@ from ..patching.introspection import module_exists
 
 BASE = "bridge-1.6.5-mcore-0.16.1"
 
+ON_PYTHON_3_12 = (
+    *("*mcore-0.1[7-9].*", "*mcore-0.2*"),  # megatron-core needs it from 0.17 on
+    *("megatron-bridge-*", "verl-*", "peers-3.12"),
+    "swift-*",  # that environment has the build of torch that goes with torchvision
+)
+"""Patterns of stacks. The others run on `python3`."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Tests that share a process, and the stacks that they run on.
+
+    A stack is a file in `stacks/`, and `A+B` is stack A with B ahead of it on the path. If several
+    of a suite's selections have a stack, the first one counts.
+    """
+
+    tests: str
+    """Paths or patterns under `tests/`, in the order in which they run."""
+    whole: Mapping[str, int] = field(default_factory=dict)
+    """`make test` runs them here, but for those marked `full`. With the seconds that this takes,
+    roughly, so that the longest can start first."""
+    spot: Mapping[str, int] = field(default_factory=dict)
+    """Here it runs only those that are marked `spot`, or marked for the stack."""
+    matrix: tuple[str, ...] = ()
+    """Patterns of further stacks. `make matrix` runs all of the tests on all three kinds."""
+    without: str = ""
+    """Paths in those folders that pytest collects only if they are named."""
+
 
 @dataclass(frozen=True)
 class Suite:
     name: str
-    stack_patterns: tuple[str, ...]
-    """The pinned stacks that it is proven on. `A+B` is stack A with B ahead of it on the path."""
-    packages: tuple[str, ...]
+    selections: tuple[Selection, ...] = field(compare=False)
+    # The rest is for a suite that has cases in the catalogue.
+    packages: tuple[str, ...] = ()
     """Those whose versions tell its stacks apart."""
-    preload: tuple[str, ...]
+    preload: tuple[str, ...] = ()
     """For the CPU stack. DeepSpeed has an accelerator of its own, and needs none."""
     base: str = BASE
     """The stack on which its cases show their faults, unless they name another."""
+    latest: str | None = None
+    """`make latest` puts the newest releases of its patches' packages ahead of this stack."""
     not_measured: str | None = None
-    """Why the benchmark leaves it out."""
+    """Why the benchmarks, `make matrix` and `make latest` leave it out."""
 
     def load(self, device: str = "cpu") -> None:
         """Import its frameworks, for good."""
@@ -36,55 +71,114 @@ class Suite:
             preload_deepspeed()
 
 
+_WHOLE_MODELS = "cpu/test_against_transformers.py cpu/test_models.py"
+_ON_DEEPSPEED = "record/test_deepspeed.py record/test_trainer.py"
 _BRIDGE_PACKAGES = ("mcore-bridge", "megatron-core")
+_NEWEST_BRIDGE = "bridge-1.8.0-mcore-0.21.0"
 _OLDER_TRANSFORMERS = "transformers-5.12.1"
 
-BRIDGE = Suite("bridge", ("bridge-*",), _BRIDGE_PACKAGES, STACK)
+# fmt: off
+MAIN = Suite("main", (
+    Selection(
+        "benchmarks check cpu docs packaging patching record selftest test_*.py",
+        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 450},
+    ),
+))
+BRIDGE = Suite("bridge", (
+    Selection(
+        f"patches/mcore_bridge patches/test_*.py {_WHOLE_MODELS}",
+        whole={BASE: 360}, spot={"bridge-1.6.5-mcore-0.19.2": 50}, matrix=("bridge-1.6.5-*",),
+    ),
+    Selection(
+        "matrix patches/mcore_bridge/test_catalogue.py",
+        spot={"bridge-1.6.3-mcore-0.16.1": 20, "bridge-1.6.4-mcore-0.18.2": 20, _NEWEST_BRIDGE: 50},
+    ),
+), _BRIDGE_PACKAGES, STACK, latest=_NEWEST_BRIDGE)
+LAYOUTS = Suite("layouts", (
+    Selection(
+        "matrix", whole={BASE: 180},
+        spot={f"bridge-1.6.5-mcore-{release}": 20 for release in ("0.17.1", "0.18.2", "0.19.2")},
+    ),
+))
 # mcore-bridge cannot build Gemma 4 on the base stack's transformers.
-GEMMA4 = Suite(
-    "gemma4",
-    (f"bridge-*+{_OLDER_TRANSFORMERS}",),
-    _BRIDGE_PACKAGES,
-    STACK,
-    base=f"{BASE}+{_OLDER_TRANSFORMERS}",
+GEMMA4 = Suite("gemma4", (
+    Selection("patches/gemma4", whole={f"{BASE}+{_OLDER_TRANSFORMERS}": 40}),
+    Selection("", matrix=(f"bridge-*+{_OLDER_TRANSFORMERS}",)),  # for the benchmarks alone
+), _BRIDGE_PACKAGES, STACK,
+    base=f"{BASE}+{_OLDER_TRANSFORMERS}", latest=f"{_NEWEST_BRIDGE}+{_OLDER_TRANSFORMERS}",
 )
 # Apart from the bridge, since importing that rewrites parts of megatron-core.
-CORE = Suite(
-    "core",
-    ("bridge-1.6.5-*", "mcore-*"),
-    ("megatron-core",),
-    (*MEGATRON, "peft"),
+CORE = Suite("core", (
+    Selection(
+        "patches/megatron_core frameworks/test_megatron.py guard", without="guard/matrix",
+        whole={BASE: 350}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 50},
+        matrix=("bridge-1.6.5-*", "mcore-*"),
+    ),
+), ("megatron-core",), (*MEGATRON, "peft"), latest="mcore-0.21.0")
+GUARD_LAYOUTS = Suite("guard-layouts", (Selection("guard/matrix", whole={BASE: 40}),))
+# On the base stack, `main`, `bridge` and `core` have these tests.
+ENGINE = Suite("engine", (
+    Selection(
+        "cpu/test_kernels.py cpu/test_attention.py cpu/test_models.py "
+        "patches/megatron_core/test_catalogue.py patches/test_gathered_norm_grad.py",
+        matrix=("te-*",),
+    ),
+), ("transformer-engine",), MEGATRON, latest=BASE)
+PEFT = Suite("peft", (
+    Selection(
+        "patches/megatron_core/test_peft_megatron_lora.py",
+        spot={"peft-0.22.0": 15}, matrix=("peft-*",),
+    ),
+))
+CHECK = Suite("check", (
+    Selection(
+        "check/test_other_releases.py",
+        spot={"check-bridge-1.3.0": 15}, matrix=("check-*", _NEWEST_BRIDGE),
+    ),
+))
+SWIFT = Suite("swift", (
+    Selection("ms_swift patches/ms_swift", whole={"swift-4.6.0": 300}),
+    Selection(
+        "ms_swift/test_check_command.py patches/ms_swift",
+        matrix=("swift-4.4.0-bridge-1.6.3", "swift-4.6.0-mcore-0.19.2"),
+    ),
+    Selection("patches/ms_swift", spot={"swift-4.5.2": 30}, matrix=("swift-*",)),
+), ("ms-swift",), (*STACK, f"{__package__}.swift_trainers"),
+    base="swift-4.6.0", latest="swift-4.6.0-mcore-0.19.2",
 )
-ENGINE = Suite("engine", (BASE, "te-*"), ("transformer-engine",), MEGATRON)
-MEGATRON_BRIDGE = Suite(
-    "megatron-bridge",
-    ("megatron-bridge-*",),
-    ("megatron-bridge", "megatron-core"),
-    harness.MEGATRON_BRIDGE,
-    base="megatron-bridge-0.6.2",
+MEGATRON_BRIDGE = Suite("megatron-bridge", (
+    Selection(
+        "patches/megatron_bridge",
+        whole={"megatron-bridge-0.6.2": 90}, matrix=("megatron-bridge-*",),
+    ),
+), ("megatron-bridge", "megatron-core"), harness.MEGATRON_BRIDGE,
+    base="megatron-bridge-0.6.2", latest="megatron-bridge-0.8.0",
 )
-VERL = Suite(
-    "verl",
-    ("verl-*",),
-    ("verl",),
-    (*harness.MEGATRON_BRIDGE, "verl.models.mcore.model_forward"),
-    base="verl-0.9.1",
+VERL = Suite("verl", (
+    Selection("patches/verl verl", matrix=("verl-*",)),
+), ("verl",), (*harness.MEGATRON_BRIDGE, "verl.models.mcore.model_forward"),
+    base="verl-0.9.1", latest="verl-0.9.1",
 )
-DEEPSPEED = Suite("deepspeed", ("deepspeed-*",), ("deepspeed",), (), base="deepspeed-0.14.2")
-SWIFT = Suite(
-    "swift",
-    ("swift-*",),
-    ("ms-swift",),
-    (*STACK, f"{__package__}.swift_trainers"),
-    base="swift-4.6.0",
+DEEPSPEED = Suite("deepspeed", (
+    # On these, tests that take an unpatched ordinary job to be right cannot pass.
+    Selection(
+        "patches/deepspeed/test_catalogue.py patches/deepspeed/test_every_setting.py "
+        "patches/deepspeed/test_running_jobs.py patches/deepspeed/test_stops.py "
+        "guard/test_deepspeed.py check/test_deepspeed.py",
+        spot={"deepspeed-0.17.6": 45, "deepspeed-0.18.5": 45}, matrix=("deepspeed-0.1[78].*",),
+    ),
+    Selection(
+        f"patches/deepspeed frameworks/test_deepspeed.py {_ON_DEEPSPEED} "
+        "cpu/test_run_on_cpu.py benchmarks/test_generated.py",
+        whole={"deepspeed-0.14.2": 90}, spot={"deepspeed-0.20.4": 75}, matrix=("deepspeed-*",),
+    ),
+), ("deepspeed",), base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
+# It lists no package, since all of its tags report one version.
+XTUNER = Suite("xtuner", (
+    Selection("patches/xtuner", matrix=("xtuner",)),
+), preload=(f"{__package__}.xtuner",),
+    base="xtuner", not_measured="XTuner v1 is not on PyPI, so no stack can install it",
 )
-XTUNER = Suite(
-    "xtuner",
-    ("xtuner",),
-    (),  # its tags all report one version
-    (f"{__package__}.xtuner",),
-    base="xtuner",
-    not_measured="XTuner v1 is not on PyPI, so no stack can install it",
-)
-_ALL = (BRIDGE, GEMMA4, CORE, ENGINE, SWIFT, MEGATRON_BRIDGE, VERL, DEEPSPEED, XTUNER)
-SUITES = {suite.name: suite for suite in _ALL}
+# fmt: on
+
+SUITES = {suite.name: suite for suite in [*globals().values()] if isinstance(suite, Suite)}

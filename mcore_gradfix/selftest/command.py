@@ -52,6 +52,6 @@ def _run(arguments: argparse.Namespace) -> int:
             print(report.document("not_judged", error=message))
         print(f"mcore-gradfix: {printable(message)}", file=sys.stderr)
         return _EXIT_CODES["not_judged"]
-    whole = report.Report(found, plan.versions(cases), [done[case] for case in cases])
+    whole = report.SelftestReport(found, plan.versions(cases), [done[case] for case in cases])
     print(whole.to_json() if arguments.json else whole)
     return _EXIT_CODES[whole.verdict]

@@ -9,7 +9,7 @@ from typing import Any
 from ..compare.output import TURN_ON, as_json, labelled, printable, what_next
 from ..harness import accelerator
 from .machine import Machine
-from .results import Measured, Result
+from .results import CaseResult, Measured
 
 SCHEMA_VERSION = 1
 _WORDS = {
@@ -27,10 +27,10 @@ _ENDINGS = {
 
 
 @dataclass(frozen=True)
-class Report:
+class SelftestReport:
     machine: Machine
     versions: Mapping[str, str]
-    results: Sequence[Result]
+    results: Sequence[CaseResult]
 
     @property
     def verdict(self) -> str:
@@ -90,11 +90,11 @@ def document(verdict: str, **fields: Any) -> str:
     return as_json({"schema_version": SCHEMA_VERSION, "verdict": verdict, **fields})
 
 
-def _kind(result: Result) -> str:
+def _kind(result: CaseResult) -> str:
     return result.verdict if result.applies else "absent"
 
 
-def _table(results: Sequence[Result]) -> list[str]:
+def _table(results: Sequence[CaseResult]) -> list[str]:
     rows = [("Case", "Suite", "Layout", "Patch off", "Patch on", "Result")]
     for each in results:
         case, figures = each.case, (_cell(each.off), _cell(each.on))
@@ -109,7 +109,7 @@ def _cell(run: Measured | None) -> str:
     return f"{'crash' if run.crash else f'{run.error:.1e}'}{'' if run.ok else ' !'}"
 
 
-def _notes(results: Sequence[Result]) -> list[str]:
+def _notes(results: Sequence[CaseResult]) -> list[str]:
     cases: dict[str, list[str]] = {}
     for result in results:
         why = result.why
@@ -121,7 +121,7 @@ def _notes(results: Sequence[Result]) -> list[str]:
     return [line for block in blocks for line in block]
 
 
-def _for_json(result: Result) -> dict[str, Any]:
+def _for_json(result: CaseResult) -> dict[str, Any]:
     case = result.case
     return {
         "case": case.name,

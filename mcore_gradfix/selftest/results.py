@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..rigs.cases import Case
 
-Verdict = Literal["fixed", "no_fault", "wrong", "not_run"]
+CaseVerdict = Literal["fixed", "no_fault", "wrong", "not_run"]
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,15 @@ class Measured:
     error: float | None = None
     ratio: float | None = None
     crash: str | None = None
+    state: str | None = None
+    why: str | None = None
+    """These two are the patch's `status()` after the step."""
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     case: Case
-    verdict: Verdict
+    verdict: CaseVerdict
     off: Measured | None = None
     on: Measured | None = None
     why: str | None = None

@@ -8,23 +8,23 @@ from ..cpu import RankError
 from ..harness.runs import Patches
 from ..rigs.cases import Case, Crash
 from ..rigs.runner import ALL_ON, all_but, run_case
-from .results import Measured, Result
+from .results import CaseResult, Measured
 
 _MAX_CAUSE = 300
 # The cases are in fp32, for which Transformer Engine has no kernel under CP.
 _NO_KERNEL = "No dot product attention backend is available"
 
 
-def tried(case: Case, tolerance: float) -> Result:
+def tried(case: Case, tolerance: float) -> CaseResult:
     on = _measured(case, ALL_ON, tolerance)
     if on.crash and case.refused_with and re.search(case.refused_with, on.crash):
-        return Result(case, "not_run", why=on.crash, applies=False)
+        return CaseResult(case, "not_run", why=on.crash, applies=False)
     if on.crash and _is_not_our_doing(case, on.crash, tolerance):
-        return Result(case, "not_run", why=on.crash)
+        return CaseResult(case, "not_run", why=on.crash)
     off = _measured(case, all_but(case.patch), tolerance)
     if on.ok:
-        return Result(case, "no_fault" if off.ok else "fixed", off, on)
-    return Result(case, "wrong", off, on)
+        return CaseResult(case, "no_fault" if off.ok else "fixed", off, on)
+    return CaseResult(case, "wrong", off, on)
 
 
 def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
@@ -38,12 +38,15 @@ def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
 
 def _measured(case: Case, patches: Patches, tolerance: float) -> Measured:
     try:
-        found = run_case(case, patches).comparison
+        run = run_case(case, patches)
+        found, status = run.comparison, run.status[case.patch]
     except Exception as error:  # an untried release can raise anything, on a rank or before
         return Measured(False, crash=cause_of(error))
     every = {**found.grads, "loss": found.loss, "gradient norm": found.grad_norm}
     name = max(every, key=lambda each: (math.isnan(every[each].error), every[each].error))
-    return Measured(every[name].error <= tolerance, name, every[name].error, every[name].ratio)
+    worst = every[name]
+    is_right = worst.error <= tolerance
+    return Measured(is_right, name, worst.error, worst.ratio, None, str(status.state), status.why)
 
 
 def cause_of(error: Exception) -> str:

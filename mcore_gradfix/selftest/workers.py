@@ -13,14 +13,14 @@ from ..harness.output import silence
 from ..rigs.cases import Case
 from .machine import Machine
 from .plan import by_process
-from .results import Result
+from .results import CaseResult
 from .trial import cause_of, tried
 
 
-def results(cases: Sequence[Case], machine: Machine, verbose: bool) -> Iterator[Result]:
+def results(cases: Sequence[Case], machine: Machine, verbose: bool) -> Iterator[CaseResult]:
     """As they come."""
     lacking = {case: why for case in cases if (why := machine.lacks(case.layout.world_size))}
-    yield from (Result(case, "not_run", why=why) for case, why in lacking.items())
+    yield from (CaseResult(case, "not_run", why=why) for case, why in lacking.items())
     waiting = by_process([case for case in cases if case not in lacking])
     context = multiprocessing.get_context("fork")
     running: dict[Any, tuple[Any, list[Case]]] = {}
@@ -41,7 +41,7 @@ def results(cases: Sequence[Case], machine: Machine, verbose: bool) -> Iterator[
             worker.join()
 
 
-def _next_of(pipe: Any, running: dict[Any, tuple[Any, list[Case]]]) -> list[Result]:
+def _next_of(pipe: Any, running: dict[Any, tuple[Any, list[Case]]]) -> list[CaseResult]:
     worker, left = running[pipe]
     try:
         fields = pipe.recv()
@@ -49,8 +49,8 @@ def _next_of(pipe: Any, running: dict[Any, tuple[Any, list[Case]]]) -> list[Resu
         worker.join()
         del running[pipe]
         why = f"the process for these cases ended with code {worker.exitcode}"
-        return [Result(case, "not_run", why=why) for case in left]
-    return [Result(left.pop(0), **fields)]
+        return [CaseResult(case, "not_run", why=why) for case in left]
+    return [CaseResult(left.pop(0), **fields)]
 
 
 def _work(cases: Sequence[Case], machine: Machine, verbose: bool, pipe: Any) -> None:
@@ -61,13 +61,13 @@ def _work(cases: Sequence[Case], machine: Machine, verbose: bool, pipe: Any) -> 
             pipe.send({name: each for name, each in vars(result).items() if name != "case"})
 
 
-def _tried(cases: Sequence[Case], device: str) -> Iterator[Result]:
+def _tried(cases: Sequence[Case], device: str) -> Iterator[CaseResult]:
     try:
         cases[0].suite.load(device)
         # The ranks need the cores, and a pool of threads does not survive a fork.
         importlib.import_module("torch").set_num_threads(1)
     except Exception as error:  # a broken framework can raise anything
         why = f"cannot load the training stack: {cause_of(error)}"
-        yield from (Result(case, "not_run", why=why) for case in cases)
+        yield from (CaseResult(case, "not_run", why=why) for case in cases)
     else:
         yield from (tried(case, accelerator.tolerance(device)) for case in cases)
