@@ -22,7 +22,7 @@ from . import BASE, ROOT, VENV, folder_of, needs_python_3_12, pinned_in, python_
 _PTH = ROOT / "mcore_gradfix" / "launch" / "mcore_gradfix.pth"
 _BASE_PINS = ROOT / "stacks" / f"{BASE}.txt"
 _ENVIRONMENT_SOURCES = (ROOT / "setup.py", _PTH, ROOT / "stacks" / "common.txt", _BASE_PINS)
-_NEVER_IMPORTED = r"/tests/|/modular_\w+\.py$"
+_NEVER_IMPORTED = r"/tests/|/modelscope/models/|/modular_\w+\.py$"
 
 
 class InstallError(Exception):

@@ -16,9 +16,13 @@ from tools.latest import answer
 QUICK = "label_smoothing_vocab"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def the_stack_is_imported():
+    first_case(QUICK).suite.load()
+
+
 def said_of(*patches, first=lambda: None):
     def main():
-        first_case(patches[0]).suite.load()
         first()
         print(*answer([trial.tried(first_case(patch), 1e-4) for patch in patches]), sep=": ")
 
