@@ -22,7 +22,7 @@ docs: $(READY)
 
 # `test` is what CI runs, `setup` only installs for that, and `matrix` is every test on every stack.
 setup test matrix: $(READY)
-	@$(BIN)/python -m tools.suites $@
+	@$(BIN)/python -m tools.suites $@ $(ARGUMENTS)
 
 # One suite on one stack, as in `make core@mcore-0.21.0`.
 ONE_SUITE := $(foreach goal,$(MAKECMDGOALS),$(if $(findstring @,$(goal)),$(goal)))

@@ -95,9 +95,11 @@ BRIDGE = Suite("bridge", (
     ),
 ), _BRIDGE_PACKAGES, STACK, latest=_NEWEST_BRIDGE)
 LAYOUTS = Suite("layouts", (
+    Selection("matrix guard/matrix", whole={BASE: 200}),
+    # CI has these tests on megatron-core 0.18.2 too, in the suite above.
     Selection(
-        "matrix", whole={BASE: 180},
-        spot={f"bridge-1.6.5-mcore-{release}": 20 for release in ("0.17.1", "0.18.2", "0.19.2")},
+        "matrix", spot={"bridge-1.6.5-mcore-0.17.1": 20, "bridge-1.6.5-mcore-0.19.2": 20},
+        matrix=("bridge-1.6.5-*",),
     ),
 ))
 # mcore-bridge cannot build Gemma 4 on the base stack's transformers.
@@ -115,7 +117,6 @@ CORE = Suite("core", (
         matrix=("bridge-1.6.5-*", "mcore-*"),
     ),
 ), ("megatron-core",), (*MEGATRON, "peft"), latest="mcore-0.21.0")
-GUARD_LAYOUTS = Suite("guard-layouts", (Selection("guard/matrix", whole={BASE: 40}),))
 # On the base stack, `main`, `bridge` and `core` have these tests.
 ENGINE = Suite("engine", (
     Selection(

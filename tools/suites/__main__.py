@@ -27,11 +27,12 @@ _LOGS = stacks.VENV / "logs"
 _INTERRUPTED = 130
 
 
-def run_all(tasks: Sequence[plan.Task], passed: Passed, logs: Path = _LOGS) -> int:
+def run_all(tasks: Sequence[plan.Task], passed: Passed, logs: Path, jobs: int = 2) -> int:
     start = time.monotonic()
     done: list[Outcome] = []
     print(f"{len(tasks)} to run, with their output in {logs}", flush=True)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(outcomes(tasks, logs)) as found:
+    found = outcomes(tasks, logs, jobs)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(found):
         for outcome in found:
             done.append(outcome)
             passed.note(outcome.task.label, outcome.has_passed)
@@ -72,7 +73,10 @@ def main() -> int:
     parser.add_argument("what", metavar="{test,setup,matrix,SUITE@STACK}")
     parser.add_argument("options", nargs="*", help="for pytest, after `--`, with SUITE@STACK")
     parser.add_argument("--ahead", type=Path, help="a folder to put first on that suite's path")
+    parser.add_argument("--jobs", type=int, default=2, help="how many suites run at a time")
     arguments = parser.parse_args()
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
     if arguments.what == "setup":
         _set_up()
         return 0
@@ -81,7 +85,7 @@ def main() -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         passed = Passed(stacks.ROOT, _LOGS)
         tasks = plan.for_ci() if arguments.what == "test" else plan.for_matrix(passed.labels())
-        return run_all(tasks, passed)
+        return run_all(tasks, passed, _LOGS, arguments.jobs)
     if arguments.what not in (known := plan.by_name()):
         suite = arguments.what.partition("@")[0]
         near = [name for name in known if name.startswith(f"{suite}@")] or known

@@ -1,10 +1,10 @@
-"""Run tasks two at a time, in their order, and go on after a failure."""
+"""Run tasks a few at a time, in their order, and go on after a failure."""
 
 import queue
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,6 @@ import stacks
 from stacks.install import compile_checkout, install
 
 from .plan import Task
-
-_AT_A_TIME = 2
 
 
 class Outcome(NamedTuple):
@@ -24,7 +22,7 @@ class Outcome(NamedTuple):
     output: str
 
 
-def outcomes(tasks: Sequence[Task], logs: Path) -> Iterator[Outcome]:
+def outcomes(tasks: Sequence[Task], logs: Path, at_a_time: int) -> Generator[Outcome, None, None]:
     """As they end. Closing this ends the tasks that are running."""
     waiting, is_over = iter(tasks), threading.Event()
     ended: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
@@ -58,7 +56,7 @@ def outcomes(tasks: Sequence[Task], logs: Path) -> Iterator[Outcome]:
                 ended.put(Outcome(task, False, 0, f"{type(error).__name__}: {error}"))
 
     logs.mkdir(parents=True, exist_ok=True)
-    for _ in range(_AT_A_TIME):
+    for _ in range(at_a_time):
         threading.Thread(target=work, daemon=True).start()
     try:
         yield from (ended.get() for _ in tasks)
