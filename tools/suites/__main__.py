@@ -65,7 +65,7 @@ def _become(task: plan.Task, ahead: Sequence[Path]) -> NoReturn:
     compile_checkout(task.stack)
     python, variables = stacks.python_of(task.stack), stacks.variables_for(task.stack, ahead)
     os.chdir(stacks.ROOT)
-    os.execve(python, [python, *task.arguments], variables)
+    os.execve(python, [str(python), *task.arguments], variables)
 
 
 def main() -> int:
