@@ -5,6 +5,7 @@ Our time includes the work that our import hooks do later, while the frameworks 
 the standard modules that we import first, though the frameworks need them anyway.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ def share_in_this_process(order: str) -> float:
         from mcore_gradfix import cpu, harness
 
         cpu.preload(*harness.STACK)
+        gc.collect()  # `preload` puts off that of the stack's objects, which would fall to us
 
     def time_hooks() -> None:
         from mcore_gradfix.patching.installation import Installation

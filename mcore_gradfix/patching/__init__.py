@@ -2,8 +2,8 @@
 
 from .context import Context, GradfixError
 from .declaration import Hook, Patch, Symptom, Unsupported
-from .finding import Finding, faulty, fixed, unknown
-from .fingerprint import is_as_measured
+from .examination import Examination, faulty, fixed, unknown
+from .fingerprint import first_changed, is_as_measured, require_as_measured
 from .harms import Harm
 from .introspection import (
     arguments,
@@ -20,7 +20,7 @@ from .wrapping import overridden
 
 __all__ = [
     "Context",
-    "Finding",
+    "Examination",
     "GradfixError",
     "Harm",
     "Hook",
@@ -35,11 +35,13 @@ __all__ = [
     "call_with",
     "defined",
     "faulty",
+    "first_changed",
     "fixed",
     "is_as_measured",
     "live_instances",
     "overridden",
     "parameter_names",
+    "require_as_measured",
     "target",
     "unknown",
 ]

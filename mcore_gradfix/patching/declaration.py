@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .context import Context
-from .finding import Finding
+from .examination import Examination
 from .harms import Harm
 from .releases import Releases
 
@@ -66,7 +66,7 @@ class Patch:
     """The patch takes hold once these, and the modules of its hooks, are imported."""
     probe: Callable[[], None] | None = None
     """Runs at that moment, and raises `Unsupported` if the code is not what the patch expects."""
-    examine: Callable[[], Finding] | None = None
+    examine: Callable[[], Examination] | None = None
     """Whether the installed code is faulty, fixed or unknown, by a trial or `is_as_measured`. The
     hooks and `fix_model` run on faulty code alone. It is asked before each, so it remembers what
     is slow to find. Any error that it raises means unknown."""

@@ -2,23 +2,37 @@
 
 import ast
 import functools
+from collections.abc import Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from .introspection import defined
+from .declaration import Unsupported
+from .introspection import defined, target
 from .source import syntax_of
 
 _MEANS_NOTHING = frozenset({"annotation", "returns", "type_comment", "kind"})
 
 
 def is_as_measured(module: str, attribute: str, *fingerprints: str) -> bool:
-    """Whether the function under the wrappers is one of these. `tools.fingerprints` finds them.
-
-    One that is given without its second part stands for any decorators and any text in f-strings.
-    """
+    """Whether the function under the wrappers is one of these. `tools.fingerprints` finds them."""
     function = defined(module, attribute)
-    found = _of_function(function, function.__code__)
-    return found is not None and (found in fingerprints or found.partition("-")[0] in fingerprints)
+    return _of_function(function, function.__code__) in fingerprints
+
+
+def first_changed(module: str, measured: Mapping[str, str]) -> str | None:
+    """`measured` has each function's fingerprints, with spaces between. One may be "absent"."""
+    for name, fingerprints in measured.items():
+        if target(module, name) is None:
+            if "absent" not in fingerprints:
+                return name
+        elif not is_as_measured(module, name, *fingerprints.split()):
+            return name
+    return None
+
+
+def require_as_measured(module: str, measured: Mapping[str, str]) -> None:
+    if name := first_changed(module, measured):
+        raise Unsupported(f"{name} is not the code in which the fault was measured")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from wrapt import register_post_import_hook
 
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
-from .finding import Answer, Finding, faulty, unknown
+from .examination import Answer, Examination, faulty, unknown
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import RESTORED, State
@@ -26,7 +26,7 @@ class Installation:
         self._listening = False
         self._imported: set[str] = set()
         self._unsupported: str | None = None
-        self._undecided: Finding | None = None
+        self._undecided: Examination | None = None
         self._wrappings: dict[Hook, Wrapping] = {}
 
     def turn_on(self) -> None:
@@ -92,13 +92,13 @@ class Installation:
         if self.patch.probe:
             self.patch.probe()
 
-    def _examine(self) -> Finding:
+    def _examine(self) -> Examination:
         """Not asked during an import, since it may call code that imports more."""
         if self._undecided:
             return self._undecided
         try:
             finding = self.patch.examine() if self.patch.examine else _NOT_ASKED
-            if not isinstance(finding, Finding):
+            if not isinstance(finding, Examination):
                 raise TypeError(f"examine returned {finding!r}")
         except Exception as error:
             finding = unknown(_describe(error))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from types import WrapperDescriptorType
 from typing import Any
 
 from .context import Context
@@ -41,6 +42,8 @@ class Wrapping:
 
     def _recognised(self, original: Any, parameters: tuple[str, ...]) -> Any:
         """`original`, with the signature that someone's wrapper may have hidden."""
+        if not parameters and isinstance(original, WrapperDescriptorType):
+            return original  # such as `object.__setattr__`, whose signature is slow to find
         try:
             own = inspect.signature(original)
             signature = signature_of(original, self._name, own)

@@ -7,9 +7,11 @@ clipped, and has the norm of the threshold over the scale.
 import math
 from typing import Any
 
+from mcore_gradfix.patching.finding import Answer
+
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -22,7 +24,6 @@ from mcore_gradfix.patching import (
     target,
     unknown,
 )
-from mcore_gradfix.patching.finding import Answer
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import NEWEST, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE, Off
@@ -66,7 +67,7 @@ class _Scaler:
         pass
 
 
-def _step_of(module: str, name: str) -> Finding:
+def _step_of(module: str, name: str) -> Examination:
     """Tried on a gradient of 3, which carries the scale and is within the threshold of 6."""
     with on_alike_ranks(f"{name}.step", all_gather_dp_groups=Inert()) as trial:
         weight, master = weight_of(), weight_of(grad=3 * 8)
@@ -103,16 +104,16 @@ def _step_of(module: str, name: str) -> Finding:
 
 
 @trial_of(ZERO_MODULE, f"{ZERO}.step")
-def _below_stage_3(_: Any) -> Finding:
+def _below_stage_3(_: Any) -> Examination:
     return _step_of(ZERO_MODULE, ZERO)
 
 
 @trial_of(ZERO3_MODULE, f"{ZERO3}.step")
-def _at_stage_3(_: Any) -> Finding:
+def _at_stage_3(_: Any) -> Examination:
     return _step_of(ZERO3_MODULE, ZERO3)
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     """One optimizer may be fixed without the other, so each hook asks for its own."""
     found = {each.answer: each for each in (_below_stage_3(), _at_stage_3())}
     return found.get(Answer.UNKNOWN) or found.get(Answer.FAULTY) or found[Answer.FIXED]

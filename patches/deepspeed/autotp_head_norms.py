@@ -13,7 +13,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import is_shard
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -63,7 +63,7 @@ _ON_HEADS = re.compile(r"([qkv])(?:uery|ey|alue)?_?(?:layer_?)?norm")
 
 
 @trial_of(ENGINE_MODULE, _REDUCE)
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     if not (target(ENGINE_MODULE, f"{ENGINE}.autotp_size") or target("deepspeed", "tp_model_init")):
         return fixed("this release cannot train with AutoTP")
     with on_alike_ranks(_REDUCE) as trial:

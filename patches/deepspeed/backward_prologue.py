@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -32,7 +32,7 @@ from ._engine import (
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     if "clear" in calls_on_the_bf16_optimizer(backward):
         return fixed("this release prepares the optimizer for any loss")
     return faulty(f"{BACKWARD} leaves the optimizer unprepared")

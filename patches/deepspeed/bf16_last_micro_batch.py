@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -34,7 +34,7 @@ _EPILOGUE = f"{ENGINE}._backward_epilogue"
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     calls = calls_on_the_bf16_optimizer(backward)
     if calls.index("add") < calls.index("reduce"):
         return fixed("this release adds the last micro-batch before it reduces")

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -57,14 +57,14 @@ _divisions: WeakKeyDictionary[Any, _Division] = WeakKeyDictionary()
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _without_the_hook(backward: Any) -> Finding:
+def _without_the_hook(backward: Any) -> Examination:
     if factor_on_the_loss(backward) == 1 / STEPS_IN_TRIAL:
         return fixed("this release scales for accumulation in engine.backward alone")
     return unknown(f"neither {BACKWARD} nor a hook that we know scales for accumulation")
 
 
 @trial_of(ENGINE_MODULE, ON_OUTPUT)
-def _with_the_hook(on_output: Any) -> Finding:
+def _with_the_hook(on_output: Any) -> Examination:
     factor = factor_at_an_output(on_output)
     if factor == 1:
         return fixed("this release does not divide at the model's outputs")
@@ -73,7 +73,7 @@ def _with_the_hook(on_output: Any) -> Finding:
     return unknown(f"{ON_OUTPUT} scales in a way that we do not know")
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     return _with_the_hook() if target(ENGINE_MODULE, ON_OUTPUT) else _without_the_hook()
 
 

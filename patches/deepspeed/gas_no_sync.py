@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -26,7 +26,7 @@ from ._engine import BACKWARD, ENGINE_MODULE, STEPS_IN_TRIAL, factor_on_the_loss
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     reduced = factor_on_the_loss(backward)
     deferred = factor_on_the_loss(backward, enable_backward_allreduce=False)
     if deferred == reduced:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -37,7 +37,7 @@ from ._running import engine_backward, is_in_engine_backward
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     factor = factor_on_the_loss(backward)
     if factor == 1 / STEPS_IN_TRIAL:
         return fixed("this release divides the loss itself")

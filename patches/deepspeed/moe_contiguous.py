@@ -9,7 +9,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ from ._trials import EXPERT_REPLICAS, RANKS, zero_pair
 
 
 @trial_of(ZERO_MODULE, f"{ZERO}.reduce_ipg_grads")
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     with zero_pair(has_experts=True, contiguous_gradients=False) as pair:
         pair.reduce(1)
     if {*pair.reduced_over} == {EXPERT_REPLICAS}:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -31,7 +31,7 @@ from ._norm import (
 
 
 @trial_of(UTILITIES, CLIP_BY_NORM)
-def _examine(clip: Any) -> Finding:
+def _examine(clip: Any) -> Examination:
     """Tried on an expert with a norm of 3, where that of all the experts is 5."""
     groups = Blank(
         _EXPERT_PARALLEL_GROUP={"experts": None},

@@ -9,7 +9,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -32,7 +32,7 @@ _WHAT = "of experts counted in the clipping norm by their gradients"
 
 
 @trial_of(UNFUSED_MODULE, f"{UNFUSED}.step")
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     for module, wrapper in ((UNFUSED_MODULE, UNFUSED), (FUSED_MODULE, FUSED)):
         grad = update_without_zero(module, wrapper, clip_grad=1.0)
         if grad is None:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -32,7 +32,7 @@ _reduced: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     first, second = expert_after_two_passes()
     if first and second == 2 * first:
         return fixed("this release counts an expert's earlier micro-batches in full")

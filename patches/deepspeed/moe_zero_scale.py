@@ -9,7 +9,7 @@ from typing import Any
 from mcore_gradfix.frameworks.deepspeed import expert_group
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ _AVERAGE = f"{ZERO}.average_tensor"
 
 
 @trial_of(ZERO_MODULE, _AVERAGE)
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     """Tried on an expert whose replicas have 1 and 3."""
     with zero_pair(has_experts=True) as pair:
         divisor = (1 + 3) / pair.reduce(1)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -76,7 +76,7 @@ def _second_micro_batch(**attributes: Any) -> Iterator[tuple[Trial, Any, Any]]:
 
 
 @trial_of(ZERO_MODULE, _COPY)
-def _examine(copy: Any) -> Finding:
+def _examine(copy: Any) -> Examination:
     import torch
 
     left = torch.full((1,), 2, dtype=torch.float32)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -25,7 +25,7 @@ from ._norm import CLIP, CLIP_BY_NORM, UTILITIES, clip_by_true_norm, trial_of_cl
 
 
 @trial_of(UTILITIES, CLIP_BY_NORM)
-def _examine(clip: Any) -> Finding:
+def _examine(clip: Any) -> Examination:
     """Tried on the second stage."""
     grid = SimpleNamespace(
         get_model_parallel_rank=lambda: 1,

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ _METHOD = f"{_CLASS}.sparse_allreduce"
 
 
 @trial_of(_MODULE, _METHOD)
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     """Tried from the method that is given all the gradients, with a factor of 8."""
     import torch
 

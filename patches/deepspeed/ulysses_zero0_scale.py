@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +30,7 @@ _ALL_REDUCE = f"{_CLASS}.allreduce_bucket"
 
 
 @trial_of(_MODULE, _ALL_REDUCE)
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     """Tried on Ulysses pairs, in which each rank has a gradient of 1."""
     with on_alike_ranks(_ALL_REDUCE) as trial:
         weight = weight_of(grad=1)

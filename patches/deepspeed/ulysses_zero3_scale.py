@@ -15,7 +15,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -40,7 +40,7 @@ _with_a_joined_loss: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(_MODULE, _METHOD)
-def _examine(method: Any) -> Finding:
+def _examine(method: Any) -> Examination:
     """Tried on a pair of ranks, whose mean gradient is 1."""
     import torch
 

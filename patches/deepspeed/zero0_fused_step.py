@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -23,7 +23,7 @@ from ._trials import update_without_zero
 
 
 @trial_of(FUSED_MODULE, f"{FUSED}.step")
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     if update_without_zero(FUSED_MODULE, FUSED, use_grad_scaling=True) is None:
         return faulty("a step with no overflow makes no update")
     return fixed("this release updates the weights under a loss scale")

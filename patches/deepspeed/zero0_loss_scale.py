@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -42,7 +42,7 @@ from ._trials import update_without_zero
 
 
 @trial_of(ENGINE_MODULE, BACKWARD)
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     """Tried with a loss scale of 8, on both wrappers."""
     wrappers = (UNFUSED_MODULE, UNFUSED), (FUSED_MODULE, FUSED)
     given = {_scale_given(backward, target(*each)) for each in wrappers}

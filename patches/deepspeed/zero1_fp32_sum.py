@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -27,7 +27,7 @@ from ._zero import sums_in_a_buffer
 
 
 @trial_of(ZERO_MODULE, f"{ZERO}.independent_gradient_partition_epilogue")
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     """Tried on two backward passes, in which the ranks' mean gradients are 2 and 8."""
     import torch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +30,7 @@ _EPILOGUE = "overlapping_partition_gradients_reduce_epilogue"
 
 
 @trial_of(ZERO_MODULE, f"{ZERO}.reduce_gradients")
-def _examine(_: Any) -> Finding:
+def _examine(_: Any) -> Examination:
     """Tried on a weight for which the two ranks have 1 and 3."""
     with zero_pair(overlap_comm=True) as pair:
         grad = pair.reduce(1)

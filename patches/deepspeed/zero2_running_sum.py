@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +30,7 @@ _EPILOGUE = f"{ZERO}.independent_gradient_partition_epilogue"
 
 
 @trial_of(ZERO_MODULE, _EPILOGUE)
-def _examine(epilogue: Any) -> Finding:
+def _examine(epilogue: Any) -> Examination:
     """Tried on three micro-batches, of which the last two are at the boundary."""
     import torch
 

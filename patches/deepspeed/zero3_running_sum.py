@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -48,7 +48,7 @@ _sums: WeakKeyDictionary[Any, _Sums] = WeakKeyDictionary()
 
 
 @trial_of(ZERO3_MODULE, _ADD)
-def _examine(add: Any) -> Finding:
+def _examine(add: Any) -> Examination:
     """Tried on a weight's first gradient, 1, in the second micro-batch. The last step left 2."""
     import torch
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from mcore_gradfix.patching import Context
-
-from ._measured import first_changed
+from mcore_gradfix.patching import Context, first_changed
 
 MODULE = "mcore_bridge.model.modules.gated_delta_net"
 _SWITCH_OFF, _SWITCH_BACK = "_set_linear_sequence_parallel", "_restore_linear_sequence_parallel"

@@ -1,8 +1,6 @@
 """The two forms of Qwen4-Exp's PLE layer under sequence parallelism. Each has its own fault."""
 
-from mcore_gradfix.patching import Unsupported
-
-from ._measured import first_changed
+from mcore_gradfix.patching import Unsupported, first_changed
 
 MODULE, LAYER = "mcore_bridge.model.modules.ple", "Qwen4ExpTextPLELayer"
 

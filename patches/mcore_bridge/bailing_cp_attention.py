@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -37,7 +37,7 @@ _own_tokens: contextvars.ContextVar[int | None] = contextvars.ContextVar("tokens
 
 
 @trial_of(_MODULE, _CORE)
-def _examine(core: Any) -> Finding:
+def _examine(core: Any) -> Examination:
     """Tried on two ranks with four tokens each."""
     import torch
 

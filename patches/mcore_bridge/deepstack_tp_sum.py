@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -19,15 +19,14 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     faulty,
+    require_as_measured,
 )
-
-from ._measured import require
 
 _MODULE, _METHOD = "mcore_bridge.model.mm_gpts.qwen3_vl", "Qwen3VL_Vit._get_inputs_embeds"
 
 
-def _examine() -> Finding:
-    require(_MODULE, {_METHOD: "c7711e8534 e90ae836c4"})
+def _examine() -> Examination:
+    require_as_measured(_MODULE, {_METHOD: "c7711e8534 e90ae836c4"})
     return faulty("the deepstack features are cut by a plain slice")
 
 

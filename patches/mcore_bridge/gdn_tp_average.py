@@ -6,17 +6,27 @@ That is the norm fused into `in_proj`, and any bias of `out_proj`.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty, fixed
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    first_changed,
+    fixed,
+    require_as_measured,
+)
 
 from ._averaging import average_the_summed
 from ._gated_delta_net import KEEPING_THE_TAGS, MODULE, REMOVING_THE_TAGS, linears_on_whole_sequence
-from ._measured import first_changed, require
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if first_changed(MODULE, REMOVING_THE_TAGS) is None:
         return fixed("this release takes the tag off itself")
-    require(MODULE, KEEPING_THE_TAGS)
+    require_as_measured(MODULE, KEEPING_THE_TAGS)
     return faulty("the linears run on the whole sequence, and keep their tags")
 
 

@@ -6,17 +6,25 @@ To see it, give `mcore-gradfix check --unpatched --` a `megatron sft` command fo
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, faulty
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    faulty,
+    require_as_measured,
+)
 
 from ._gemma4 import MEASURED_FORWARD, MODEL, MODULE
-from ._measured import require
 from ._zigzag import places
 
 _TOKENS = "llm_input_ids"
 
 
-def _examine() -> Finding:
-    require(MODULE, MEASURED_FORWARD)
+def _examine() -> Examination:
+    require_as_measured(MODULE, MEASURED_FORWARD)
     return faulty("the model embeds all the tokens that it is given")
 
 

@@ -6,17 +6,26 @@ its output scattered, so every rank has the complete gradient.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty, target
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    require_as_measured,
+    target,
+)
 
 from ._averaging import average_the_summed
 from ._gemma4 import MEASURED_FORWARD, MODEL, MODULE
-from ._measured import require
 
 _NORM = "per_layer_projection_norm"
 
 
-def _examine() -> Finding:
-    require(MODULE, {f"{MODEL}.__init__": "48cd103126", **MEASURED_FORWARD})
+def _examine() -> Examination:
+    require_as_measured(MODULE, {f"{MODEL}.__init__": "48cd103126", **MEASURED_FORWARD})
     return faulty(f"{_NORM} runs on gathered input")
 
 

@@ -10,10 +10,19 @@ with `none`, and compare `grad_norm`.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, faulty
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    require_as_measured,
+)
 
 from ._gemma4 import ATTENTION, MODULE, SHARED
-from ._measured import require
 
 _BLOCK = "mcore_bridge.model.modules.transformer_block"
 _MEASURED_BLOCK = {
@@ -23,9 +32,9 @@ _MEASURED_BLOCK = {
 }
 
 
-def _examine() -> Finding:
-    require(MODULE, {ATTENTION: "4f910f76df a5924d0bf0"})
-    require(_BLOCK, _MEASURED_BLOCK)
+def _examine() -> Examination:
+    require_as_measured(MODULE, {ATTENTION: "4f910f76df a5924d0bf0"})
+    require_as_measured(_BLOCK, _MEASURED_BLOCK)
     return faulty("shared keys and values leave a checkpoint without being its outputs")
 
 

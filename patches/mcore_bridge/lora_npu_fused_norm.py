@@ -10,7 +10,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -29,7 +29,7 @@ _FORWARD = f"{_CLASS}.forward"
 _NORMS = {"LayerNorm": "_layernorm", "RMSNorm": "_rmsnorm"}
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if not has_npu():
         return NO_NPU
     if _runs_without_those_methods():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -37,7 +37,7 @@ _ROW = _ShardedFactor("lora_A", 1, "in_features")
 _COLUMN = _ShardedFactor("lora_B", 0, "out_features")
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     return unknown("each factor is measured as it is built") if has_npu() else NO_NPU
 
 

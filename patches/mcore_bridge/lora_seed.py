@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -20,11 +20,11 @@ from mcore_gradfix.patching import (
     arguments,
     faulty,
     live_instances,
+    require_as_measured,
     target,
 )
 
 from . import _lora
-from ._measured import require
 
 _ROUNDING = 1.01
 _MEASURED = {
@@ -33,8 +33,8 @@ _MEASURED = {
 }
 
 
-def _examine() -> Finding:
-    require(_lora.MODULE, _MEASURED)
+def _examine() -> Examination:
+    require_as_measured(_lora.MODULE, _MEASURED)
     return faulty("each shard is drawn from a generator of its rank")
 
 

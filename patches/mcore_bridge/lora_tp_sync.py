@@ -22,11 +22,20 @@ from mcore_gradfix.frameworks.megatron.adapters import (
     on_sharded_base,
     retag,
 )
-from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, faulty
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    require_as_measured,
+)
 from mcore_gradfix.patching.framework import revisit_models
 
 from ._gated_delta_net import linears_on_whole_sequence
-from ._measured import require
 
 _MODULE = "mcore_bridge.tuners.lora"
 _MEASURED = {
@@ -37,9 +46,9 @@ _MEASURED = {
 }
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     """Each model then shows which of its tags are wrong, if any."""
-    require(_MODULE, _MEASURED)
+    require_as_measured(_MODULE, _MEASURED)
     return faulty("only their tags reduce the factors' gradients over TP")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -32,7 +32,7 @@ _FORWARD, _SHIFT = f"{_CLASS}.forward", f"{_CLASS}._shift_rope"
 _TABLE = "rotary_pos_emb"
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     """A fix needs other ranks, which a trial lacks, so anything but the fault is unknown."""
     rolled = _rolled_by_forward() if _mtp.OLD in sys.modules else _rolled_by_shift()
     if rolled != [1, 2, 3, 0]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -24,7 +24,7 @@ from mcore_gradfix.patching import (
 from ._ple import LAYER, MODULE, runs_on_the_whole_sequence
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if runs_on_the_whole_sequence():
         return fixed("this release computes on the whole sequence")
     return faulty("each rank uses only its own tokens of what it looks up")

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -22,7 +22,7 @@ from ._averaging import average_the_summed
 from ._ple import LAYER, MODULE, runs_on_the_whole_sequence
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if runs_on_the_whole_sequence():
         return faulty("the layer computes on the gathered sequence")
     return fixed("this release computes on each rank's own tokens, so their sum is right")

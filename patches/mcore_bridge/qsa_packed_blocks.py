@@ -14,7 +14,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -35,7 +35,7 @@ _PARAMETERS = ("q", "k", "v", "indices", "block_size")
 _packing: contextvars.ContextVar[Any] = contextvars.ContextVar("packing", default=None)
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if is_as_measured(_MODULE, _KERNEL, "5f406f573b"):
         return fixed("this release tells its kernel where each sequence starts")
     if is_as_measured(_MODULE, _KERNEL, "434f97c63b"):

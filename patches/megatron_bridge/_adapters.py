@@ -1,12 +1,10 @@
-"""Finding Megatron-Bridge's adapters, by structure. Each has a `linear_in` and a `linear_out`."""
+"""Examination Megatron-Bridge's adapters, by structure. Each has a `linear_in` and a `linear_out`."""
 
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook
-
-from ._measured import require
+from mcore_gradfix.patching import Context, Hook, require_as_measured
 
 PACKAGE, PEFT = "megatron-bridge", "megatron.bridge.peft"
 UTILS, WRAPPER_MODULE = f"{PEFT}.utils", f"{PEFT}.adapter_wrapper"
@@ -29,9 +27,9 @@ _CALLING = {
 
 def require_measured_adapters() -> None:
     """How they are built and run, and how LoRA's layers call them, if it has been imported."""
-    require(UTILS, BUILDING | _RUNNING)
+    require_as_measured(UTILS, BUILDING | _RUNNING)
     if LAYERS in sys.modules:
-        require(LAYERS, _CALLING)
+        require_as_measured(LAYERS, _CALLING)
 
 
 def adapted(root: Any) -> Iterator[tuple[Any, Any]]:

@@ -7,14 +7,22 @@ get Megatron's mark for a copy of another rank's parameter, as a tied embedding'
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
-from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    require_as_measured,
+)
 
 from ._adapters import BUILDING, PACKAGE, UTILS, is_first_time, on_wrapping, shared_by_experts
-from ._measured import require
 
 
-def _examine() -> Finding:
-    require(UTILS, BUILDING)
+def _examine() -> Examination:
+    require_as_measured(UTILS, BUILDING)
     return faulty("the copies of an adapter that experts share are built as experts are")
 
 

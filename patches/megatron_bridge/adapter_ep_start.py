@@ -8,11 +8,19 @@ import time
 import weakref
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, fixed, unknown
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Patch,
+    Releases,
+    first_changed,
+    fixed,
+    unknown,
+)
 from mcore_gradfix.patching.store import Store, StoreError
 
 from ._adapters import PACKAGE, PULLS, UTILS, is_first_time, on_wrapping, shared_by_experts
-from ._measured import first_changed
 
 _PATIENCE_SECONDS = 30.0
 _met: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -22,7 +30,7 @@ _BROADCASTING = {
 }
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if first_changed(UTILS, _BROADCASTING) is None:
         return fixed("this release broadcasts them itself")
     return unknown("the copies are not known to start equal")

@@ -13,7 +13,16 @@ Megatron-Bridge's own trainer makes this sum, and verl's does not.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Patch, Releases, Symptom, faulty
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Patch,
+    Releases,
+    Symptom,
+    faulty,
+    require_as_measured,
+)
 
 from ._adapters import (
     PACKAGE,
@@ -24,7 +33,6 @@ from ._adapters import (
     require_measured_adapters,
     shared_by_experts,
 )
-from ._measured import require
 
 _OVER_EP = ("_allreduce_shared_expert_grad", "_allreduce_grad_across_ep")
 _SUMMED_BY_THE_TRAINER = "expert_parallel_replicated"
@@ -40,9 +48,9 @@ _HOOKING = {
 }
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     require_measured_adapters()
-    require(UTILS, _HOOKING)
+    require_as_measured(UTILS, _HOOKING)
     return faulty("an adapter that experts share has no sum over EP, or one that fusion bypasses")
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -24,6 +24,7 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     faulty,
+    require_as_measured,
     target,
 )
 
@@ -40,7 +41,6 @@ from ._adapters import (
     on_wrapping,
     require_measured_adapters,
 )
-from ._measured import require
 
 _GATHER = "_gather_along_last_dim"  # of an adapter that has factors for each expert
 _FOR_EACH_EXPERT = {
@@ -50,9 +50,9 @@ _FOR_EACH_EXPERT = {
 }
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     require_measured_adapters()
-    require(UTILS, _FOR_EACH_EXPERT)
+    require_as_measured(UTILS, _FOR_EACH_EXPERT)
     return faulty("an adapter returns its whole output where its base returns a partial sum")
 
 

@@ -12,18 +12,19 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
     Releases,
     arguments,
     faulty,
+    first_changed,
     fixed,
+    require_as_measured,
 )
 
 from ._adapters import PACKAGE, UTILS, adapted, has_sharded_factors
-from ._measured import first_changed, require
 
 _CHOOSE = "ParallelLinearAdapter._get_init_fn"
 _SIZES = ("in_features", "out_features", "dim")
@@ -46,10 +47,10 @@ _shapes: contextvars.ContextVar[Iterator[tuple[int, int]] | None] = contextvars.
 """Of the whole factors of the adapter that is being built, in the order that it draws them."""
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if first_changed(UTILS, _BY_THE_WHOLE) is None:
         return fixed("this release tells its rules the whole factor's shape")
-    require(UTILS, _BY_A_SHARD)
+    require_as_measured(UTILS, _BY_A_SHARD)
     return faulty("the rules go by the shape of a shard")
 
 

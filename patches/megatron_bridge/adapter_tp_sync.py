@@ -17,7 +17,7 @@ from mcore_gradfix.frameworks.megatron.adapters import Needs, on_replicated_base
 from mcore_gradfix.frameworks.megatron.sync import Sync, has_policy, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -41,7 +41,7 @@ from ._adapters import (
 )
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     require_measured_adapters()
     return faulty("an adapter does not ask which tokens its replicated base sees")
 

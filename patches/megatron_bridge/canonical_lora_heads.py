@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -16,10 +16,10 @@ from mcore_gradfix.patching import (
     Symptom,
     arguments,
     faulty,
+    require_as_measured,
 )
 
 from ._adapters import PACKAGE, PEFT
-from ._measured import require
 
 _MODULE, _PROJECTIONS = f"{PEFT}.canonical_lora", ("query", "key", "value")
 _MEASURED = {
@@ -28,8 +28,8 @@ _MEASURED = {
 }
 
 
-def _examine() -> Finding:
-    require(_MODULE, _MEASURED)
+def _examine() -> Examination:
+    require_as_measured(_MODULE, _MEASURED)
     return faulty("each rank interleaves its shards as if they were whole heads")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -20,10 +20,10 @@ from mcore_gradfix.patching import (
     call_with,
     faulty,
     overridden,
+    require_as_measured,
 )
 
 from ._adapters import PACKAGE
-from ._measured import require
 
 _VL = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model"
 _OMNI = "megatron.bridge.models.qwen_omni.modeling_qwen3_omni.thinker_model"
@@ -37,10 +37,10 @@ _MEASURED_OMNI = {
 }
 
 
-def _examine() -> Finding:
-    require(_VL, _MEASURED_VL)
+def _examine() -> Examination:
+    require_as_measured(_VL, _MEASURED_VL)
     if _OMNI in sys.modules:
-        require(_OMNI, _MEASURED_OMNI)
+        require_as_measured(_OMNI, _MEASURED_OMNI)
     return faulty("the deepstack features are cut by a plain slice")
 
 

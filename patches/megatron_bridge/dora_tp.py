@@ -19,7 +19,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.adapters import Needs, on_sharded_base, retag
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -27,6 +27,7 @@ from mcore_gradfix.patching import (
     Symptom,
     Unsupported,
     faulty,
+    require_as_measured,
     target,
 )
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
@@ -39,7 +40,6 @@ from ._adapters import (
     is_first_time,
     is_on_replicated_base,
 )
-from ._measured import require
 
 _MODULE, _NORM = f"{PEFT}.dora_layers", "DoRALinear._get_weight_norm"
 _just_loaded: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -65,8 +65,8 @@ def _takes_own_columns_alone(weight_norm: Any) -> bool:
     return squared == 25
 
 
-def _examine() -> Finding:
-    require(_MODULE, {"DoRALinear.forward": "caeaef8c50"})
+def _examine() -> Examination:
+    require_as_measured(_MODULE, {"DoRALinear.forward": "caeaef8c50"})
     if _takes_own_columns_alone():
         return faulty("the norm is that of one rank's columns")
     return faulty("only their tags reduce the magnitudes' gradients over TP")

@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -20,17 +20,17 @@ from mcore_gradfix.patching import (
     Symptom,
     faulty,
     overridden,
+    require_as_measured,
 )
 
 from ._adapters import PACKAGE, PEFT, among_zeros, leaves_its_sum_to_the_caller
-from ._measured import require
 
 _MODULE, _FORWARD = f"{PEFT}.multi_lora_layers", "MultiLoRALinear.forward"
 _PRODUCT, _GATHER = "_dense_multi_lora_mm", "gather_from_tensor_model_parallel_region"
 
 
-def _examine() -> Finding:
-    require(_MODULE, {_FORWARD: "3d6148586b", _PRODUCT: "ec2c4de820"})
+def _examine() -> Examination:
+    require_as_measured(_MODULE, {_FORWARD: "3d6148586b", _PRODUCT: "ec2c4de820"})
     return faulty("there are no sums between the factors in the backward pass")
 
 

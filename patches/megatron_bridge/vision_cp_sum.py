@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ _MODULE = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.utils"
 _GATHER = "AllGatherVisionEmbeddings"
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if target(_MODULE, _GATHER) is None and is_as_measured(
         _MODULE, "split_deepstack_embs", "28f04648d2"
     ):

@@ -1,4 +1,4 @@
-"""Finding the routed experts of a model, by structure."""
+"""Examination the routed experts of a model, by structure."""
 
 from collections.abc import Iterator
 from typing import Any

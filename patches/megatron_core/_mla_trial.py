@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Finding, Unsupported, defined, faulty, fixed, target, unknown
+from mcore_gradfix.patching import Examination, Unsupported, defined, faulty, fixed, target, unknown
 from mcore_gradfix.patching.trial import Blank, Trial
 
 CORE = "megatron.core.transformer.multi_latent_attention"
@@ -13,12 +13,12 @@ _CLASS = "MLASelfAttention"
 METHOD = f"{_CLASS}.get_query_key_value_tensors"
 
 
-def finding_for(module: str) -> Finding:
+def finding_for(module: str) -> Examination:
     return _finding(module, defined(module, METHOD))
 
 
 @functools.cache
-def _finding(module: str, method: Any) -> Finding:
+def _finding(module: str, method: Any) -> Examination:
     # Without SP, mcore-bridge's runs only on a down-projection that TP splits. Its early
     # releases put that in the place of Megatron's.
     splits = (True,) if method.__module__.startswith("mcore_bridge.") else (True, False)

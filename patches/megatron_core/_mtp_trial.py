@@ -10,7 +10,15 @@ import sys
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
-from mcore_gradfix.patching import Finding, Unsupported, faulty, fixed, overridden, target, unknown
+from mcore_gradfix.patching import (
+    Examination,
+    Unsupported,
+    faulty,
+    fixed,
+    overridden,
+    target,
+    unknown,
+)
 from mcore_gradfix.patching.trial import Blank, Trial
 
 from ._mtp import MODULE, SCALER
@@ -25,7 +33,7 @@ class _Attached(Exception):
     """Ends the trial, with the weight of a token. It has none if another function attaches it."""
 
 
-def finding_for_caller() -> Finding:
+def finding_for_caller() -> Examination:
     """Of the function that is attaching a loss now, past our wrappers and other people's."""
     frame: FrameType = sys._getframe()
     while frame.f_back and _passes_on(frame):
@@ -39,7 +47,7 @@ def _passes_on(frame: FrameType) -> bool:
 
 
 @functools.cache
-def finding_for(code: CodeType, module: str) -> Finding:
+def finding_for(code: CodeType, module: str) -> Examination:
     name = f"{module}.{code.co_name}"
     try:
         mean, per_token = (_weight(code, module, each) for each in (False, True))

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching import Finding, Hook, Unsupported, target, unknown
+from mcore_gradfix.patching import Examination, Hook, Unsupported, target, unknown
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 MODULE, CALC_LOSS = "megatron.core.pipeline_parallel.schedules", "forward_step_calc_loss"
@@ -47,7 +47,7 @@ def router_scale(calc_loss: Any, ranks: int, *outputs: Any) -> tuple[float, int]
         return float(scale), int(tokens)
 
 
-def unless_it_makes_up(finding: Finding) -> Finding:
+def unless_it_makes_up(finding: Examination) -> Examination:
     """A weight that the router leaves out could come from the schedule instead."""
     if target(MODULE, CALC_LOSS) and _scale_depends_on_the_layout():
         return unknown(f"{CALC_LOSS} scales the router's losses by the layout")

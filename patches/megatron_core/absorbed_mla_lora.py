@@ -13,7 +13,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +30,7 @@ _MODULE = "megatron.core.transformer.experimental_attention_variant.absorbed_mla
 _METHOD = "AbsorbedMLASelfAttention._get_kv_up_weights"
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     layers = target(_MODULE, "AbsorbedMLASelfAttentionSubmodules")
     if layers and not hasattr(layers, "linear_kv_up_proj"):
         return fixed("this release has no combined linear_kv_up_proj in absorbed attention")
@@ -38,7 +38,7 @@ def _examine() -> Finding:
 
 
 @trial_of(_MODULE, _METHOD)
-def _reads_only_the_weight(weights_of: Any) -> Finding:
+def _reads_only_the_weight(weights_of: Any) -> Examination:
     """A fix would have to look at more of the layer than its weight, and this one has no more."""
     import torch
 

@@ -15,7 +15,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -47,7 +47,7 @@ _step: _Step | None = None
 
 
 @trial_of(_schedule.MODULE, _schedule.CALC_LOSS)
-def _examine(calc_loss: Any) -> Finding:
+def _examine(calc_loss: Any) -> Examination:
     """What a fix will look like is open, so anything but the fault is unknown."""
     if _schedule.router_scale(calc_loss, 1, {}) == (1, 0):
         return faulty("the schedule neither counts such a loss's tokens nor averages it")

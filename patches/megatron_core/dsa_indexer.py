@@ -15,7 +15,7 @@ from mcore_gradfix.frameworks.megatron.models import is_accumulating
 from mcore_gradfix.frameworks.megatron.sync import Sync, is_averaged_by_a_patch, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -40,7 +40,7 @@ _is_in_fp16 = False
 
 
 @trial_of(_dsa.MODULE, f"{_dsa.SCALER}.backward")
-def _examine(backward: Any) -> Finding:
+def _examine(backward: Any) -> Examination:
     """Whether a schedule sets that scale, and which tags are wrong, is seen in each job."""
     import torch
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -36,7 +36,7 @@ _IS_REDUCED = f"{CLASS}._reduces_grad_every_backward"
 _HOOKS = (f"{CLASS}._register_fsdp_hooks", "86ed20e021", "c59b2a0a6c", "e7e9ff22e6", "20acc64ec2")
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if target(MODULE, _IS_REDUCED) and not _reduces_one_rank_every_backward():
         return fixed("this release reduces an unsharded buffer only once")
     if after_a_reduction(0.25, is_sharded=False) in (None, 1):

@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ _METHOD = "LanguageModule.compute_language_model_loss"
 
 
 @trial_of(_MODULE, _METHOD)
-def _examine(compute_loss: Any) -> Finding:
+def _examine(compute_loss: Any) -> Examination:
     """On two ranks, with a vocabulary of two words."""
     import torch
 

@@ -13,7 +13,7 @@ from mcore_gradfix.frameworks.megatron.summing import megatron_sums_without_sp, 
 from mcore_gradfix.frameworks.megatron.sync import Sync, is_pinned, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -29,7 +29,7 @@ from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 _norms: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if (sums := megatron_sums_without_sp()) is None:
         return unknown(f"{REDUCTION} is not code that we know")
     if sums or _is_summed_by_its_name():

@@ -19,7 +19,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.optimizers import copy_tag_to_optimizers
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -44,7 +44,7 @@ Splits = Iterator[tuple[Any, int | None]]
 
 
 @trial_of(_LAYERS, _IS_COUNTED)
-def _examine(is_counted: Any) -> Finding:
+def _examine(is_counted: Any) -> Examination:
     """Which tags are wrong is seen on each model."""
     import torch
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,13 +30,13 @@ _MODULES = ("megatron.core.tensor_parallel.cross_entropy", "megatron.core.ops.lo
 _FORWARD, _BACKWARD = (f"_VocabParallelCrossEntropy.{name}" for name in ("forward", "backward"))
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     module = _MODULES[1] if target(_MODULES[1], _FORWARD) else _MODULES[0]
     return _tried(defined(module, _FORWARD), defined(module, _BACKWARD))
 
 
 @functools.cache
-def _tried(forward: Any, backward: Any) -> Finding:
+def _tried(forward: Any, backward: Any) -> Examination:
     """Two ranks have two words each, with probabilities of 3/8 and 1/8. The first is the label."""
     import torch
 

@@ -7,14 +7,24 @@ gathering the key sums them. The patch adds an all-reduce of one head's width to
 import functools
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, Symptom, target
 from mcore_gradfix.patching.finding import Answer
+
+from mcore_gradfix.patching import (
+    Context,
+    Examination,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    target,
+)
 
 from ._copies import gravest
 from ._mla_trial import BRIDGE, CORE, METHOD, finding_for
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if target(BRIDGE, METHOD) is None:
         return finding_for(CORE)
     return gravest(finding_for(CORE), finding_for(BRIDGE))

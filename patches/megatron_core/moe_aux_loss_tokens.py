@@ -11,7 +11,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron import packing
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -26,7 +26,7 @@ from . import _router, _schedule
 _GLOBAL_PATCH = "moe_global_aux_loss_dp"  # sets that loss's whole weight, when it is on
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     cases = itertools.product(_router.BALANCING_LOSSES, (False, True))
     if all(_upstream_factor(kind, 2, 2, padded) == 1 for kind, padded in cases):
         return fixed("this release weights each loss by the tokens of all its ranks")

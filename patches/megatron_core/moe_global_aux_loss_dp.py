@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -27,7 +27,7 @@ from . import _router
 _KIND = "global_aux_loss"
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     weight = _router.upstream_weight(_KIND, 1, per_token=False, dp=2)
     if weight == 1:
         return faulty("the router does not allow for the average over the data-parallel ranks")

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -27,7 +27,7 @@ from . import _router, _schedule
 _weight = functools.partial(_router.upstream_weight, _router.Z_LOSS, 2)
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if _weight(per_token=False) != 1 / 2:
         return unknown(f"{_router.CLASS} is not known to divide its z-loss by TP x CP")
     heeds_padding = math.isclose(

@@ -13,9 +13,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from mcore_gradfix.patching.finding import Answer
+
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -24,7 +26,6 @@ from mcore_gradfix.patching import (
     defined,
     target,
 )
-from mcore_gradfix.patching.finding import Answer
 
 from . import _mtp, _mtp_trial
 from ._copies import gravest
@@ -38,7 +39,7 @@ _CP_BY_BATCH = ("hybrid_context_parallel", "dynamic_context_parallel")
 _latest: tuple[Callable[[], Any], Any] | None = None
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     copies = [(_mtp.MODULE, "process_mtp_loss")]
     if target(*copies[0]) is None:
         importlib.import_module(_OF_0_16)

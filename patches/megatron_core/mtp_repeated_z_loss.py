@@ -7,7 +7,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Patch,
     Releases,
@@ -22,7 +22,7 @@ from . import _router
 from ._attached import scale_attached_loss
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if target("megatron.core.transformer", "TransformerConfig.mtp_use_repeated_layer") is None:
         return fixed("this release cannot repeat an MTP layer")
     once, twice = (_router.upstream_weight(_router.Z_LOSS, 1, depths=n) for n in (1, 2))

@@ -14,7 +14,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.optimizers import OPTIMIZER_MODULE
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -32,7 +32,7 @@ _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer"
 
 
 @trial_of(OPTIMIZER_MODULE, _MATCH)
-def _examine(match: Any) -> Finding:
+def _examine(match: Any) -> Examination:
     def groups() -> list[dict[str, Any]]:
         return [{**dict.fromkeys(KIND, 1), "params": [], "max_lr": n, "min_lr": 0} for n in (1, 2)]
 

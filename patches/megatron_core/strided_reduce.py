@@ -5,14 +5,14 @@ Upstream reduces a contiguous copy, and returns the original.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Finding, Harm, Hook, Patch, Releases, faulty, fixed
+from mcore_gradfix.patching import Context, Examination, Harm, Hook, Patch, Releases, faulty, fixed
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
 _MODULE = "megatron.core.tensor_parallel.mappings"
 
 
 @trial_of(_MODULE, "_reduce")
-def _examine(reduce: Any) -> Finding:
+def _examine(reduce: Any) -> Examination:
     import torch
 
     with Trial("_reduce", {"all_reduce": lambda tensor, **_: tensor.mul_(2)}) as trial:

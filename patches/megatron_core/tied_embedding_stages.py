@@ -15,7 +15,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.models import REDUCTION_MODULE
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -40,7 +40,7 @@ _published: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @trial_of(REDUCTION_MODULE, _SUM)
-def _examine(reduction: Any) -> Finding:
+def _examine(reduction: Any) -> Examination:
     """What a fix will look like is open, so anything but the fault is unknown."""
     import torch
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ _SCALE, _RANKS = 0.25, 3  # in the trial
 
 
 @trial_of(_MODULE, _METHOD)
-def _examine(method: Any) -> Finding:
+def _examine(method: Any) -> Examination:
     import torch
 
     with Trial(_METHOD, {"get_world_size": lambda *_, **__: _RANKS}) as trial:

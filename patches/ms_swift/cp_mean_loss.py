@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -31,7 +31,7 @@ _LOSS = f"{_CLASS}.loss_func"
 
 
 @trial_of(_MODULE, _LOSS)
-def _examine(loss: Any) -> Finding:
+def _examine(loss: Any) -> Examination:
     """This rank has one target, and the other CP rank three. DDP averages over the two."""
     import torch
 

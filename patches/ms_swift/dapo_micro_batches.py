@@ -15,7 +15,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -35,7 +35,7 @@ _OVER_THE_BATCH = ("dapo", "cispo", "fipo")
 
 
 @trial_of(_MODULE, _LOSS)
-def _examine(loss: Any) -> Finding:
+def _examine(loss: Any) -> Examination:
     """Four micro-batches on each of two ranks have eight tokens in all.
 
     Megatron averages over those eight micro-batches, so each has to give its token a weight of 1.

@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -28,7 +28,7 @@ from ._gkd import LOSS, MODULE, gradient
 
 
 @trial_of(MODULE, LOSS)
-def _examine(loss: Any) -> Finding:
+def _examine(loss: Any) -> Examination:
     """A second CP rank doubles the tokens. That halves a mean's gradient, and leaves a sum's."""
     (alone, _), (shared, is_a_sum) = gradient(loss), gradient(loss, cp=2)
     share = round(float(shared.norm() / alone.norm()), 3)

@@ -13,7 +13,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -40,7 +40,7 @@ def _probe() -> None:
 
 
 @trial_of(_TRAINER, _gkd.LOSS)
-def _examine(loss: Any) -> Finding:
+def _examine(loss: Any) -> Examination:
     """A fix needs other ranks' logits, which a trial lacks, so all but the fault is unknown."""
     import torch
 

@@ -15,9 +15,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from mcore_gradfix.patching.finding import Answer
+
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +32,6 @@ from mcore_gradfix.patching import (
     target,
     unknown,
 )
-from mcore_gradfix.patching.finding import Answer
 from mcore_gradfix.patching.trial import Blank, trial_of
 
 from ._ranks import OnFirstRank
@@ -54,7 +55,7 @@ class _OwnBatch:
 _own_batch: ContextVar[_OwnBatch | None] = ContextVar("own_batch", default=None)
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     found = _tried()
     if found.answer is Answer.FAULTY and not is_as_measured(_TRAINER, _CALLER, *_MEASURED_CALLERS):
         return unknown(f"{_CALLER} is not the code in which the fault was measured")
@@ -62,7 +63,7 @@ def _examine() -> Finding:
 
 
 @trial_of(_MODULE, _LOSS)
-def _tried(loss: Any) -> Finding:
+def _tried(loss: Any) -> Examination:
     """Each of two ranks has a query, a positive and a negative, against one rank with all six."""
     found = _gradient(loss, ranks=2, samples=1, labelled=1)
     if found.allclose(2 * _gradient(loss, ranks=1, samples=2, labelled=2)):

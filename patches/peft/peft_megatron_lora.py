@@ -10,7 +10,7 @@ from typing import Any
 from mcore_gradfix.frameworks.megatron.sync import Sync, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -103,7 +103,7 @@ def _takes_a_pair_from_a_factor(forward: Any) -> bool:
     raise Unsupported(f"{_CLASS}.forward is not known to add one factor's output of the other's")
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     """The crashes are mended only where they would come, and the tag only where it is missing."""
     _takes_a_pair_from_a_factor()
     return faulty("its forward pass neither gathers the sequence nor sums a factor's gradient")

@@ -13,7 +13,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -39,7 +39,7 @@ _ADDING_IT = (
 )
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     """Other vendors ship packages of this name."""
     if {_GATHERED, "kwargs"} & {*parameter_names(defined(_LINEAR, "LayerNormLinear.__init__"))}:
         return unknown("only a backward pass on several ranks would tell")

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -30,7 +30,7 @@ _MODULE = f"{_ATTENTION}.context_parallel"
 _EXCHANGE = "flash_attn_a2a_communicate_softmax_offset"
 
 
-def _examine() -> Finding:
+def _examine() -> Examination:
     if target(_MODULE, _EXCHANGE) is None:
         init = defined(f"{_ATTENTION}.dot_product_attention", "DotProductAttention.__init__")
         if not {"softmax_type", "kwargs"} & {*parameter_names(init)}:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_gradfix.patching import (
     Context,
-    Finding,
+    Examination,
     Harm,
     Hook,
     Patch,
@@ -27,7 +27,7 @@ _METHOD = f"{_CLASS}.postprocess_micro_batch_func"
 
 
 @trial_of(_MODULE, _METHOD)
-def _examine(postprocess: Any) -> Finding:
+def _examine(postprocess: Any) -> Examination:
     first, second = (_on_three_tokens(postprocess, rank) for rank in range(2))
     if len(first) == 1:
         return fixed("this release gives Megatron no token count")

@@ -92,12 +92,6 @@ def test_a_change_of_meaning_does(toy, edit):
     assert is_known(toy, MEASURED, edited)
 
 
-def test_its_first_part_alone_stands_for_any_decorator_and_text(toy):
-    install(toy, MEASURED.replace(*EDITS["a decorator"]).replace("_size", "_rank"))
-    assert is_as_measured(toy.module, "gradient", of(MEASURED).partition("-")[0])
-    assert not is_as_measured(toy.module, "gradient", "", of(MEASURED)[:5])
-
-
 AWKWARD = '''
 class Layer:
     @staticmethod

@@ -5,6 +5,7 @@ from functools import partial
 
 from ...harness.layout import Layout
 from ..backports import megatron_bridge as backports
+from ..backports.megatron_core import backward_scatters_the_norms_gradient
 from ..cases import Case, Gradients, Norm, Rig, Values, WholeModel
 from ..suites import ENGINE, MEGATRON_BRIDGE
 from .common import CP2, DP2, SP2
@@ -31,7 +32,7 @@ CASES = (
     Case(
         "gathered_norm_grad", "A norm and a linear, TP=2+SP†",
         Rig(ENGINE, "fused_norms.with_its_norm"), SP2,
-        Gradients("input", "norm"),
+        Gradients("input", "norm"), backport=backward_scatters_the_norms_gradient,
     ),
     Case(
         "gathered_norm_grad", "Qwen3 with LoRA, TP=2+SP", adapted(model_type="qwen3"), SP2,

@@ -11,19 +11,19 @@ class Answer(enum.Enum):
     UNKNOWN = "unknown"
 
 
-class Finding(NamedTuple):
+class Examination(NamedTuple):
     answer: Answer
     evidence: str
     """What was seen, in words for `status()`."""
 
 
-def faulty(evidence: str) -> Finding:
-    return Finding(Answer.FAULTY, evidence)
+def faulty(evidence: str) -> Examination:
+    return Examination(Answer.FAULTY, evidence)
 
 
-def fixed(evidence: str) -> Finding:
-    return Finding(Answer.FIXED, evidence)
+def fixed(evidence: str) -> Examination:
+    return Examination(Answer.FIXED, evidence)
 
 
-def unknown(why: str) -> Finding:
-    return Finding(Answer.UNKNOWN, why)
+def unknown(why: str) -> Examination:
+    return Examination(Answer.UNKNOWN, why)
