@@ -165,7 +165,8 @@ DEEPSPEED = Suite("deepspeed", (
     Selection(
         "patches/deepspeed/test_catalogue.py patches/deepspeed/test_every_setting.py "
         "patches/deepspeed/test_running_jobs.py patches/deepspeed/test_stops.py "
-        "patches/deepspeed/test_fixes_in_other_words.py guard/test_deepspeed.py check/test_deepspeed.py",
+        "patches/deepspeed/test_fixes_in_other_words.py "
+        "guard/test_deepspeed.py check/test_deepspeed.py",
         spot={"deepspeed-0.17.6": 45, "deepspeed-0.18.5": 45}, matrix=("deepspeed-0.1[78].*",),
     ),
     Selection(

@@ -7,8 +7,6 @@ clipped, and has the norm of the threshold over the scale.
 import math
 from typing import Any
 
-from mcore_gradfix.patching.finding import Answer
-
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -24,6 +22,7 @@ from mcore_gradfix.patching import (
     target,
     unknown,
 )
+from mcore_gradfix.patching.examination import Answer
 from mcore_gradfix.patching.trial import Blank, Inert, trial_of
 
 from ._engine import NEWEST, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE, Off

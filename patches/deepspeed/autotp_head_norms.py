@@ -44,14 +44,16 @@ _REDUCE = f"{ENGINE}.allreduce_gradients"
 _TO_BUCKET = "reduce_independent_p_g_buckets_and_remove_grads"
 _AFTER_AUTOGRAD = {
     (ENGINE_MODULE, _REDUCE): (
-        "7478cf1172 61a3dba20f 6ebb66f748 42019c5c22 cf6df238e7 b2c5dd50b4 3b8fcac9e5 364bbc6c6e"
+        "7478cf1172-a6622c 61a3dba20f-a6622c 6ebb66f748-a6622c 42019c5c22-a6622c "
+        "cf6df238e7-a6622c b2c5dd50b4-a6622c 3b8fcac9e5-a6622c 364bbc6c6e-a6622c"
     ),
     (ENGINE_MODULE, UPDATE): (
         "caf6e0a92e eba5054cc3 0b33e52a23 606f5d7cf0 56986e5cef fab7c18ca9 82cf90963b"
     ),
     (ZERO_MODULE, f"{ZERO}.{_TO_BUCKET}"): (
-        "1e4c48e0e4 802a8817b0 bf3a3ee090 cd6410060b b599147d5a 81656552cf 46d5da7500 "
-        "df199a1a31 6c9c0b4285 feffc2f50c caa6fdb7b8 03f3a8a2fc"
+        "1e4c48e0e4-3b2665 802a8817b0-3b2665 bf3a3ee090-3b2665 cd6410060b-3b2665 "
+        "b599147d5a-d0a26f 81656552cf-d0a26f 46d5da7500-d0a26f "
+        "df199a1a31-d0a26f 6c9c0b4285-d0a26f feffc2f50c-d0a26f caa6fdb7b8-d0a26f 03f3a8a2fc-d0a26f"
     ),
     (ZERO3_MODULE, f"{ZERO3}.{_TO_BUCKET}"): (
         "a4e42861de a88d39dfb0 7174128ceb d99234cd7b 41364e9026 1a6961f74e"

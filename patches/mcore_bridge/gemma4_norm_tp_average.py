@@ -25,7 +25,7 @@ _NORM = "per_layer_projection_norm"
 
 
 def _examine() -> Examination:
-    require_as_measured(MODULE, {f"{MODEL}.__init__": "48cd103126", **MEASURED_FORWARD})
+    require_as_measured(MODULE, {f"{MODEL}.__init__": "48cd103126-265332", **MEASURED_FORWARD})
     return faulty(f"{_NORM} runs on gathered input")
 
 

@@ -28,7 +28,7 @@ from . import _lora
 
 _ROUNDING = 1.01
 _MEASURED = {
-    "LoraParallelLinear.reset_lora_parameters": "c423451a21 7da5554cf4",
+    "LoraParallelLinear.reset_lora_parameters": "c423451a21-b1a4a5 7da5554cf4-b1a4a5",
     "LoraParallelLinear._get_rng_context": "0e27110a43 60edad7b08",
 }
 

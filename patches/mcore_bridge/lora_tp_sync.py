@@ -40,9 +40,12 @@ from ._gated_delta_net import linears_on_whole_sequence
 _MODULE = "mcore_bridge.tuners.lora"
 _MEASURED = {
     "LoraParallelLinear.update_layer": (
-        "d0cfbb6264 7a12aa7d8d f316673b71 b8ab4ee493 bcfbc40073 2e9948b992 8cc24a47cf 5f746bee90"
+        "d0cfbb6264-6282c6 7a12aa7d8d-6282c6 f316673b71-6282c6 b8ab4ee493-6282c6 "
+        "bcfbc40073-6282c6 2e9948b992-6282c6 8cc24a47cf-6282c6 5f746bee90-6282c6"
     ),
-    "LoraParallelLinear.forward": "e8aa33d3fe f5bee4cdc0 abfa1f02c6 79f92d720d 287d0fc337",
+    "LoraParallelLinear.forward": (
+        "e8aa33d3fe-3f3887 f5bee4cdc0-3f3887 abfa1f02c6-3f3887 79f92d720d-3f3887 287d0fc337-3ab8b2"
+    ),
 }
 
 

@@ -36,9 +36,9 @@ _packing: contextvars.ContextVar[Any] = contextvars.ContextVar("packing", defaul
 
 
 def _examine() -> Examination:
-    if is_as_measured(_MODULE, _KERNEL, "5f406f573b"):
+    if is_as_measured(_MODULE, _KERNEL, "5f406f573b-d90754"):
         return fixed("this release tells its kernel where each sequence starts")
-    if is_as_measured(_MODULE, _KERNEL, "434f97c63b"):
+    if is_as_measured(_MODULE, _KERNEL, "434f97c63b-5f7ef2"):
         return faulty("the kernel is not told where each sequence starts")
     return unknown(f"{_KERNEL} is not the code in which the fault was measured")
 

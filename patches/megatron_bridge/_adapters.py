@@ -1,4 +1,4 @@
-"""Examination Megatron-Bridge's adapters, by structure. Each has a `linear_in` and a `linear_out`."""
+"""Finding Megatron-Bridge's adapters, by structure. Each has a `linear_in` and a `linear_out`."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -44,9 +44,13 @@ from ._adapters import (
 
 _GATHER = "_gather_along_last_dim"  # of an adapter that has factors for each expert
 _FOR_EACH_EXPERT = {
-    "GroupedExpertLinearAdapter.forward": "absent dafc3dfedd a82cbc1183 db15078eb2 22d643d9fb",
+    "GroupedExpertLinearAdapter.forward": (
+        "absent dafc3dfedd-f349c5 a82cbc1183-f349c5 db15078eb2-f349c5 22d643d9fb-f349c5"
+    ),
     "GroupedExpertLinearAdapter._forward_per_expert": "absent f8893451aa 1e6fa68aef 96693f2311",
-    "GroupedExpertLinearAdapter._gather_along_last_dim": "absent 2bb0bdecb5 29744e49cb",
+    "GroupedExpertLinearAdapter._gather_along_last_dim": (
+        "absent 2bb0bdecb5-7d57f9 29744e49cb-7d57f9"
+    ),
 }
 
 

@@ -29,11 +29,13 @@ _VL = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model"
 _OMNI = "megatron.bridge.models.qwen_omni.modeling_qwen3_omni.thinker_model"
 _SPLIT, _FEATURES = "split_deepstack_embs", "deepstack_visual_embeds"
 _MEASURED_VL = {
-    "Qwen3VLModel.forward": "5da913a11c 881598673f c43b94cdfc 78495cb453 7ac355351d 9c65aae072",
+    "Qwen3VLModel.forward": (
+        "5da913a11c-631c3b 881598673f-631c3b c43b94cdfc 78495cb453 7ac355351d 9c65aae072"
+    ),
     _SPLIT: "28f04648d2 86faaacb1c",
 }
 _MEASURED_OMNI = {
-    "Qwen3OmniThinkerModel.forward": "4680d04bba 89b70a623f",
+    "Qwen3OmniThinkerModel.forward": "4680d04bba-6e8fce 89b70a623f-6e8fce",
 }
 
 

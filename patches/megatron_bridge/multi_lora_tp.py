@@ -30,7 +30,7 @@ _PRODUCT, _GATHER = "_dense_multi_lora_mm", "gather_from_tensor_model_parallel_r
 
 
 def _examine() -> Examination:
-    require_as_measured(_MODULE, {_FORWARD: "3d6148586b", _PRODUCT: "ec2c4de820"})
+    require_as_measured(_MODULE, {_FORWARD: "3d6148586b-2e75da", _PRODUCT: "ec2c4de820"})
     return faulty("there are no sums between the factors in the backward pass")
 
 

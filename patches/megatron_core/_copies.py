@@ -1,8 +1,7 @@
 """One answer for a function of megatron-core's, and the copies that other packages keep of it."""
 
-from mcore_gradfix.patching.finding import Answer
-
 from mcore_gradfix.patching import Examination
+from mcore_gradfix.patching.examination import Answer
 
 
 def gravest(*findings: Examination) -> Examination:

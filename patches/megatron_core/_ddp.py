@@ -18,7 +18,9 @@ ARGUMENTS = ("config", "ddp_config", "module")
 _POSITIONAL = (*ARGUMENTS, "disable_bucketing", "pg_collection")
 _GLOO_HAS_AVG_SINCE = "2.8"
 _NVLS_SINCE = (9, 0)  # Hopper
-_WITH_A_TOLERANCE = "b0a7a42446"  # 0.21. False is right on any code, so unknown code gets that
+_WITH_A_TOLERANCE = (
+    "b0a7a42446-a087c0"  # 0.21. False is right on any code, so unknown code gets that
+)
 
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 _chosen_for: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -13,10 +13,16 @@ from ._dsa import MODULE
 _MEASURED = {
     "DSAttention.forward": (
         *("da0010c2d6", "f275a02127"),
-        *("ac7eda9f11", "fd7512ca67", "140c227016", "1b8a3d8df1", "5800511c21"),
+        *(
+            "ac7eda9f11-52f324",
+            "fd7512ca67-52f324",
+            "140c227016-52f324",
+            "1b8a3d8df1-52f324",
+            "5800511c21-ebb72f",
+        ),
     ),
     "compute_dsa_indexer_loss": ("22f1b37fa7", "67efe13daf"),
-    "FusedDSAIndexerLoss.backward": ("4acd202829",),
+    "FusedDSAIndexerLoss.backward": ("4acd202829-a0af9f",),
     "bwd_fused_indexer_loss_naive": ("5b7927925a",),
 }
 

@@ -33,7 +33,13 @@ from ._fsdp_trial import REDUCER, after_a_reduction
 _REDUCED_EVERY_BACKWARD = ("optim_grads", "optim_grads_params")
 _IS_REDUCED = f"{CLASS}._reduces_grad_every_backward"
 # Its hooks decide when a buffer is reduced. These are of 0.16, 0.17, 0.18 and 0.19.
-_HOOKS = (f"{CLASS}._register_fsdp_hooks", "86ed20e021", "c59b2a0a6c", "e7e9ff22e6", "20acc64ec2")
+_HOOKS = (
+    f"{CLASS}._register_fsdp_hooks",
+    "86ed20e021-b5fadc",
+    "c59b2a0a6c-b5fadc",
+    "e7e9ff22e6-b5fadc",
+    "20acc64ec2-b5fadc",
+)
 
 
 def _examine() -> Examination:

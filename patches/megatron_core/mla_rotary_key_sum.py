@@ -7,8 +7,6 @@ gathering the key sums them. The patch adds an all-reduce of one head's width to
 import functools
 from typing import Any
 
-from mcore_gradfix.patching.finding import Answer
-
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -19,6 +17,7 @@ from mcore_gradfix.patching import (
     Symptom,
     target,
 )
+from mcore_gradfix.patching.examination import Answer
 
 from ._copies import gravest
 from ._mla_trial import BRIDGE, CORE, METHOD, finding_for

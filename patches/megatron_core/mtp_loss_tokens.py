@@ -13,8 +13,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mcore_gradfix.patching.finding import Answer
-
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -26,6 +24,7 @@ from mcore_gradfix.patching import (
     defined,
     target,
 )
+from mcore_gradfix.patching.examination import Answer
 
 from . import _mtp, _mtp_trial
 from ._copies import gravest

@@ -22,20 +22,32 @@ from mcore_gradfix.patching import (
     Releases,
     faulty,
     fixed,
+    require_as_measured,
     target,
     unknown,
 )
+from mcore_gradfix.patching.examination import Answer
 from mcore_gradfix.patching.trial import Blank, trial_of
 
 from ._ranks import OnFirstRank
 
 _MODULE, _CLASS = "swift.megatron.trainers.grpo_trainer", "MegatronGRPOTrainer"
 _LOSS = f"{_CLASS}.loss_func"
+_COUNT = f"{_CLASS}._generate_and_score_completions"
+_COUNTS_THE_WHOLE_BATCH = "e76d028989 93cddd9973 fc61b9e9e1 e92574af2a"  # 4.0.0 to 4.5.3
 _OVER_THE_BATCH = ("dapo", "cispo", "fipo")
 
 
+def _examine() -> Examination:
+    """A fix may also be in the count of tokens, which the loss is handed."""
+    found = _try_the_loss()
+    if found.answer is Answer.FAULTY:
+        require_as_measured(_MODULE, {_COUNT: _COUNTS_THE_WHOLE_BATCH})
+    return found
+
+
 @trial_of(_MODULE, _LOSS)
-def _examine(loss: Any) -> Examination:
+def _try_the_loss(loss: Any) -> Examination:
     """Four micro-batches on each of two ranks have eight tokens in all.
 
     Megatron averages over those eight micro-batches, so each has to give its token a weight of 1.

@@ -15,8 +15,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_gradfix.patching.finding import Answer
-
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -32,6 +30,7 @@ from mcore_gradfix.patching import (
     target,
     unknown,
 )
+from mcore_gradfix.patching.examination import Answer
 from mcore_gradfix.patching.trial import Blank, trial_of
 
 from ._ranks import OnFirstRank
@@ -41,7 +40,7 @@ _TRAINER, _CALLER = (
     "swift.megatron.trainers.embedding_trainer",
     "MegatronEmbeddingTrainer.loss_func",
 )
-_MEASURED_CALLERS = ("e49210bd81", "24a5fd34b3", "320a1283b9")
+_MEASURED_CALLERS = ("e49210bd81", "24a5fd34b3", "320a1283b9-90817d")
 _SPLIT = "_parse_multi_negative_sentences"
 
 

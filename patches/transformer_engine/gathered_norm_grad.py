@@ -34,8 +34,8 @@ _MLP = "transformer_engine.pytorch.module.layernorm_mlp"
 _GATHERED = "return_layernorm_output_gathered"
 # The backward pass of 1.9 to 2.3, which adds that gradient before its reduce-scatter.
 _ADDING_IT = (
-    *("c2c07882ad", "d67e050ba1", "de74b201cc", "484aa176fc", "45bedcb72a"),
-    *("f6ec8a26d2", "4312d52e84", "530c04d71c"),
+    *("c2c07882ad-a0af9f", "d67e050ba1-a0af9f", "de74b201cc-a0af9f", "484aa176fc-a0af9f"),
+    *("45bedcb72a-a0af9f", "f6ec8a26d2-069ccc", "4312d52e84-8f7532", "530c04d71c-8f7532"),
 )
 
 

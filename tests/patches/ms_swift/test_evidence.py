@@ -53,3 +53,15 @@ def test_with_a_line_added_to_the_loss(patch, added, state):
     SWIFT.load()
     (found,) = run_ranks(work, 1)
     assert found.state == state, found.why
+
+
+@pytest.mark.stack("swift-4.5.2")
+def test_a_fix_in_the_count_of_dapos_tokens_is_not_corrected_again():
+    def work():
+        count = "total_token_count_tensor / rollout_group_size"
+        method = "MegatronGRPOTrainer._generate_and_score_completions"
+        edit(f"{_TRAINERS}.grpo_trainer", method, {count: f"{count} / self.args.num_microbatches"})
+        return apply(only="dapo_micro_batches")["dapo_micro_batches"]
+
+    SWIFT.load()
+    assert run_ranks(work, 1)[0].state == "unsupported"
