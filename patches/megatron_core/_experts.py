@@ -1,4 +1,4 @@
-"""Examination the routed experts of a model, by structure."""
+"""Finding the routed experts of a model, by structure."""
 
 from collections.abc import Iterator
 from typing import Any
