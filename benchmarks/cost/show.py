@@ -211,10 +211,14 @@ def extra_collectives() -> str:
 def startup() -> str:
     found = _figures("startup")
     rows = (
-        (f"{order.title()} the frameworks are imported", with_range(share, ".1%"))
-        for order, share in found["shares"].items()
+        (
+            f"{order.title()} the frameworks are imported",
+            *(with_range(found[kind][order], ".1%") for kind in ("shares", "added")),
+        )
+        for order in found["shares"]
     )
-    return _block(("`apply()` is called", f"Share, {found['repeats']} runs"), rows, "startup")
+    header = "`apply()` is called", f"Share, {found['repeats']} runs", "The job starts later by"
+    return _block(header, rows, "startup")
 
 
 def inert_pth() -> str:

@@ -2,7 +2,8 @@
 
 Both are timed in the same fresh process, so the share does not depend on the machine's load.
 Our time includes the work that our import hooks do later, while the frameworks are imported, and
-the standard modules that we import first, though the frameworks need them anyway.
+the standard modules that we import first, though torch needs them anyway. A second figure counts
+those as the stack's, and so is how much later a job starts.
 """
 
 import gc
@@ -15,7 +16,7 @@ from typing import Any
 ORDERS = ("before", "after")
 
 
-def share_in_this_process(order: str) -> float:
+def share_in_this_process(order: str, first: list[str]) -> float:
     ours = 0.0
 
     def import_the_stack() -> None:
@@ -44,9 +45,12 @@ def share_in_this_process(order: str) -> float:
         ours = in_hooks + time.perf_counter() - start
 
     began = time.perf_counter()
+    for name in first:
+        __import__(name)
+    start = time.perf_counter()
     import mcore_gradfix
 
-    ours += time.perf_counter() - began
+    ours += time.perf_counter() - start
     time_hooks()
     for step in (apply, import_the_stack) if order == "before" else (import_the_stack, apply):
         step()
@@ -56,8 +60,14 @@ def share_in_this_process(order: str) -> float:
     return ours / stack
 
 
-def share_in_a_fresh_process(order: str) -> float:
-    code = f"from benchmarks.cost.startup import share_in_this_process as f; print(f({order!r}))"
+def standard_modules_of_torch() -> list[str]:
+    code = "import sys, torch; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300).split()
+    return [name for name in names if name.partition(".")[0] in sys.stdlib_module_names]
+
+
+def share_in_a_fresh_process(order: str, first: list[str]) -> float:
+    code = f"from {__package__}.startup import *; print(share_in_this_process({order!r}, {first}))"
     as_installed = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # pip compiles what it installs
     printed = subprocess.check_output([sys.executable, "-c", code], env=as_installed, timeout=300)
     return float(printed.split()[-1])
@@ -70,11 +80,12 @@ def main() -> None:
     from .options import repeats
 
     count = repeats(__doc__, usual=5, quick=2)
-    share_in_a_fresh_process(ORDERS[0])  # fills the bytecode and file caches
-    shares = {
-        order: spread(share_in_a_fresh_process(order) for _ in range(count)) for order in ORDERS
+    share_in_a_fresh_process(ORDERS[0], [])  # fills the bytecode and file caches
+    figures = {
+        name: {o: spread(share_in_a_fresh_process(o, first) for _ in range(count)) for o in ORDERS}
+        for name, first in (("shares", []), ("added", standard_modules_of_torch()))
     }
-    save("cost/startup", {"repeats": count, "shares": shares})
+    save("cost/startup", {"repeats": count, **figures})
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ def _patches_in(name: str, known: list[str]) -> Iterator[Patch]:
             f"patches/{name}/__init__.py must set FRAMEWORK to one of "
             f"{', '.join(map(repr, known))}, or to None if its patches need no model"
         )
-    for found in pkgutil.walk_packages(folder.__path__, f"{folder.__name__}."):
-        if not found.ispkg and "._" not in found.name:
-            patch: Patch = importlib.import_module(found.name).PATCH
+    for found in pkgutil.iter_modules(folder.__path__):
+        if not found.name.startswith("_"):
+            patch: Patch = importlib.import_module(f"{folder.__name__}.{found.name}").PATCH
             if patch.fix_model and framework is None:
                 raise ImportError(
                     f"{patch.name} needs a model, but patches/{name} has no FRAMEWORK"

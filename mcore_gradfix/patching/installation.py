@@ -4,8 +4,6 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from .context import Context
 from .declaration import Hook, Patch, Unsupported
 from .examination import Answer, Examination, faulty, unknown
@@ -32,6 +30,8 @@ class Installation:
     def turn_on(self) -> None:
         """Install now if the modules are imported, and otherwise when the last one is."""
         if not self._listening:
+            from wrapt import register_post_import_hook  # it brings asyncio, as torch does
+
             # Import hooks cannot be taken back, so they are registered once and heed `on`.
             self._listening = True
             for name in {*self.patch.modules, *(hook.module for hook in self.patch.hooks)}:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import inspect
 import sys
@@ -19,6 +18,8 @@ T = TypeVar("T")
 
 @functools.cache
 def installed_version(distribution: str) -> str | None:
+    import importlib.metadata  # slow, unless a framework has imported it by now
+
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wrapt import register_post_import_hook
-
 from ..patching import Patch, PatchStatus
 from ..patching.engine import Engine
 
@@ -48,6 +46,8 @@ class Session:
                 return
         request = Request(path, steps, first, disturbs)
         self._recorder = recorder = Recorder(request, self._engine.frameworks, self._survey)
+        from wrapt import register_post_import_hook
+
         register_post_import_hook(recorder.guarded(lambda _: _follow(recorder)), "torch")
 
     def _survey(self) -> list[tuple[Patch, PatchStatus]]:
