@@ -29,6 +29,8 @@ def forked(main):
         # A shell that starts the tests in the background has them ignore Ctrl-C.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and `nohup` a hang-up
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # it would wait for OpenMP threads that the fork has lost
         sys.exit(main())
 
     process = multiprocessing.get_context("fork").Process(target=as_on_a_terminal)

@@ -53,7 +53,7 @@ def test_a_file_runs_on_the_stacks_that_its_markers_name():
         (file, stack)
         for file in TEST_FILES
         for arguments in re.findall(r"mark\.stack\((.*?)\)", file.read_text())
-        for stack in re.findall(r'"(.+?)"', arguments)
+        for stack in re.findall(r'"([\w.+-]+)"', arguments)
     }
     assert marked and marked - runs == set()
 
