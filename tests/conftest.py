@@ -9,7 +9,7 @@ import pytest
 import stacks
 from mcore_gradfix import cpu, guard, harness, record, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
-from mcore_gradfix.rigs.suites import MAIN, SUITES
+from mcore_gradfix.rigs.suites import MAIN, SUITES, TRAINER
 from stacks import ROOT
 from tools.suites.plan import paths
 
@@ -43,6 +43,8 @@ def pytest_configure(config):
         raise pytest.UsageError(str(error)) from None
     if "deepspeed" in pins:
         preload_deepspeed()
+    elif stack in stacks.of(TRAINER):
+        TRAINER.load()
     elif config.getoption("device") == "cpu":
         cpu.preload(*harness.MEGATRON)
     else:

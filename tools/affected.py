@@ -13,6 +13,7 @@ _SECTIONS = {
     "ms-swift with Megatron": ("ms-swift", "mcore-bridge"),
     "Megatron-Bridge, verl and NeMo": ("megatron-bridge", "verl"),
     "Any job on Megatron": ("megatron-core", "transformer-engine", "peft"),
+    "Trainer and TRL": ("transformers", "trl"),
     "DeepSpeed": ("deepspeed",),
     "XTuner": ("xtuner",),
 }

@@ -53,7 +53,7 @@ def _for_json(found: Difference) -> dict[str, float | str]:
 
 
 def _packages(suite: Suite) -> list[str]:
-    if not suite.preload:
+    if not suite.is_on_megatron:
         return ["torch", *suite.packages]
     builds_from = ["transformers"] if "mcore-bridge" in suite.packages else []
     return [*dict.fromkeys((*_ALWAYS, *suite.packages, *builds_from))]

@@ -14,6 +14,7 @@ from torch.utils._device import DeviceContext
 from .device import on_cpu
 
 
+@functools.cache
 def install() -> None:
     def dropped(_: Any) -> None:
         return None

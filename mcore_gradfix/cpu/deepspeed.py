@@ -40,7 +40,6 @@ def preload_deepspeed() -> None:
 
     install()
     accelerate.install()
-    register_post_import_hook(_allow_bf16, "transformers.training_args")
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         importlib.import_module("deepspeed")
@@ -120,7 +119,3 @@ def _sort_by_dtype(zero: ModuleType) -> None:
         return [[each for each in tensors if each.dtype == dtype] for dtype in dtypes]
 
     vars(zero).update(split_half_float_double=split)
-
-
-def _allow_bf16(training_args: ModuleType) -> None:
-    vars(training_args).update(is_torch_bf16_gpu_available=lambda: True)

@@ -64,12 +64,12 @@ def _show_transformer_engine() -> None:
 
 def preload(*modules: str) -> None:
     """Install, then import `modules` once and quietly, so that forked ranks start at no cost."""
-    with _not_collecting():
+    with not_collecting():
         install()
     os.environ.setdefault("LOG_LEVEL", "WARNING")  # mcore-bridge's
     logging.disable(logging.WARNING)
     try:
-        with _not_collecting(), _naming_what_is_missing(), warnings.catch_warnings():
+        with not_collecting(), _naming_what_is_missing(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if any(name.startswith(_FRAMEWORKS) for name in modules):
                 te_release.import_or_refuse()
@@ -82,7 +82,7 @@ def preload(*modules: str) -> None:
 
 
 @contextmanager
-def _not_collecting() -> Iterator[None]:
+def not_collecting() -> Iterator[None]:
     """Imports leave little garbage, and looking for it takes an eighth of their time."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -4,11 +4,13 @@
 to know what each suite imports. Reading it imports no framework.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .. import cpu, harness
 from ..cpu.deepspeed import preload_deepspeed
+from ..cpu.transformers import preload_transformers
 from ..harness import MEGATRON, STACK, accelerator
 from ..patching.introspection import module_exists
 
@@ -52,6 +54,8 @@ class Suite:
     """Those whose versions tell its stacks apart."""
     preload: tuple[str, ...] = ()
     """For the CPU stack. DeepSpeed has an accelerator of its own, and needs none."""
+    is_on_megatron: bool = True
+    """If not, its cases run without megatron-core and Transformer Engine."""
     base: str = BASE
     """The stack on which its cases show their faults, unless they name another."""
     latest: str | None = None
@@ -61,16 +65,18 @@ class Suite:
 
     def load(self, device: str = "cpu") -> None:
         """Import its frameworks, for good."""
-        # Only a few of the cases on megatron-core need PEFT.
-        modules = [name for name in self.preload if name != "peft" or module_exists(name)]
+        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
+        modules = [m for m in self.preload if not m.startswith(_IF_THERE) or module_exists(m)]
         if device != "cpu":
             accelerator.use(device, modules or ["deepspeed"])
-        elif modules:
-            cpu.preload(*modules)
-        else:
+        elif not modules:
             preload_deepspeed()
+        else:
+            (cpu.preload if self.is_on_megatron else preload_transformers)(*modules)
 
 
+_IF_THERE = ("peft", "trl", "transformers.models")
+"""Only a few of a suite's cases need one of these."""
 _WHOLE_MODELS = "cpu/test_against_transformers.py cpu/test_models.py"
 _ON_DEEPSPEED = "record/test_deepspeed.py record/test_trainer.py"
 _BRIDGE_PACKAGES = ("mcore-bridge", "megatron-core")
@@ -174,7 +180,19 @@ DEEPSPEED = Suite("deepspeed", (
         "cpu/test_run_on_cpu.py benchmarks/test_generated.py",
         whole={"deepspeed-0.14.2": 90}, spot={"deepspeed-0.20.4": 75}, matrix=("deepspeed-*",),
     ),
-), ("deepspeed",), base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
+), ("deepspeed",), is_on_megatron=False, base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
+_MODELS = ("bert", "clip", "glm4_moe", "llama", "llava", "qwen3", "qwen3_moe", "qwen3_vl", "t5")
+TRAINER = Suite("trainer", (
+    Selection("patches/transformers trainer", whole={"trainer-5.27.1": 200}),
+    Selection(
+        "patches/transformers", spot={"trainer-5.12.1": 50, "trainer-5.3.0": 40},
+        matrix=("trainer-*",),
+    ),
+), ("transformers", "trl"), (
+    "transformers.trainer", f"{__package__}.trainer", "peft",
+    *(f"transformers.models.{each}.modeling_{each}" for each in _MODELS),
+    "trl.trainer.sft_trainer", "trl.experimental.gkd.gkd_trainer", "trl.trainer.gkd_trainer",
+), is_on_megatron=False, base="trainer-5.27.1", latest="trainer-5.27.1")
 # It lists no package, since all of its tags report one version.
 XTUNER = Suite("xtuner", (
     Selection("patches/xtuner", matrix=("xtuner",)),

@@ -7,8 +7,9 @@ from ..patches import discover
 from ..patching.introspection import installed_version
 from ..rigs.cases import Case
 from ..rigs.catalogue import CASES
+from ..rigs.suites import TRAINER
 
-_BENEATH = ("transformer-engine", "peft", "transformers", "torch", "torch-npu", "mindspeed")
+_BENEATH = ("transformer-engine", "peft", "transformers", "trl", "torch", "torch-npu", "mindspeed")
 
 
 def cases_for(patches: Sequence[str]) -> list[Case]:
@@ -23,7 +24,9 @@ def cases_for(patches: Sequence[str]) -> list[Case]:
 
 
 def _needed_by(case: Case) -> tuple[str, ...]:
-    on_megatron = case.suite.preload and case.suite.packages
+    if case.suite is TRAINER:  # TRL is the package of the few patches that need it
+        return "transformers", "accelerate"
+    on_megatron = case.suite.is_on_megatron and case.suite.packages
     return (*case.suite.packages, *(["megatron-core"] if on_megatron else []))
 
 

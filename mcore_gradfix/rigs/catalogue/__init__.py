@@ -6,9 +6,27 @@ and its entries in the docs. `cases.py` explains the fields. Reading it imports 
 
 from ..cases import Case
 from ..suites import Suite
-from . import deepspeed, mcore_bridge, megatron_bridge, megatron_core, ms_swift, verl, xtuner
+from . import (
+    deepspeed,
+    mcore_bridge,
+    megatron_bridge,
+    megatron_core,
+    ms_swift,
+    transformers,
+    verl,
+    xtuner,
+)
 
-_MODULES = (megatron_core, mcore_bridge, megatron_bridge, ms_swift, verl, deepspeed, xtuner)
+_MODULES = (
+    megatron_core,
+    mcore_bridge,
+    megatron_bridge,
+    ms_swift,
+    verl,
+    deepspeed,
+    transformers,
+    xtuner,
+)
 CASES: tuple[Case, ...] = tuple(case for module in _MODULES for case in module.CASES)
 
 

@@ -1,0 +1,21 @@
+"""Import transformers' `Trainer` for CPU ranks. It needs no Megatron package."""
+
+import importlib
+import sys
+import warnings
+
+from .stack import install_what_is_there, not_collecting
+
+
+def preload_transformers(*modules: str) -> None:
+    with not_collecting(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        install_what_is_there()
+        from . import cuda_requests
+
+        cuda_requests.install()
+        for unused in ("transformer_engine", "megatron"):  # PEFT imports them if it can
+            sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+        for name in modules:
+            importlib.import_module(name)
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # deprecations

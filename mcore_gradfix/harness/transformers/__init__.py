@@ -1,0 +1,1 @@
+"""What the rigs and `check` share about models of transformers."""

@@ -1,0 +1,3 @@
+"""Faults in transformers: its `Trainer`, and the ways in which it shards a model."""
+
+FRAMEWORK = "transformers"

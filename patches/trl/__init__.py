@@ -1,0 +1,3 @@
+"""Faults in TRL's trainers."""
+
+FRAMEWORK = "transformers"
