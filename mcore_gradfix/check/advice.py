@@ -14,6 +14,8 @@ _UPSTREAM = {
     "megatron-bridge": "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues",
     "megatron-core": "https://github.com/NVIDIA/Megatron-LM/issues",
     "deepspeed": "https://github.com/deepspeedai/DeepSpeed/issues",
+    "trl": "https://github.com/huggingface/trl/issues",
+    "accelerate": "https://github.com/huggingface/transformers/issues",
 }
 
 

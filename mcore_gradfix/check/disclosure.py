@@ -10,7 +10,7 @@ from typing import Any
 WITHHELD = "***"
 
 _FLAGS = re.compile(
-    r"""(model|model_type|model_revision|template|(teacher|ref|mcore|mcore_ref)_(model|adapter)
+    r"""(model|model_type|model_name_or_path|config_file|num_processes|num_gpus|fsdp|model_revision|template|(teacher|ref|mcore|mcore_ref)_(model|adapter)
     |(ref_)?adapters|(val_)?dataset|external_plugins|deepspeed|deepspeed_autotp_size|use_hf
     |(task|tuner|train|rlhf|loss|problem)_type|num_labels|loss_scale|beta|lmbda|calculate_KL
     |\w+_parallel(_size|_layout)?|decoder_(first|last)_pipeline_num_layers|cp_comm_type
@@ -35,7 +35,8 @@ _FIELDS = re.compile(  # of `--set`. Those without a section are Megatron's
     re.VERBOSE,
 )
 _PROGRAMS = re.compile(
-    r"""([\w.~/-]*/)?(env|nohup|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf|export|infer)
+    r"""([\w.~/-]*/)?(env|nohup|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf|export|infer
+    |accelerate|launch|deepspeed|trl|dpo|grpo|kto|reward|llamafactory-cli|lmf|train|[\w-]+\.py)
     |[\w.~/-]*(swift|torch)[./][\w./]+|[\w.~/-]+\.(json|ya?ml)""",
     re.VERBOSE,
 )

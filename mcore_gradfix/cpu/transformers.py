@@ -1,6 +1,7 @@
 """Import transformers' `Trainer` for CPU ranks. It needs no Megatron package."""
 
 import importlib
+import os
 import sys
 import warnings
 
@@ -8,6 +9,7 @@ from .stack import install_what_is_there, not_collecting
 
 
 def preload_transformers(*modules: str) -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
     with not_collecting(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         install_what_is_there()

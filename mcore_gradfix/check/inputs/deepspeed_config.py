@@ -106,11 +106,7 @@ def _from_accelerate(found: Mapping[str, Any], path: Path) -> Source:
 
 def from_swift(command: SwiftCommand) -> Source:
     flags = command.values_of(*_SWIFT_FLAGS)
-    if not (given := flags.get("deepspeed")):
-        raise CheckError(
-            f"swift {command.pipeline} has no --deepspeed, so there is nothing to check"
-        )
-    name, config = _swift_config(given)
+    name, config = _swift_config(flags["deepspeed"])
     if size := flags.get("deepspeed_autotp_size"):
         config = {
             **config,

@@ -7,11 +7,12 @@ from typing import Any
 from ..disclosure import shown_command
 from ..errors import CheckError
 from ..trainer_spec import Order
-from . import deepspeed, ms_swift, own_step
+from . import deepspeed, ms_swift, own_step, transformers
 
 TRAINERS = [
     deepspeed.SPEC,
     ms_swift.SPEC,
+    transformers.SPEC,
     own_step.SPEC,
 ]
 """The first that knows an input gets it."""

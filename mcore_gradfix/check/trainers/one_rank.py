@@ -17,7 +17,21 @@ from ...harness.limits import bounded
 from ...harness.runs import Patches, Run, run_patched, run_step
 from ..experiment import Plan
 
-_LAZY_LIBRARIES = ("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas")
+_LAZY_LIBRARIES = (
+    "transformers",
+    "torch",
+    "torchvision",
+    "swift",
+    "datasets",
+    "pyarrow",
+    "pandas",
+    "accelerate",
+    "peft",
+    "trl",
+    "llamafactory",
+    "sentence_transformers",
+    "deepspeed",
+)
 
 
 class AgainstOneRank(Plan):
@@ -36,7 +50,7 @@ class AgainstOneRank(Plan):
             return judge, self.warnings, [*sys.modules]
 
         ((judge, self.warnings, modules),) = run_patched(bounded(on_one_rank), 1, patches, **limits)
-        _import_for_later_ranks(modules)
+        import_for_later_ranks(modules)
         return judge
 
     def run(self, judge: Judge, patches: Patches, **limits: Any) -> Run:
@@ -45,7 +59,7 @@ class AgainstOneRank(Plan):
         return run_step(step, layout.world_size, reference, patches, **limits)
 
 
-def _import_for_later_ranks(modules: Iterable[str]) -> None:
+def import_for_later_ranks(modules: Iterable[str]) -> None:
     """Once here, what the libraries import only when it is used, and so again in every run."""
     for name in modules:
         if name.partition(".")[0] in _LAZY_LIBRARIES and name not in sys.modules:

@@ -11,8 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ...compare.shards import shard_of
+from ...frameworks.deepspeed import FRAMEWORK as DEEPSPEED
 from ...frameworks.pytorch import without_wrappers
+from ...patching.framework import GradientPart
+
+_MARK = "_is_drawn"
 
 
 def drawn(name: str, shape: torch.Size, center: float = 0.0) -> Tensor:
@@ -25,26 +31,83 @@ def drawn(name: str, shape: torch.Size, center: float = 0.0) -> Tensor:
 
 
 @torch.no_grad()
-def draw_weights(model: Any, only: str = "") -> Any:
-    """Of parameters with `only` in their name. A vector that starts constant stays near that."""
+def draw_weights(model: Any, salt: str = "") -> Any:
+    """Those that are not marked as drawn. A vector that starts constant stays near that."""
     for name, parameter in model.named_parameters():
-        if only in name and parameter.is_floating_point() and parameter.numel():
+        if not hasattr(parameter, _MARK) and parameter.is_floating_point() and parameter.numel():
             is_constant = parameter.dim() < 2 and parameter.min() == parameter.max()
             center = float(parameter.max()) if is_constant else 0.0
-            parameter.copy_(drawn(name, parameter.shape, center))
+            parameter.copy_(drawn(salt + name, parameter.shape, center))
+    return mark_as_drawn(model)
+
+
+def mark_as_drawn(model: Any) -> Any:
+    for parameter in model.parameters():
+        setattr(parameter, _MARK, True)
     return model
 
 
-def whole_gradients(model: Any, whole_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the host. All ranks call it. A replica's gradient is this rank's own."""
+@torch.no_grad()
+def set_weights(model: Any, whole_weights: Mapping[str, Tensor]) -> None:
+    """All ranks call it. A shard that the loader has cut from those weights stays as it is."""
+    for wrapped_name, parameter in model.named_parameters():
+        if (whole := whole_weights.get(without_wrappers(wrapped_name))) is None:
+            continue
+        if hasattr(parameter, "ds_id"):
+            from deepspeed.runtime.zero import GatheredParameters
+
+            with GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(whole)
+        elif isinstance(parameter, DTensor):
+            if not torch.isin(parameter.full_tensor(), whole).all():
+                parameter.copy_(
+                    distribute_tensor(whole, parameter.device_mesh, parameter.placements)
+                )
+        elif parameter.shape == whole.shape:
+            parameter.copy_(whole)
+        elif not torch.isin(parameter, whole).all():
+            parameter.copy_(shard_of(whole, wrapped_name, parameter.shape, dist.get_rank()))
+
+
+def save_weights(model: Any, folder: str) -> None:
+    """For `from_pretrained`. `save_pretrained` writes on the first rank alone."""
+    from safetensors.torch import save_file
+
+    state = {name: each.clone().contiguous() for name, each in model.state_dict().items()}
+    save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
+
+
+def whole_gradients(
+    model: Any, whole_weights: Mapping[str, Tensor], engine: Any = None
+) -> dict[str, Tensor]:
+    """On the host. All ranks call it. A replica's gradient is this rank's own.
+
+    `engine` is DeepSpeed's, if that has the gradients.
+    """
+    parts = {} if engine is None else {p.parameter: p for p in DEEPSPEED.gradients(engine)}
     found = {}
     for wrapped_name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            name = without_wrappers(wrapped_name)
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            weights, grad = _gathered(parameter.detach()), _gathered(grad.detach())
-            found[name] = _in_place(grad, weights, whole_weights[name].to(weights)).cpu()
+        if not parameter.requires_grad:
+            continue
+        whole = whole_weights[name := without_wrappers(wrapped_name)]
+        weights = whole if hasattr(parameter, "ds_id") else _gathered(parameter.detach())
+        if engine is not None:
+            grad = _from_partitions(parts.get(parameter), weights, engine.seq_data_parallel_group)
+        else:
+            grad = (
+                torch.zeros_like(weights) if parameter.grad is None else _gathered(parameter.grad)
+            )
+        found[name] = _in_place(grad.detach(), weights, whole.to(weights)).cpu()
     return found
+
+
+def _from_partitions(part: GradientPart | None, like: Tensor, group: Any) -> Tensor:
+    own = like.new_zeros(2, like.numel())
+    if part is not None:
+        held = slice(part.start, part.start + len(part.values))
+        own[0, held], own[1, held] = part.values, 1
+    dist.all_reduce(sums := own.clone(), group=group)
+    return torch.where(own[1] > 0, own[0], sums[0] / sums[1].clamp(min=1)).view(like.shape)
 
 
 def _gathered(tensor: Any) -> Tensor:

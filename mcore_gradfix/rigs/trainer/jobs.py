@@ -9,7 +9,7 @@ import torch
 from ...compare.step import Step
 from ...harness.layout import Layout
 from ...harness.runs import Patches, Run, run_patched, run_step
-from ...harness.transformers.weights import draw_weights
+from ...harness.transformers.weights import draw_weights, mark_as_drawn
 from ...patching.introspection import installed_version
 from ...patching.releases import is_older
 from ..steps import step_of
@@ -81,9 +81,8 @@ def adapter_for_images(layout: Layout, patches: Patches, with_image: tuple[int, 
         from peft import LoraConfig, get_peft_model
 
         base = loaded(built("llava", "ImageTextToText"), where, shards_at_load=True)
-        return draw_weights(
-            get_peft_model(base, LoraConfig(r=2, target_modules=["v_proj"])), "lora"
-        )
+        adapters = LoraConfig(r=2, target_modules=["v_proj"])
+        return draw_weights(get_peft_model(mark_as_drawn(base), adapters))
 
     samples = texts("answers")
     for number in with_image:

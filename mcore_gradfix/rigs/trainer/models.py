@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from ...harness.layout import Layout
-from ...harness.transformers.weights import draw_weights
+from ...harness.transformers.weights import draw_weights, save_weights
 
 VOCABULARY = 64
 LENGTHS = (16, 15, 3, 4, 9, 5, 12, 3)
@@ -97,16 +97,8 @@ def loaded(model: Any, layout: Layout, shards_at_load: bool = False) -> Any:
         how = {"distributed_config": DistributedConfig(enable_expert_parallel=True)}
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
-        _save(model, folder)
+        save_weights(model, folder)
         return type(model).from_pretrained(folder, dtype=torch.float32, **how).train()
-
-
-def _save(model: Any, folder: str) -> None:
-    """`save_pretrained` writes on the first rank alone."""
-    from safetensors.torch import save_file
-
-    state = {name: each.clone().contiguous() for name, each in model.state_dict().items()}
-    save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
 
 
 def texts(labels: str = "tokens") -> list[dict[str, Tensor]]:

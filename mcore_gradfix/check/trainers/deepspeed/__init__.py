@@ -26,7 +26,10 @@ def _read(words: Sequence[str] | None, given: Mapping[str, Any]) -> Order | None
     if "deepspeed" in given and words is not None:
         raise CheckError("--deepspeed cannot go with a command: put it among the command's flags")
     command, flags = (None, {**given}) if "deepspeed" in given else swift_command_in(words, given)
-    if "deepspeed" not in flags and (command is None or command.program != "swift"):
+    is_swifts = (
+        command and command.program == "swift" and any(command.values_of("deepspeed").values())
+    )
+    if "deepspeed" not in flags and not is_swifts:
         ours = {each.name for each in declared(DeepSpeedOptions)}
         refuse_others(ours & flags.keys(), declared(BaseOptions), "needs --deepspeed")
         return None

@@ -1,0 +1,195 @@
+"""Plan the check of a script. Its reference is one process that takes the whole batch at once."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .... import status
+from ....compare.diagnosis import LOSS, Judge
+from ....compare.difference import Difference
+from ....compare.errors import CannotJudge
+from ....compare.rounding import tolerances
+from ....compare.rows import Measures
+from ....compare.step import Step
+from ....cpu import RankError
+from ....harness.calibration import judge_on
+from ....harness.layout import Layout
+from ....harness.limits import bounded
+from ....harness.runs import Patches, Run, run_patched
+from ...disclosure import shown_value
+from ...experiment import Plan, Progress
+from ...inputs.launchers import Launch
+from ...options import CommandOptions
+from ...results import Change, Description, UnjudgedSetting, Wording
+from ...runs import alone
+from ..one_rank import import_for_later_ranks
+from .job import Batching, Survey, Task
+from .launching import resolved
+from .script import run_script
+
+_OF_ONE_KIND = 1e-3
+_COUPLED = (
+    "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
+    "reference is the mean over the micro-batches"
+)
+
+
+@contextlib.contextmanager
+def plan(launch: Launch, options: CommandOptions, folder: Path, _: Progress) -> Iterator[Plan]:
+    if launch.program not in ("script", "module"):
+        unread = launch
+        launch = alone(
+            f"{launch.program}'s reading of its flags", lambda: resolved(unread), options
+        )
+    yield _Script(launch, folder)
+
+
+class _Script(Plan):
+    packages = ("accelerate", "trl", "peft", "llamafactory", "ms-swift", "deepspeed")
+
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        self._launch, self._folder = launch, folder
+        self._task = Task(Batching.WHOLE, Layout(), {})
+        self._surveys: list[Survey] = []
+        self._patched: tuple[Patches, Run] | None = None
+        self._is_coupled = False
+
+    def _take(self, batching: Batching, patches: Patches, **limits: Any) -> list[Any]:
+        """For each rank: its steps, its patches' status, and what it imported."""
+        task = dataclasses.replace(self._task, batching=batching)
+        ranks = 1 if task.is_on_one_process else task.layout.world_size
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        (cache := self._folder / "cache").mkdir(exist_ok=True)
+
+        def work() -> Any:
+            steps, survey = run_script(self._launch, task, folder, cache)
+            return steps, status(), survey, [*sys.modules]
+
+        # A rank may wait for another that prepares the data.
+        found = run_patched(bounded(work), ranks, patches, **{**limits, "idle": None})
+        self._surveys.append(found[0][2])
+        import_for_later_ranks(found[0][3])
+        self._modules = {name.partition(".")[0] for name in found[0][3]}
+        return found
+
+    def reference(self, patches: Patches, **limits: Any) -> Judge:
+        whole, after_nudge = self._whole_batch(patches, **limits)
+        survey = self._surveys[-1]
+        self._task = dataclasses.replace(self._task, layout=survey.layout, weights=whole.weights)
+        self.about = self._description(survey)
+        judge = self._judge(whole, after_nudge)
+        with contextlib.suppress(RankError):  # the experiment meets it again, and reports it
+            self._patched = patches, (run := self.run(judge, patches, **limits))
+            if not all(each.ok for each in self.measure(judge, run).values()):
+                return self._judge_of_a_coupled_loss(whole, patches, **limits) or judge
+        return judge
+
+    def _whole_batch(self, patches: Patches, **limits: Any) -> Sequence[Step]:
+        try:
+            ((steps, *_),) = self._take(Batching.WHOLE, patches, **limits)
+        except RankError as error:
+            signs = ("out of bounds", "out of range", "Class values must be smaller")
+            if not self._task.vocabulary or not any(each in str(error.raised) for each in signs):
+                raise
+            self._task = dataclasses.replace(self._task, vocabulary=None)
+            return self._whole_batch(patches, **limits)
+        return steps  # type: ignore[no-any-return]
+
+    def _judge(self, reference: Step, after_nudge: Step) -> Judge:
+        if not math.isfinite(reference.loss + reference.grad_norm):
+            raise CannotJudge("the loss or a gradient is not finite on one rank")
+        if not any(grad.any() for grad in reference.grads.values()):
+            raise CannotJudge("no parameter has a gradient on one rank")
+        layout = self._task.layout
+        count = self._surveys[0].split(layout.dp)[1] * layout.dp
+        return judge_on(layout, reference, tolerances(reference, after_nudge), count)
+
+    def _judge_of_a_coupled_loss(
+        self, whole: Step, patches: Patches, **limits: Any
+    ) -> Judge | None:
+        """A mean over samples or tokens is some weighted sum of the micro-batches' gradients.
+
+        A loss that is not, such as one with negatives from its batch, has no whole batch.
+        """
+        ((steps, *_),) = self._take(Batching.APART, patches, **limits)
+        parts, again = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+        columns = torch.stack([_flat(each) for each in parts], dim=1)
+        nearest = columns @ torch.linalg.lstsq(columns, _flat(whole)[:, None]).solution
+        if not Difference.between(nearest[:, 0], _flat(whole)).error > _OF_ONE_KIND:
+            return None
+        self._is_coupled = True
+        return self._judge(dataclasses.replace(_mean(parts), weights=whole.weights), _mean(again))
+
+    def run(self, judge: Judge, patches: Patches, **limits: Any) -> Run:
+        if self._patched and self._patched[0] is patches:
+            return dataclasses.replace(self._patched[1], reference=judge.reference)
+        ranks = self._take(Batching.AS_THE_JOB, patches, **limits)
+        return Run([each[0][0] for each in ranks], [each[1] for each in ranks], judge.reference)
+
+    def measure(self, judge: Judge, run: Run) -> Measures:
+        """A trainer logs the loss as it has weighted it, so a wrong one is no other forward pass."""
+        steps = [dataclasses.replace(each, loss=judge.reference.loss) for each in run.steps]
+        measures, loss = judge.measure(steps), judge.measure(run.steps)[LOSS]
+        is_wrong = not loss.ok and not all(each.ok for each in measures.values())
+        why = "differs as the gradients do" if is_wrong else None
+        return {**measures, LOSS: dataclasses.replace(loss, diagnosis=why, wrong_tensors=is_wrong)}
+
+    def describe(self, judge: Judge, runs: Mapping[str, Run]) -> Description:
+        used = {"ms-swift": "swift"}
+        sharded = next((each for each in self._surveys[1:] if "ZeRO" in each.sharding), None)
+        self.packages = [  # type: ignore[assignment]
+            name
+            for name in _Script.packages
+            if used.get(name, name) in self._modules and (name != "deepspeed" or sharded)
+        ]
+        about = self._description(
+            dataclasses.replace(self._surveys[0], sharding=(sharded or self._surveys[0]).sharding)
+        )
+        return dataclasses.replace(
+            about, left_out=(*about.left_out, *[_COUPLED] * self._is_coupled)
+        )
+
+    def _description(self, survey: Survey) -> Description:
+        layout = survey.layout
+        size, count = survey.split(layout.dp)
+        sizes = {
+            "per_device_train_batch_size": (survey.micro_batch, size),
+            "gradient_accumulation_steps": (survey.accumulation, count),
+        }
+        resized = (Change(name, real, tiny) for name, (real, tiny) in sizes.items() if real != tiny)
+        spread = survey.sharding or ("DDP" if layout.dp > 1 else "")
+        how = ", ".join(filter(None, (spread, "adapters" * survey.has_adapters, "fp32")))
+        ranks = {None: "as many ranks as there are devices", 1: "one rank"}
+        job = f"{survey.trainer} on {ranks.get(survey.ranks, f'{survey.ranks} ranks')}"
+        left_out = dict.fromkeys(each for found in self._surveys for each in found.left_out)
+        unjudged = dict.fromkeys(each for found in self._surveys for each in found.unjudged)
+        replicas = survey.ranks // survey.tp if survey.ranks else layout.dp
+        return Description(
+            model=shown_value("model", survey.model),
+            model_type=survey.model_type,
+            layout=layout,
+            real_layout=Layout(survey.tp, dp=max(replicas, 1), ep=survey.ep),
+            settings={"trainer": survey.trainer, "sharding": spread, "micro_batches": count},
+            wording=Wording(how, f"{job}, against one process with the whole batch"),
+            shrunk=tuple(survey.shrunk),
+            changed=(*resized, *survey.changed.values()),
+            left_out=("half precision", "the optimizer's own rule", *left_out),
+            unjudged=tuple(map(UnjudgedSetting, unjudged)),
+        )
+
+
+def _flat(step: Step) -> torch.Tensor:
+    return torch.cat([each.flatten().double() for each in step.grads.values()])
+
+
+def _mean(steps: Sequence[Step]) -> Step:
+    grads = {n: torch.stack([each.grads[n] for each in steps]).mean(0) for n in steps[0].grads}
+    found = Step(0, sum(each.loss for each in steps) / len(steps), 0.0, grads)
+    return dataclasses.replace(found, grad_norm=float(_flat(found).norm()))

@@ -1,0 +1,160 @@
+"""Change `TrainingArguments` as a script builds them, whichever subclass it uses."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ...inputs.deepspeed_config import Source
+from ...results import Change
+from ..deepspeed.config import TinyConfig
+from .job import Survey, Task
+
+_OF_NO_BEARING = {
+    "report_to": "none", "push_to_hub": False, "save_strategy": "no", "eval_strategy": "no",
+    "do_eval": False, "eval_on_start": False, "load_best_model_at_end": False,
+    "resume_from_checkpoint": None, "disable_tqdm": True, "logging_nan_inf_filter": False,
+    "dataloader_num_workers": 0, "dataloader_persistent_workers": False,
+    "dataloader_prefetch_factor": None, "dataloader_pin_memory": False, "ddp_backend": None,
+    "dataloader_drop_last": False, "auto_find_batch_size": False, "use_cpu": False,
+    "group_by_length": False, "train_dataloader_shuffle": False, "shuffle_dataset": False,
+    "dataset_num_proc": None, "log_completions": False, "tf32": None, "optim_args": None,
+    "bf16_full_eval": False, "fp16_full_eval": False, "optim_target_modules": None,
+    "optim": "sgd", "learning_rate": 0.0, "lr_scheduler_type": "constant",
+    "lr_scheduler_kwargs": {}, "max_steps": 1, "generation_batch_size": None,
+    "steps_per_generation": None, "activation_offloading": False,
+}
+_REPORTED = {
+    "bf16": False, "fp16": False, "neftune_noise_alpha": None, "torch_compile": False,
+    "torch_compile_backend": None, "torch_compile_mode": None, "use_liger_kernel": False,
+    "use_vllm": False, "use_transformers_paged": False,
+}
+_SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
+_OF_ACCELERATE = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
+_NO_CLIPPING = 1e9
+
+
+def set_variables(survey: Survey, task: Task) -> None:
+    """`accelerate launch` has set them."""
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        _note_fsdp(survey, os.environ.get("FSDP_VERSION"))
+        os.environ["FSDP_VERSION"] = "2"
+        if (reshards := os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "")) not in ("true", "false"):
+            os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str("FULL" in reshards).lower()
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        survey.sharding = "DeepSpeed"
+    sizes = {axis: f"PARALLELISM_CONFIG_{axis.upper()}_SIZE" for axis in _AXES}
+    real = {axis: int(os.environ.get(name) or 1) for axis, name in sizes.items()}
+    if max(real.values()) > 1:
+        os.environ.update({sizes[a]: str(n) for a, n in _shrunk_axes(survey, task, real).items()})
+    for name in [*os.environ]:
+        is_of_a_device = name.startswith(("ACCELERATE_DYNAMO", "ACCELERATE_FP8"))
+        if is_of_a_device or (name.startswith(_OF_ACCELERATE) and task.is_on_one_process):
+            if name != "ACCELERATE_GRADIENT_ACCUMULATION_STEPS":
+                del os.environ[name]
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
+
+
+_AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+
+
+def _shrunk_axes(survey: Survey, task: Task, real: dict[str, int]) -> dict[str, int]:
+    survey.tp = max(survey.tp, real["tp"])
+    if real["cp"] > 1 or real["sp"] > 1:
+        survey.unjudged["context or sequence parallelism"] = None
+    replicas = "dp_shard" if real["dp_shard"] * real["cp"] > 1 else "dp_replicate"
+    return dict.fromkeys(_AXES, 1) | {"tp": task.layout.tp, replicas: task.layout.dp}
+
+
+def _note_fsdp(survey: Survey, version: object) -> None:
+    survey.sharding = "FSDP2"
+    if str(version) != "2":
+        survey.unjudged["FSDP1, in whose place FSDP2 ran"] = None
+
+
+def change_settings(survey: Survey, task: Task, output: Path) -> None:
+    """A subclass reads its fields before and after it calls the one that it extends."""
+    done: set[int] = set()
+
+    def hook(cls: Any) -> None:
+        if (original := vars(cls).get("__post_init__")) is None:
+            return
+
+        def post_init(args: Any, *more: Any) -> None:
+            if id(args) not in done:
+                done.add(id(args))
+                _change(args, survey, task, output)
+            original(args, *more)
+
+        cls.__post_init__ = post_init
+
+    classes = [transformers.TrainingArguments]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    for cls in {*classes}:
+        hook(cls)
+    transformers.TrainingArguments.__init_subclass__ = classmethod(lambda cls: hook(cls))
+
+
+def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
+    def assign(values: dict[str, Any], is_reported: bool = False) -> None:
+        for name, value in values.items():
+            if hasattr(args, name):
+                if is_reported and (real := getattr(args, name)) not in (value, None):
+                    survey.changed[name] = Change(name, real, value)
+                setattr(args, name, value)
+
+    steps = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+    survey.micro_batch = args.per_device_train_batch_size
+    # ms-swift leaves it open, for a batch of 16.
+    survey.accumulation = args.gradient_accumulation_steps or (
+        int(steps) if steps.isdecimal() else 2
+    )
+    if getattr(args, "num_generations", None):
+        survey.micro_batch = 2  # a rank then has all the answers to a prompt
+        assign({"num_generations": 2, "num_iterations": 1}, is_reported=True)
+    size, count = task.split(survey, 1 if survey.ranks == 1 else 2)
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
+    assign(_REPORTED, is_reported=True)
+    assign(_OF_NO_BEARING | {"output_dir": str(output), "logging_dir": None})
+    args.max_grad_norm = _NO_CLIPPING if args.max_grad_norm else 0.0  # the norm is judged by itself
+
+    if getattr(args, "fsdp", None):
+        config = dict(_as_mapping(args.fsdp_config))
+        is_default_2 = int(transformers.__version__.partition(".")[0]) >= 5
+        _note_fsdp(survey, config.get("version", config.get("fsdp_version", 1 + is_default_2)))
+        args.fsdp_config = config | {"version": 2, "fsdp_version": 2}
+    if layout := getattr(args, "parallelism_config", None):
+        real = {axis: getattr(layout, f"{axis}_size", 1) for axis in _AXES}
+        sizes = _shrunk_axes(survey, task, real)
+        args.parallelism_config = type(layout)(
+            **{f"{a}_size": n for a, n in sizes.items() if n > 1}
+        )
+    if args.deepspeed:
+        args.deepspeed = tiny_deepspeed(_as_mapping(args.deepspeed), survey)
+    if task.is_on_one_process or (task.layout.world_size == 1 and not args.deepspeed):
+        assign(_SPREADING)
+
+
+def _as_mapping(given: Any) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        return given or {}
+    return json.loads(Path(given).read_bytes() if os.path.exists(given) else str(given))
+
+
+def tiny_deepspeed(fields: Any, survey: Survey) -> dict[str, Any]:
+    in_fp32 = {"bf16.enabled": False, "fp16.enabled": False, "torch_autocast.enabled": False}
+    config = TinyConfig(Source("the DeepSpeed config", fields), in_fp32)
+    survey.sharding = f"ZeRO-{config.get('zero_optimization.stage') or 0}"
+    survey.tp = max(survey.tp, config.get("tensor_parallel.autotp_size") or 1)
+    survey.unjudged |= dict.fromkeys(config.not_run)
+    survey.left_out["DeepSpeed's half precision, which `check --deepspeed` runs"] = None
+    sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return {
+        **{name: value for name, value in config.passed_on.items() if "data_type" not in name},
+        **dict.fromkeys((*sizes, "gradient_clipping"), "auto"),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
