@@ -25,6 +25,8 @@ def _names_for(factor: float, tolerance: float, sizes: Mapping[str, int], batche
     names = [" x ".join(axes) for axes in matches if len(axes) == len(matches[0])]
     if not names and batches > 1 and math.isclose(batches, factor, rel_tol=tolerance):
         return "the number of micro-batches"
+    if not names and batches > 1 and (others := _names_for(factor / batches, tolerance, sizes, 1)):
+        return f"{others} x the number of micro-batches"
     return " or ".join(names)
 
 

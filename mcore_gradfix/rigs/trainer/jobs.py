@@ -56,13 +56,15 @@ def balanced(layout: Layout, patches: Patches, **fields: Any) -> Run:
 def with_balancing(job: TrainerJob) -> Step:
     def without(layout: Layout) -> Any:
         plain = job.build(layout)
-        plain.config.output_router_logits = False
+        plain.config.get_text_config().output_router_logits = False
         return plain
 
     main, moe = whole_batch(dataclasses.replace(job, build=without)), job.build(Layout())
     starts = range(0, len(job.samples), job.micro_batch)
     losses = [moe(**collate(job.samples[n : n + job.micro_batch])).aux_loss for n in starts]
-    (balancing := moe.config.router_aux_loss_coef * torch.stack(losses).mean()).backward()
+    (
+        balancing := moe.config.get_text_config().router_aux_loss_coef * torch.stack(losses).mean()
+    ).backward()
     extra = {name: p.grad for name, p in moe.named_parameters() if p.grad is not None}
     total = step_of({name: grad + extra.get(name, 0) for name, grad in main.grads.items()})
     return dataclasses.replace(total, loss=main.loss + balancing.item(), weights=main.weights)

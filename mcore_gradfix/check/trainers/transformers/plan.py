@@ -134,7 +134,7 @@ class _Script(Plan):
         return Run([each[0][0] for each in ranks], [each[1] for each in ranks], judge.reference)
 
     def measure(self, judge: Judge, run: Run) -> Measures:
-        """A trainer logs the loss as it has weighted it, so a wrong one is no other forward pass."""
+        """The loss is as the trainer weighted it, so a wrong one is no other forward pass."""
         steps = [dataclasses.replace(each, loss=judge.reference.loss) for each in run.steps]
         measures, loss = judge.measure(steps), judge.measure(run.steps)[LOSS]
         is_wrong = not loss.ok and not all(each.ok for each in measures.values())

@@ -13,23 +13,53 @@ from ..deepspeed.config import TinyConfig
 from .job import Survey, Task
 
 _OF_NO_BEARING = {
-    "report_to": "none", "push_to_hub": False, "save_strategy": "no", "eval_strategy": "no",
-    "do_eval": False, "eval_on_start": False, "load_best_model_at_end": False,
-    "resume_from_checkpoint": None, "disable_tqdm": True, "logging_nan_inf_filter": False,
-    "dataloader_num_workers": 0, "dataloader_persistent_workers": False,
-    "dataloader_prefetch_factor": None, "dataloader_pin_memory": False, "ddp_backend": None,
-    "dataloader_drop_last": False, "auto_find_batch_size": False, "use_cpu": False,
-    "group_by_length": False, "train_dataloader_shuffle": False, "shuffle_dataset": False,
-    "dataset_num_proc": None, "log_completions": False, "tf32": None, "optim_args": None,
-    "bf16_full_eval": False, "fp16_full_eval": False, "optim_target_modules": None,
-    "optim": "sgd", "learning_rate": 0.0, "lr_scheduler_type": "constant",
-    "lr_scheduler_kwargs": {}, "max_steps": 1, "generation_batch_size": None,
-    "steps_per_generation": None, "activation_offloading": False,
+    "report_to": "none",
+    "push_to_hub": False,
+    "save_strategy": "no",
+    "eval_strategy": "no",
+    "do_eval": False,
+    "eval_on_start": False,
+    "load_best_model_at_end": False,
+    "resume_from_checkpoint": None,
+    "disable_tqdm": True,
+    "logging_nan_inf_filter": False,
+    "dataloader_num_workers": 0,
+    "dataloader_persistent_workers": False,
+    "dataloader_prefetch_factor": None,
+    "dataloader_pin_memory": False,
+    "ddp_backend": None,
+    "dataloader_drop_last": False,
+    "auto_find_batch_size": False,
+    "use_cpu": False,
+    "group_by_length": False,
+    "train_dataloader_shuffle": False,
+    "shuffle_dataset": False,
+    "dataset_num_proc": None,
+    "log_completions": False,
+    "tf32": None,
+    "optim_args": None,
+    "bf16_full_eval": False,
+    "fp16_full_eval": False,
+    "optim_target_modules": None,
+    "optim": "sgd",
+    "learning_rate": 0.0,
+    "lr_scheduler_type": "constant",
+    "lr_scheduler_kwargs": {},
+    "max_steps": 1,
+    "generation_batch_size": None,
+    "steps_per_generation": None,
+    "activation_offloading": False,
 }
 _REPORTED = {
-    "bf16": False, "fp16": False, "neftune_noise_alpha": None, "torch_compile": False,
-    "torch_compile_backend": None, "torch_compile_mode": None, "use_liger_kernel": False,
-    "use_vllm": False, "use_transformers_paged": False,
+    "bf16": False,
+    "fp16": False,
+    "neftune_noise_alpha": None,
+    "torch_compile": False,
+    "torch_compile_backend": None,
+    "torch_compile_mode": None,
+    "use_liger_kernel": False,
+    "use_vllm": False,
+    "use_transformers_paged": False,
 }
 _SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
 _OF_ACCELERATE = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
@@ -51,9 +81,9 @@ def set_variables(survey: Survey, task: Task) -> None:
         os.environ.update({sizes[a]: str(n) for a, n in _shrunk_axes(survey, task, real).items()})
     for name in [*os.environ]:
         is_of_a_device = name.startswith(("ACCELERATE_DYNAMO", "ACCELERATE_FP8"))
-        if is_of_a_device or (name.startswith(_OF_ACCELERATE) and task.is_on_one_process):
-            if name != "ACCELERATE_GRADIENT_ACCUMULATION_STEPS":
-                del os.environ[name]
+        spreads = name.startswith(_OF_ACCELERATE) and "ACCUMULATION" not in name
+        if is_of_a_device or (spreads and task.is_on_one_process):
+            del os.environ[name]
     os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
 
 

@@ -1,0 +1,1 @@
+"""Every model type and head of transformers that builds from a tiny config, under `Trainer`."""
