@@ -41,10 +41,10 @@ def pytest_configure(config):
         stacks.require(pins)
     except LookupError as error:
         raise pytest.UsageError(str(error)) from None
-    if "deepspeed" in pins:
-        preload_deepspeed()
-    elif stack in stacks.of(TRAINER):
+    if str(stack).startswith(("trainer-", "llamafactory-")):
         TRAINER.load()
+    elif "deepspeed" in pins:
+        preload_deepspeed()
     elif config.getoption("device") == "cpu":
         cpu.preload(*harness.MEGATRON)
     else:

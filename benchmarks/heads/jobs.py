@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -122,12 +123,23 @@ def every_head() -> Iterator[Head]:
                 yield Head(model_type, head)
 
 
+def _fill_in(text: Any, source: str) -> None:
+    """What a published config has, and a default one leaves open."""
+    if getattr(text, "num_attention_heads", None) and getattr(text, "hidden_size", None):
+        usual = {"head_dim": text.hidden_size // text.num_attention_heads, "num_experts_per_tok": 2}
+        usual["num_key_value_heads"] = text.num_attention_heads
+        vars(text).update({key: n for key, n in usual.items() if vars(text).get(key, n) is None})
+    if "mrope_section" in source and "rope_type" in (getattr(text, "rope_parameters", None) or ()):
+        text.rope_parameters.setdefault("mrope_section", [16, 24, 24])
+
+
 def config_of(head: Head) -> Any:
     config = transformers.AutoConfig.for_model(head.model_type)
     if head.head in ("CausalLM", BALANCED) and head.model_class.config_class is not type(config):
         config = config.get_text_config()
-    shrink_config(config, Layout(tp=2), VOCABULARY)
     text = config.get_text_config()
+    _fill_in(text, inspect.getsource(inspect.getmodule(head.model_class) or inspect))
+    shrink_config(config, Layout(tp=2), VOCABULARY)
     for each in {id(config): config, id(text): text}.values():
         each.pad_token_id, each.eos_token_id, each.use_cache = 0, _END, False
         if getattr(each, "decoder_start_token_id", 0) is None or each.is_encoder_decoder:

@@ -23,6 +23,7 @@ _COLLECTIVES = (
 )
 
 
+@functools.cache
 def install() -> None:
     """It comes before DeepSpeed is imported."""
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")

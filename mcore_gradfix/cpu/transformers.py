@@ -13,9 +13,10 @@ def preload_transformers(*modules: str) -> None:
     with not_collecting(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         install_what_is_there()
-        from . import cuda_requests
+        from . import cuda_requests, deepspeed
 
         cuda_requests.install()
+        deepspeed.install()
         for unused in ("transformer_engine", "megatron"):  # PEFT imports them if it can
             sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
         for name in modules:

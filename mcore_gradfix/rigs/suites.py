@@ -19,7 +19,7 @@ BASE = "bridge-1.6.5-mcore-0.16.1"
 ON_PYTHON_3_12 = (
     *("*mcore-0.1[7-9].*", "*mcore-0.2*"),  # megatron-core needs it from 0.17 on
     *("megatron-bridge-*", "verl-*", "peers-3.12"),
-    "swift-*",  # that environment has the build of torch that goes with torchvision
+    *("swift-*", "llamafactory-*"),  # that environment has the torch that goes with torchvision
 )
 """Patterns of stacks. The others run on `python3`."""
 
@@ -181,18 +181,29 @@ DEEPSPEED = Suite("deepspeed", (
         whole={"deepspeed-0.14.2": 90}, spot={"deepspeed-0.20.4": 75}, matrix=("deepspeed-*",),
     ),
 ), ("deepspeed",), is_on_megatron=False, base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
-_MODELS = ("bert", "clip", "glm4_moe", "llama", "llava", "qwen3", "qwen3_moe", "qwen3_vl", "t5")
+_MODELS = (
+    "bert", "clip", "gemma3n", "glm4_moe", "llama", "llava", "qwen3", "qwen3_moe", "qwen3_vl", "t5",
+)
 TRAINER = Suite("trainer", (
-    Selection("patches/transformers trainer", whole={"trainer-5.27.1": 200}),
     Selection(
-        "patches/transformers", spot={"trainer-5.12.1": 50, "trainer-5.3.0": 40},
-        matrix=("trainer-*",),
+        "patches/transformers", whole={"trainer-5.27.1": 150},
+        spot={"trainer-5.12.1": 40, "trainer-5.3.0": 30}, matrix=("trainer-*",),
     ),
 ), ("transformers", "trl"), (
     "transformers.trainer", f"{__package__}.trainer", "peft",
     *(f"transformers.models.{each}.modeling_{each}" for each in _MODELS),
     "trl.trainer.sft_trainer", "trl.experimental.gkd.gkd_trainer", "trl.trainer.gkd_trainer",
 ), is_on_megatron=False, base="trainer-5.27.1", latest="trainer-5.27.1")
+SCRIPTS = Suite("scripts", (
+    Selection(
+        "scripts/test_check.py scripts/test_isolation.py scripts/test_trl.py "
+        "scripts/test_deepspeed.py",
+        whole={"trainer-5.27.1+deepspeed-0.20.4": 150},
+    ),
+    Selection("scripts/test_check.py", matrix=("trainer-4.*", "trainer-5.12.1")),
+    Selection("scripts/test_llamafactory.py", matrix=("llamafactory-*",)),
+    Selection("scripts/test_swift_sft.py", matrix=("swift-4.6.0",)),
+))
 # It lists no package, since all of its tags report one version.
 XTUNER = Suite("xtuner", (
     Selection("patches/xtuner", matrix=("xtuner",)),

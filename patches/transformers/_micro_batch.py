@@ -43,12 +43,12 @@ class MicroBatch:
         self._terms: list[Term] = []
         self._stock: tuple[Any, int] | None = None
         """Its loss, and that tensor's version."""
-        self._has_balancing = False
+        self._has_balancing, self._multiplier = False, 1.0
         self._neutral: list[tuple[Any, Any]] = []
         """Each factor that we brought into the loss, with the value that takes it out again."""
 
     def on_term(self, term: Term) -> Any:
-        self._terms.append(term)
+        self._terms.append(term._replace(value=term.value.clone()))  # its caller may scale it
         return (
             self._weighted(term.value, self._share_of(term)) if self._weights_terms else term.value
         )
@@ -94,7 +94,7 @@ class MicroBatch:
         divisor = _scalar(self._steps * multiplier, count) if is_counted else None
         if divisor is not None:
             self._neutral += [(divisor, 1), (per_micro_batch := count / divisor, count)]
-            count = per_micro_batch
+            count, self._multiplier = per_micro_batch, multiplier
         self._weights_terms, seen = True, len(self._terms)
         try:
             loss, outputs = compute(count)
@@ -129,6 +129,17 @@ class MicroBatch:
             if is_off:
                 self._say_so("weighted by each micro-batch's share of the step")
             return loss
+        return self._as_unpatched(loss, stock, is_off)
+
+    def _as_unpatched(self, loss: Any, stock: Any, is_off: bool) -> Any:
+        import torch
+
+        if (
+            len(self._terms) == 1 and stock.requires_grad and stock is not loss and not loss.dim()
+        ):  # for the log
+            (slope,) = torch.autograd.grad(loss, stock, retain_graph=True, materialize_grads=True)
+            unweighted = self._terms[0].value * self._multiplier
+            loss = loss + (slope * (unweighted - stock)).detach().to(loss)
         for factor, neutral in self._neutral:  # the backward pass has yet to read them
             factor.data.copy_(neutral)
         left_alone.add(self.trainer)

@@ -1,6 +1,7 @@
 """See each term of a loss as it is computed, by standing in for torch's loss functions."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -52,9 +53,17 @@ def _term(name: str, value: Any, target: Any, given: dict[str, Any]) -> Term | N
     return Term(value, target, (target != given.get("ignore_index", IGNORED)).sum())
 
 
+def _is_traced(logits: Any, *_: Any) -> bool:
+    """A compiled graph would keep the weight of its first micro-batch."""
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_compiling() or torch._subclasses.fake_tensor.is_fake(logits))
+
+
 def _stand_in(name: str) -> Callable[..., Any]:
     def loss(*args: Any, **kwargs: Any) -> Any:
         original = _now.originals[name]
+        if _is_traced(*args, *kwargs.values()):
+            return original(*args, **kwargs)
         if _now.is_inside or _now.on_term is None:  # a mode or a subclass of Tensor calls again
             return original(*args, **kwargs)
         _now.is_inside = True

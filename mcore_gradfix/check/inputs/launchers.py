@@ -81,6 +81,11 @@ def _llamafactory(launch: Launch) -> Launch:
     return launch.then("module", ["llamafactory.launcher", *_after("train", launch)], ranks)
 
 
+def _accelerate(launch: Launch) -> Launch:
+    _after("launch", launch)
+    return launch
+
+
 def _unread(launch: Launch) -> Launch:
     return launch
 
@@ -88,5 +93,5 @@ def _unread(launch: Launch) -> Launch:
 _LAUNCHERS: Mapping[str, Callable[[Launch], Launch]] = {
     **dict.fromkeys(("torchrun", "deepspeed", "trl"), _unread),
     **dict.fromkeys(("llamafactory-cli", "lmf"), _llamafactory),
-    "accelerate": lambda launch: launch.then("accelerate", _after("launch", launch), launch.ranks),
+    "accelerate": _accelerate,
 }

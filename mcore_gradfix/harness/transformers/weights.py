@@ -73,6 +73,7 @@ def save_weights(model: Any, folder: str) -> None:
     """For `from_pretrained`. `save_pretrained` writes on the first rank alone."""
     from safetensors.torch import save_file
 
+    model.config.to_json_file(f"{folder}/config.json")
     state = {name: each.clone().contiguous() for name, each in model.state_dict().items()}
     save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
 

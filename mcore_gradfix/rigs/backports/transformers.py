@@ -41,6 +41,14 @@ def plan_names_the_norms() -> None:
         )
 
 
+def gemma3n_gathers_its_gate() -> None:
+    from transformers import Gemma3nTextConfig
+
+    plan = Gemma3nTextConfig.base_model_tp_plan
+    plan |= {f"layers.*.mlp.{each}_proj": "colwise_gather_output" for each in ("gate", "up")}
+    plan["layers.*.mlp.down_proj"] = "rowwise_split_input"
+
+
 def adapters_are_averaged_in_every_micro_batch() -> None:
     method = "Trainer._sync_replicated_trainable_parameters"
     edit(_TRAINER, method, {"if self.accelerator.sync_gradients:": "if True:"})

@@ -63,6 +63,10 @@ CASES = (
         Gradients(*_QK_NORMS, factor=1 / 2), backport=backports.plan_names_the_norms,
     ),
     Case(
+        "gemma3n_tp_sparsity", "Gemma 3n, TP=2", model(model_type="gemma3n_text", micro_batch=8),
+        _TP2, Gradients(*_ALL), backport=backports.gemma3n_gathers_its_gate,
+    ),
+    Case(
         "tp_clip_norm", "Llama, TP=2†", llama(), _TP2, Norm(),
         faulty_on="trainer-5.12.1", fixed_on=TRAINER.base,
     ),

@@ -41,6 +41,12 @@ _CONFIGS: Mapping[str, Mapping[str, Any]] = {
     },
     "qwen3_moe": {**_SIZES, **_EXPERTS, "num_experts": 4},
     "glm4_moe": {**_SIZES, **_EXPERTS, "n_routed_experts": 4, "use_qk_norm": True},
+    "gemma3n_text": {
+        **_SIZES,
+        "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
+        "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.5], "laurel_rank": 4,
+        "layer_types": ["full_attention"],
+    },
     "qwen3_vl": {
         "text_config": {**_SIZES, "rope_scaling": _ROPE},
         "vision_config": {
@@ -96,7 +102,6 @@ def loaded(model: Any, layout: Layout, shards_at_load: bool = False) -> Any:
     elif layout.ep > 1:
         how = {"distributed_config": DistributedConfig(enable_expert_parallel=True)}
     with tempfile.TemporaryDirectory() as folder:
-        model.config.save_pretrained(folder)
         save_weights(model, folder)
         return type(model).from_pretrained(folder, dtype=torch.float32, **how).train()
 

@@ -93,6 +93,13 @@ def whole(ranks, name):
     return torch.stack([each[name] for each in ranks if name in each]).nanmean(0)
 
 
+def only_the_experts(distributed, form, name, *marks):
+    """From 0.19, such a job cannot save its optimizer without the patch either."""
+    affected = pytest.mark.stack(BASE, "bridge-1.6.5-mcore-0.17.1", "bridge-1.6.5-mcore-0.18.2")
+    model = job(distributed, then=training("linear_fc"))
+    return pytest.param(model, SP2, form, id=name, marks=(affected, *marks))
+
+
 @pytest.mark.parametrize(
     ("model", "layout", "form"),
     [
@@ -102,8 +109,8 @@ def whole(ranks, name):
         pytest.param(job(False), SP2, None, id="a file for each rank"),
         pytest.param(job(True), Layout(2, True, dp=2), "dp_reshardable", id="with DP"),
         full(job(True, moe_grouped_gemm=False), SP2, "dp_reshardable", id="sequential experts"),
-        full(job(True, then=training("linear_fc")), SP2, "dp_reshardable", id="only the experts"),
-        pytest.param(job(False, then=training("linear_fc")), SP2, None, id="experts, own files"),
+        only_the_experts(True, "dp_reshardable", "only the experts", pytest.mark.full),
+        only_the_experts(False, None, "experts, own files"),
         full(job(True), Layout(4, True, etp=2), "dp_reshardable", id="ETP=2"),
     ],
 )

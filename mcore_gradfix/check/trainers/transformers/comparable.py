@@ -12,6 +12,8 @@ import torch
 import transformers
 from torch.nn import functional
 
+from .job import Survey
+
 _ANSWER_LENGTHS = range(2, 10)
 _ORDINARY_TOKENS = range(10, 60)
 
@@ -81,9 +83,9 @@ def vary_rewards(trainer: Any) -> None:
     trainer._calculate_rewards = rewards
 
 
-def balance_each_sample(model: Any) -> bool:
+def balance_each_sample(model: Any, survey: Survey) -> None:
     """A balancing loss is defined on a micro-batch. As a mean over samples it keeps its weight,
-    and is the same however they are grouped. Says whether the model has one."""
+    and is the same however they are grouped."""
     samples: list[Any] = []
 
     def note(_: Any, args: Any, inputs: Any) -> None:
@@ -101,6 +103,7 @@ def balance_each_sample(model: Any) -> bool:
         def loss(logits: Any, experts: int, top_k: int = 2, attention_mask: Any = None) -> Any:
             if not isinstance(logits, tuple) or not samples or len(samples[0]) != len(logits[0]):
                 return original(logits, experts, top_k, attention_mask)
+            survey.is_balanced = True
             owner = samples[0] if attention_mask is None else samples[0] * attention_mask.flatten()
             own = (tuple(layer[owner == n] for layer in logits) for n in owner.unique() if n)
             return torch.stack([original(each, experts, top_k) for each in own]).mean()
@@ -114,4 +117,3 @@ def balance_each_sample(model: Any) -> bool:
     if owners:
         model.register_forward_pre_hook(note, with_kwargs=True)
         model.base_model.register_forward_pre_hook(note, with_kwargs=True)
-    return bool(owners)

@@ -56,8 +56,12 @@ def isolate(scratch: Path, cache: Path) -> Callable[[], None]:
     _upload_nothing()
     register_post_import_hook(functools.partial(_cache_in, cache), "datasets")
     overlay.install()
-    sys.addaudithook(_refuse_the_outside)
+    refuse_the_outside()
     return overlay.lift
+
+
+def refuse_the_outside() -> None:
+    sys.addaudithook(_on_event)
 
 
 def _redirect_native_writers(overlay: Overlay) -> None:
@@ -138,7 +142,7 @@ def _is_downloading() -> bool:
     return frame is not None
 
 
-def _refuse_the_outside(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     """gloo's sockets are not Python's, so the ranks still reach each other."""
     if event in _STARTS_A_PROGRAM:
         raise PermissionError("a check lets a script start no other program")

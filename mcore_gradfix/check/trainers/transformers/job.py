@@ -33,6 +33,10 @@ class Survey:
     model_type: str | None = None
     trainer: str = ""
     has_adapters: bool = False
+    is_balanced: bool = False
+    """Whether a balancing loss was computed."""
+    targets: list[int] = dataclasses.field(default_factory=list)
+    """The count of each micro-batch's labels, in this run."""
     shrunk: list[Change] = dataclasses.field(default_factory=list)
     changed: dict[str, Change] = dataclasses.field(default_factory=dict)
     left_out: dict[str, None] = dataclasses.field(default_factory=dict)

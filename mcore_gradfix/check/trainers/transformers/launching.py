@@ -4,11 +4,18 @@ import argparse
 import dataclasses
 import importlib.metadata
 import os
+import subprocess
 import sys
 from typing import Any, NoReturn
 
+import torch
+
 from ...errors import CheckError
 from ...inputs.launchers import Launch
+from .isolation import refuse_the_outside
+
+_EVERY_DEVICE = 9973
+"""A count of devices that we recognise when a launcher hands it on."""
 
 
 class _Launched(BaseException):
@@ -23,11 +30,29 @@ def resolved(launch: Launch) -> Launch:
 
     argparse.ArgumentParser.error = refuse  # type: ignore[method-assign, assignment]
     os.environ.update(launch.variables)
-    read = {"torchrun": _torchrun, "deepspeed": _deepspeed}.get(launch.program, _accelerate)
+    refuse_the_outside()
+
+    def run_alone(words: list[str], **options: Any) -> Any:
+        """TRL needs no launcher for one rank."""
+        if words[0] != sys.executable or not str(words[1]).endswith(".py"):
+            return run(words, **options)
+        raise _Launched(launch.then("script", words[1:], 1))
+
+    run, vars(subprocess)["run"] = subprocess.run, run_alone
+    _stop_torchrun(launch)
+    _stop_accelerate(launch)
     try:
-        return read(launch)
+        if launch.program == "deepspeed":
+            return _of_deepspeed(launch)
+        sys.argv = [launch.program, *launch.arguments]
+        vars(torch.accelerator)["device_count"] = lambda: launch.ranks or _EVERY_DEVICE
+        _main_of(launch.program)()
+    except _Launched as launched:
+        found: Launch = launched.args[0]
+        return found
     except (OSError, ValueError) as error:
         raise CheckError(f"{launch.program}: {error}") from error
+    raise CheckError(f"{launch.program} launched no training script")
 
 
 def _started(launch: Launch, args: Any, words: list[str], ranks: int | None) -> Launch:
@@ -36,16 +61,21 @@ def _started(launch: Launch, args: Any, words: list[str], ranks: int | None) -> 
     return launch.then("module" if args.module else "script", words, ranks)
 
 
-def _torchrun(launch: Launch) -> Launch:
-    from torch.distributed.run import parse_args
+def _stop_torchrun(launch: Launch) -> None:
+    from torch.distributed import run
 
-    args = parse_args([*launch.arguments])
-    per_node = int(args.nproc_per_node) if args.nproc_per_node.isdecimal() else launch.ranks
-    ranks = per_node and per_node * int(args.nnodes.rpartition(":")[2])
-    return _started(launch, args, [args.training_script, *args.training_script_args], ranks)
+    def stop(args: Any) -> NoReturn:
+        given = str(args.nproc_per_node)
+        is_open = not given.isdecimal() or int(given) == _EVERY_DEVICE
+        per_node = launch.ranks if is_open else int(given)
+        ranks = per_node and per_node * int(args.nnodes.rpartition(":")[2])
+        words = [args.training_script, *args.training_script_args]
+        raise _Launched(_started(launch, args, words, ranks))
+
+    vars(run)["run"] = stop
 
 
-def _deepspeed(launch: Launch) -> Launch:
+def _of_deepspeed(launch: Launch) -> Launch:
     from deepspeed.launcher.runner import parse_args
 
     args = parse_args([*launch.arguments])
@@ -57,44 +87,33 @@ def _deepspeed(launch: Launch) -> Launch:
     return _started(launch, args, [args.user_script, *own, *args.user_args], ranks)
 
 
-def _accelerate(launch: Launch) -> Launch:
-    """TRL's command ends in accelerate's, which hands its settings on in variables."""
+def _stop_accelerate(launch: Launch) -> None:
+    """It hands its settings on in variables."""
     from accelerate.commands import launch as command
     from accelerate.utils import launch as preparing
-
-    def stop(args: Any) -> NoReturn:
-        raise _Launched(args)
 
     def validated(args: Any) -> Any:
         is_given = args.num_processes is not None
         args, defaults, *others = validate(args)
-        args.leaves_ranks_open = not is_given and defaults is None
+        args.ranks = args.num_processes if is_given or defaults else launch.ranks
         return args, defaults, *others
+
+    def stop(args: Any, *_: Any) -> NoReturn:
+        if not hasattr(args, "ranks") or args.use_megatron_lm or args.tpu:
+            raise CheckError("check takes accelerate with DDP, FSDP or DeepSpeed")
+        if args.use_deepspeed:
+            _, variables = preparing.prepare_deepspeed_cmd_env(args)
+        else:
+            variables = preparing.prepare_multi_gpu_env(args) if args.use_fsdp else {}
+        new = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+        with_those = dataclasses.replace(launch, variables={**launch.variables, **new})
+        words = [args.training_script, *args.training_script_args]
+        raise _Launched(_started(with_those, args, words, args.ranks))
 
     validate = command._validate_launch_command
     launchers = [name for name in vars(command) if name.endswith("_launcher")]
     vars(command).update(dict.fromkeys(launchers, stop), _validate_launch_command=validated)
     vars(preparing).update(is_port_in_use=lambda _: False, get_free_port=lambda: 1)
-    try:
-        if launch.program == "trl":
-            sys.argv = ["trl", *launch.arguments]
-            _main_of("trl")()
-        else:
-            command.launch_command(command.launch_command_parser().parse_args(launch.arguments))
-    except _Launched as launched:
-        (args,) = launched.args
-    else:
-        raise CheckError(f"{launch.program} launched no training script")
-    if args.use_megatron_lm or args.tpu:
-        raise CheckError("check takes accelerate with DDP, FSDP or DeepSpeed")
-    ranks = launch.ranks if args.leaves_ranks_open else args.num_processes
-    if args.use_deepspeed:
-        _, variables = preparing.prepare_deepspeed_cmd_env(args)
-    else:
-        variables = preparing.prepare_multi_gpu_env(args) if args.use_fsdp else {}
-    new = {name: value for name, value in variables.items() if os.environ.get(name) != value}
-    launch = dataclasses.replace(launch, variables={**launch.variables, **new})
-    return _started(launch, args, [args.training_script, *args.training_script_args], ranks)
 
 
 def _main_of(program: str) -> Any:

@@ -37,7 +37,7 @@ from .script import run_script
 _OF_ONE_KIND = 1e-3
 _COUPLED = (
     "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
-    "reference is the mean over the micro-batches"
+    "reference is a mean over the micro-batches"
 )
 
 
@@ -87,9 +87,13 @@ class _Script(Plan):
         judge = self._judge(whole, after_nudge)
         with contextlib.suppress(RankError):  # the experiment meets it again, and reports it
             self._patched = patches, (run := self.run(judge, patches, **limits))
-            if not all(each.ok for each in self.measure(judge, run).values()):
-                return self._judge_of_a_coupled_loss(whole, patches, **limits) or judge
+            if not self._matches(judge, run):
+                others = self._judges_of_a_coupled_loss(whole, patches, **limits)
+                judge = next((e for e in others if self._matches(e, run)), [*others, judge][0])
         return judge
+
+    def _matches(self, judge: Judge, run: Run) -> bool:
+        return all(each.ok for each in self.measure(judge, run).values())
 
     def _whole_batch(self, patches: Patches, **limits: Any) -> Sequence[Step]:
         try:
@@ -111,21 +115,29 @@ class _Script(Plan):
         count = self._surveys[0].split(layout.dp)[1] * layout.dp
         return judge_on(layout, reference, tolerances(reference, after_nudge), count)
 
-    def _judge_of_a_coupled_loss(
+    def _judges_of_a_coupled_loss(
         self, whole: Step, patches: Patches, **limits: Any
-    ) -> Judge | None:
+    ) -> list[Judge]:
         """A mean over samples or tokens is some weighted sum of the micro-batches' gradients.
 
         A loss that is not, such as one with negatives from its batch, has no whole batch.
+        Its micro-batches may weigh the same, or as their labels.
         """
         ((steps, *_),) = self._take(Batching.APART, patches, **limits)
         parts, again = steps[: len(steps) // 2], steps[len(steps) // 2 :]
         columns = torch.stack([_flat(each) for each in parts], dim=1)
         nearest = columns @ torch.linalg.lstsq(columns, _flat(whole)[:, None]).solution
         if not Difference.between(nearest[:, 0], _flat(whole)).error > _OF_ONE_KIND:
-            return None
-        self._is_coupled = True
-        return self._judge(dataclasses.replace(_mean(parts), weights=whole.weights), _mean(again))
+            return []
+        survey, self._is_coupled = self._surveys[-1], True
+        # Beside a balancing loss is a mean over tokens, which equal weights would get wrong.
+        choices = [[1] * len(parts)] * (not survey.is_balanced) + [survey.targets[: len(parts)]]
+        return [
+            self._judge(
+                dataclasses.replace(_mean(parts, w), weights=whole.weights), _mean(again, w)
+            )
+            for w in choices
+        ]
 
     def run(self, judge: Judge, patches: Patches, **limits: Any) -> Run:
         if self._patched and self._patched[0] is patches:
@@ -189,7 +201,11 @@ def _flat(step: Step) -> torch.Tensor:
     return torch.cat([each.flatten().double() for each in step.grads.values()])
 
 
-def _mean(steps: Sequence[Step]) -> Step:
-    grads = {n: torch.stack([each.grads[n] for each in steps]).mean(0) for n in steps[0].grads}
-    found = Step(0, sum(each.loss for each in steps) / len(steps), 0.0, grads)
+def _mean(steps: Sequence[Step], weights: Sequence[int]) -> Step:
+    shares = [(step, weight / sum(weights)) for step, weight in zip(steps, weights, strict=True)]
+    grads = {
+        name: torch.stack([share * step.grads[name] for step, share in shares]).sum(0)
+        for name in steps[0].grads
+    }
+    found = Step(0, sum(share * step.loss for step, share in shares), 0.0, grads)
     return dataclasses.replace(found, grad_norm=float(_flat(found).norm()))

@@ -13,7 +13,6 @@ from wrapt import register_post_import_hook
 
 from ....compare.errors import CannotJudge
 from ....compare.step import Step
-from ....cpu.deepspeed import install as install_deepspeed
 from ....cpu.device import tell_the_script_too
 from ...errors import CheckError
 from ...inputs.launchers import Launch
@@ -41,7 +40,6 @@ def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[list
     remove_chance()
     take_over(survey, task)
     tell_the_script_too()
-    install_deepspeed()
     lift = isolate(run, cache)
     sys.meta_path.insert(0, _NoMegatron())
     rank = str(dist.get_rank())

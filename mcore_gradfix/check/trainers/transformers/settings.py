@@ -49,6 +49,7 @@ _OF_NO_BEARING = {
     "generation_batch_size": None,
     "steps_per_generation": None,
     "activation_offloading": False,
+    "check_model": False,
 }
 _REPORTED = {
     "bf16": False,

@@ -14,6 +14,7 @@ from ....compare.errors import CannotJudge
 from ....compare.rounding import nudged
 from ....compare.step import Step
 from ....frameworks.pytorch import without_wrappers
+from ....frameworks.transformers.items import IGNORED, labels_in
 from ....frameworks.transformers.trainer import data_ranks, pretrained_model
 from ....harness.transformers.weights import draw_weights, set_weights, whole_gradients
 from .comparable import balance_each_sample, vary_rewards
@@ -71,7 +72,7 @@ def _prepare(trainer: Any, survey: Survey, task: Task) -> None:
     keep_one_step(trainer, survey.samples)
     vary_rewards(trainer)
     if isinstance(model, transformers.PreTrainedModel):
-        balance_each_sample(model)
+        balance_each_sample(model, survey)
     # The gradients are judged, so the optimizer only has to leave the weights as they are.
     trainer.optimizer = trainer.lr_scheduler = trainer.optimizer_cls_and_kwargs = None
     for name in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
@@ -106,9 +107,11 @@ class _Steps:
         trainer.args.max_steps = self._count * self._epochs
         training_step = trainer.training_step
 
-        def add_loss(*args: Any, **kwargs: Any) -> Any:
+        def add_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             self._watch_the_optimizer()
-            loss = training_step(*args, **kwargs)
+            labels = labels_in(inputs, "labels")
+            survey.targets.append(1 if labels is None else int((labels != IGNORED).sum()))
+            loss = training_step(model, inputs, *args, **kwargs)
             self._loss += loss.detach()
             return loss
 

@@ -1,0 +1,36 @@
+"""`check` on `swift sft` without DeepSpeed. Its trainer has a `compute_loss` of its own."""
+
+import pytest
+
+from . import support
+from .support import chat, checked, fixes_in, rows_in
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "fixes"),
+    [
+        ("QWEN3_8B", (), set()),
+        ("QWEN3_8B", ("--label_smoothing_factor", "0.1"), {"trainer_loss_weight"}),
+        (
+            "QWEN3_MOE",
+            ("--router_aux_loss_coef", "0.5", "--tuner_type", "full"),
+            set(),
+        ),
+    ],
+)
+def test_it_is_right_with_the_patches(model, flags, fixes, models, tmp_path):
+    paths = "--model", models(model), "--dataset", rows_in(tmp_path / "rows.jsonl", chat)
+    words = (
+        "swift",
+        "sft",
+        *paths,
+        "--template",
+        "qwen3",
+        "--model_type",
+        vars(support)[model]["model_type"],
+        "--output_dir",
+        tmp_path / "out",
+        *flags,
+    )
+    assert fixes_in(checked("NPROC_PER_NODE=8", *words)) == fixes
+    assert not (tmp_path / "out").exists()
