@@ -30,6 +30,7 @@ class EngineMonitor(ModelMonitor):
         self._groups = self._world = _World()
         self._micro_batches: MicroBatches | None = None
         self._check: EngineCheck | None = None
+        self._is_updating = False
         self._foreign: set[str] = set()
         self._is_watched: bool | None = None
         """Whether the coming step is to be checked. `None` until that is decided."""
@@ -54,27 +55,33 @@ class EngineMonitor(ModelMonitor):
             self._check.close()
             self._check = None
 
-    def before_update(self, engine: Any) -> EngineCheck | None:
+    def before_update(self, engine: Any) -> None:
         self.stop()
+        self._is_updating = True
         micro_batches, self._micro_batches = self._micro_batches, None
         is_watched = self._count_step() if self._is_watched is None else self._is_watched
         self._is_watched = None
         if not is_watched:
-            return None
+            return
         if reason := self._reader.why_unreadable(engine):
             self._disable(reason)
-            return None
+            return
         if not self._are_all_here(self._world):
-            return None
+            return
         check = EngineCheck(engine, self._reader, self._gradients, micro_batches, self._foreign)
         self._findings.steps.append(self._step)
         self._check = check
         self._share_with_all("gradients", check.judge_gradients(len(self._findings.steps) == 1))
-        return check
 
-    def after_update(self, check: EngineCheck) -> None:
+    def after_update(self) -> None:
+        """A trainer may come here without an update, as at the end of an epoch."""
+        if not self._is_updating:
+            return
+        check, self._is_updating = self._check, False
         self.stop()
-        self._share_with_all("norm", check.judge_norm())
+        if check:
+            self._share_with_all("norm", check.judge_norm())
+        self.expect_a_step()
 
     def _share_with_all(self, phase: str, observed: list[Observation]) -> None:
         gathered: list[Any] = [None] * dist.get_world_size()

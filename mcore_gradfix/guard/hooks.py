@@ -59,6 +59,7 @@ class Guard:
             Hook(module, f"{cls}.__init__", functools.partial(self._on_new_engine, framework)),
             *(Hook(*method, self._on_micro_batch) for method in step.passes),
             Hook(*step.update, functools.partial(self._on_update, framework)),
+            *(Hook(*method, self._after_update) for method in [step.after_update] if method),
         )
         package = next(iter(framework.packages), "")
         return declaration.service(
@@ -139,7 +140,8 @@ class Guard:
         **kwargs: Any,
     ) -> None:
         wrapped(engine, *args, **kwargs)
-        self._monitor_of_engine(framework, context, engine).expect_a_step()
+        if framework.data_parallel and framework.data_parallel.is_guarded(engine):
+            self._monitor_of_engine(framework, context, engine).expect_a_step()
 
     def _on_micro_batch(
         self, _: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any
@@ -157,10 +159,20 @@ class Guard:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        step = framework.data_parallel
+        if step is None or not step.is_guarded(engine):
+            return wrapped(engine, *args, **kwargs)
         monitor = self._monitor_of_engine(framework, context, engine)
-        check = monitor.before_update(engine)
+        monitor.before_update(engine)
         result = wrapped(engine, *args, **kwargs)
-        if check:
-            monitor.after_update(check)
-        monitor.expect_a_step()
+        if step.after_update is None:
+            monitor.after_update()
+        return result
+
+    def _after_update(
+        self, _: Context, wrapped: Any, engine: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = wrapped(engine, *args, **kwargs)
+        if monitor := self._engines.get(engine):
+            monitor.after_update()
         return result

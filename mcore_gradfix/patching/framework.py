@@ -122,6 +122,10 @@ class DataParallel:
     """By which this rank weights its part of a parameter's gradient, for that to count once."""
     coarsest_spacing: Callable[[Any], float]
     """Of the dtypes that a gradient passes through."""
+    after_update: tuple[str, str] | None = None
+    """A later method, if `update` only comes before the clipping."""
+    is_guarded: Callable[[Any], bool] = lambda _: True
+    """Not if it has no ranks, or leaves its step to another framework."""
     clipping_threshold: Callable[[Any], float] = lambda _: 0.0
     clipping_norm: Callable[[Any, float], float | None] = lambda *_: None
     """That of the last update, if the model tells. It also gets the loss scale before that."""

@@ -39,7 +39,7 @@ def module_exists(name: str) -> bool:
         if spec is None:
             break
         # A bare name, because a namespace package's spec looks its parent up in `sys.modules`.
-        folders = [*(spec.submodule_search_locations or ())]
+        folders = [*map(str, spec.submodule_search_locations or ())]  # transformers' is a Path
         spec = next(filter(None, (_find_in(folder, part) for folder in folders)), None)
     return spec is not None
 

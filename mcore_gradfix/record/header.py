@@ -15,7 +15,7 @@ Survey = Callable[[], Iterable[tuple[Patch, PatchStatus]]]
 
 # Of a job with no framework. Those of the frameworks are stated between the two.
 _BENEATH = {"mcore-gradfix": "mcore_gradfix", "torch": "torch", "torch-npu": "torch_npu"}
-_ON_TOP = {"transformers": "transformers", "peft": "peft"}
+_ON_TOP = {"peft": "peft"}
 
 
 class JobShape(NamedTuple):

@@ -10,15 +10,10 @@ from typing import Any
 
 from ..patching.framework import Framework
 
-# As `Framework.step_counts`, for the loops that step a plain optimizer.
-_PLAIN_LOOPS = {"transformers.trainer": "self.state.global_step"}
-
 
 def steps_taken(optimizer: Any, frameworks: Iterable[Framework], own_count: int | None) -> int:
     """It is called before an update, with the optimizer or the framework's object that makes it."""
-    loops = _PLAIN_LOOPS | {
-        at: path for each in frameworks for at, path in each.step_counts.items()
-    }
+    loops = {at: path for each in frameworks for at, path in each.step_counts.items()}
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if path := loops.get(frame.f_globals.get("__name__", "")):
             with contextlib.suppress(AttributeError, TypeError):

@@ -84,7 +84,6 @@ def _remove_upstreams_sum(module: Any) -> bool:
 
 def _sum_each_gradient(module: Any, group: Any) -> None:
     """FSDP gives a module other parameters for its passes, so they are hooked in those."""
-    import torch
     import torch.distributed as dist
 
     hooked: dict[str, weakref.ref[Any]] = {}
@@ -94,11 +93,12 @@ def _sum_each_gradient(module: Any, group: Any) -> None:
         return total
 
     def hook_parameters(owner: Any, _: Any) -> None:
-        for name, each in owner.named_parameters(recurse=False) if torch.is_grad_enabled() else ():
+        for name, each in owner.named_parameters(recurse=False):
             if each.requires_grad and (name not in hooked or hooked[name]() is not each):
                 hooked[name] = weakref.ref(each)
                 each.register_hook(summed)
 
+    hook_parameters(module, ())  # now too, to come before the guard's hooks
     module.register_forward_pre_hook(hook_parameters)
 
 

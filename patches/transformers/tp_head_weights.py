@@ -12,6 +12,7 @@ from typing import Any
 
 from mcore_gradfix.frameworks.pytorch import local
 from mcore_gradfix.frameworks.transformers.tensor_parallel import (
+    SUMMED_LATER,
     is_distributed_over_tp,
     planned_parameters,
     tp_group,
@@ -80,6 +81,8 @@ def _on_step(context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwar
         if watch := replicated.watch:
             replicated.watch, known = None, len(replicated.partial)
             replicated.decide(context, watch, tp_group(model))
+            for name in replicated.partial[known:]:
+                setattr(model.get_parameter(name), SUMMED_LATER, True)
             context.changed("summed over TP (was partial)", len(replicated.partial) - known)
         _sum([model.get_parameter(name).grad for name in replicated.partial], tp_group(model))
     return loss

@@ -3,9 +3,10 @@
 import weakref
 from typing import Any
 
-from ...patching import Context, Hook, Patch
+from ...patching import Context, Hook, Patch, arguments
 from ...patching.declaration import service
 from ...patching.framework import Framework, Lifecycle
+from . import guarded
 from .trainer import MODULE, ends_the_step, groups, reduced_gradients, synchronize
 
 
@@ -28,11 +29,18 @@ def _lifecycle(stages: Lifecycle) -> Patch:
         loss = wrapped(trainer, *args, **kwargs)
         if ends_the_step(trainer):
             stages.in_step([trainer])
+            guarded.before_clipping(trainer)
         return loss
+
+    def on_log(_: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        guarded.norms[trainer] = arguments(wrapped, trainer, *args, **kwargs).get("grad_norm")
+        return wrapped(trainer, *args, **kwargs)
 
     methods = {"__init__": on_init, "get_batch_samples": on_batches, "training_step": on_step}
     hooks = tuple(Hook(MODULE, f"Trainer.{method}", hook) for method, hook in methods.items())
-    return service("all patches", "transformers", hooks=hooks)
+    return service(
+        "all patches", "transformers", hooks=(*hooks, Hook(*guarded.AFTER_UPDATE, on_log))
+    )
 
 
 FRAMEWORK = Framework(
@@ -44,6 +52,7 @@ FRAMEWORK = Framework(
     gradients=reduced_gradients,
     packages={"transformers": "transformers"},
     synchronize=synchronize,
-    related_packages={"accelerate": "accelerate", "trl": "trl"},
+    data_parallel=guarded.DATA_PARALLEL,
+    related_packages={"trl": "trl"},
     step_counts={MODULE: "self.state.global_step"},
 )

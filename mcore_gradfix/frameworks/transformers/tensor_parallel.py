@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 STYLES = "transformers.integrations.tensor_parallel"
 DTENSOR_STYLES = "transformers.distributed.tensor_parallel"
 """From 5.16."""
+SUMMED_LATER = "_is_summed_over_tp_at_the_end"
+"""Our mark on a parameter whose gradient is rightly more than what autograd gave it."""
 
 
 def tp_group(model: Any) -> Any:

@@ -43,8 +43,11 @@ _CONFIGS: Mapping[str, Mapping[str, Any]] = {
     "glm4_moe": {**_SIZES, **_EXPERTS, "n_routed_experts": 4, "use_qk_norm": True},
     "gemma3n_text": {
         **_SIZES,
-        "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
-        "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.5], "laurel_rank": 4,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "num_kv_shared_layers": 0,
+        "activation_sparsity_pattern": [0.5],
+        "laurel_rank": 4,
         "layer_types": ["full_attention"],
     },
     "qwen3_vl": {

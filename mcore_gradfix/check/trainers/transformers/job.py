@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -35,6 +35,8 @@ class Survey:
     has_adapters: bool = False
     is_balanced: bool = False
     """Whether a balancing loss was computed."""
+    order: list[int] = dataclasses.field(default_factory=list)
+    """In which this rank took its samples."""
     targets: list[int] = dataclasses.field(default_factory=list)
     """The count of each micro-batch's labels, in this run."""
     shrunk: list[Change] = dataclasses.field(default_factory=list)
@@ -70,6 +72,8 @@ class Task:
     """The reference's. It draws them itself."""
     vocabulary: int | None = VOCABULARY
     """`None` keeps the real one."""
+    order: Sequence[int] = ()
+    """Of the samples, to have the micro-batches of another run."""
 
     @property
     def is_on_one_process(self) -> bool:

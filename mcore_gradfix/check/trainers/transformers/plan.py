@@ -34,7 +34,7 @@ from .job import Batching, Survey, Task
 from .launching import resolved
 from .script import run_script
 
-_OF_ONE_KIND = 1e-3
+_OF_ONE_KIND = 1e-4
 _COUPLED = (
     "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
     "reference is a mean over the micro-batches"
@@ -59,11 +59,13 @@ class _Script(Plan):
         self._task = Task(Batching.WHOLE, Layout(), {})
         self._surveys: list[Survey] = []
         self._patched: tuple[Patches, Run] | None = None
-        self._is_coupled = False
+        self._is_coupled, self._order, self._modules = False, list[int](), set[str]()
 
     def _take(self, batching: Batching, patches: Patches, **limits: Any) -> list[Any]:
         """For each rank: its steps, its patches' status, and what it imported."""
         task = dataclasses.replace(self._task, batching=batching)
+        if batching is Batching.APART:
+            task = dataclasses.replace(task, order=self._order)
         ranks = 1 if task.is_on_one_process else task.layout.world_size
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         (cache := self._folder / "cache").mkdir(exist_ok=True)
@@ -75,6 +77,7 @@ class _Script(Plan):
         # A rank may wait for another that prepares the data.
         found = run_patched(bounded(work), ranks, patches, **{**limits, "idle": None})
         self._surveys.append(found[0][2])
+        self._order = [*dict.fromkeys(number for each in found for number in each[2].order)]
         import_for_later_ranks(found[0][3])
         self._modules = {name.partition(".")[0] for name in found[0][3]}
         return found
@@ -89,7 +92,10 @@ class _Script(Plan):
             self._patched = patches, (run := self.run(judge, patches, **limits))
             if not self._matches(judge, run):
                 others = self._judges_of_a_coupled_loss(whole, patches, **limits)
-                judge = next((e for e in others if self._matches(e, run)), [*others, judge][0])
+                matching = [each for each in others if self._matches(each, run)]
+                # With a balancing loss, the whole batch is one of the right values.
+                others = matching or ([] if self._surveys[-1].is_balanced else others)
+                self._is_coupled, judge = bool(others), [*others, judge][0]
         return judge
 
     def _matches(self, judge: Judge, run: Run) -> bool:
@@ -127,9 +133,9 @@ class _Script(Plan):
         parts, again = steps[: len(steps) // 2], steps[len(steps) // 2 :]
         columns = torch.stack([_flat(each) for each in parts], dim=1)
         nearest = columns @ torch.linalg.lstsq(columns, _flat(whole)[:, None]).solution
-        if not Difference.between(nearest[:, 0], _flat(whole)).error > _OF_ONE_KIND:
+        survey, apart = self._surveys[-1], Difference.between(nearest[:, 0], _flat(whole)).error
+        if not (apart > _OF_ONE_KIND or survey.is_balanced):
             return []
-        survey, self._is_coupled = self._surveys[-1], True
         # Beside a balancing loss is a mean over tokens, which equal weights would get wrong.
         choices = [[1] * len(parts)] * (not survey.is_balanced) + [survey.targets[: len(parts)]]
         return [

@@ -9,19 +9,21 @@ from torch.utils.data import Dataset, IterableDataset, SequentialSampler
 
 from ....compare.errors import CannotJudge
 from .comparable import seed_all
+from .job import Survey, Task
 
 _CANDIDATES = 32
 
 
 class _Rows(Dataset[Any]):
-    def __init__(self, rows: list[Any]) -> None:
-        self._rows = rows
+    def __init__(self, rows: list[Any], taken: list[int]) -> None:
+        self._rows, self._taken = rows, taken
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Any:
         row = self._rows[number]
+        self._taken.append(number)
         return dict(row) if type(row) is dict else row  # a collator may change it
 
 
@@ -44,7 +46,7 @@ def _chosen(rows: list[Any], count: int) -> list[Any]:
     return sorted(itertools.islice(itertools.cycle([*firsts, *others]), count), key=_size)
 
 
-def keep_one_step(trainer: Any, count: int) -> None:
+def keep_one_step(trainer: Any, survey: Survey, task: Task) -> None:
     data = trainer.train_dataset
     if data is None:
         raise CannotJudge("the trainer has no train_dataset, so its runs cannot share samples")
@@ -61,7 +63,8 @@ def keep_one_step(trainer: Any, count: int) -> None:
     if not rows:
         raise CannotJudge("train_dataset is empty")
     copies = getattr(trainer.args, "num_generations", None) or 1
-    cut = _Rows(_chosen(rows, count // copies))
+    chosen = _chosen(rows, survey.samples // copies)
+    cut = _Rows([chosen[number] for number in task.order] or chosen, survey.order)
     vars(cut).update(column_names=getattr(data, "column_names", None))
     trainer.train_dataset = cut
     if copies == 1:

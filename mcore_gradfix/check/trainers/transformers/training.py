@@ -69,7 +69,7 @@ def _prepare(trainer: Any, survey: Survey, task: Task) -> None:
     model = pretrained_model(trainer)
     survey.has_adapters = hasattr(trainer.model, "peft_config")
     survey.model = survey.model or type(model).__name__
-    keep_one_step(trainer, survey.samples)
+    keep_one_step(trainer, survey, task)
     vary_rewards(trainer)
     if isinstance(model, transformers.PreTrainedModel):
         balance_each_sample(model, survey)
