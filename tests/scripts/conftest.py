@@ -2,14 +2,18 @@ import functools
 
 import pytest
 
+from benchmarks.examples import models as stand_ins
+
 from . import support
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """The folder for the name of a config in `support`."""
+    """The folder for the name of a config."""
     folder = tmp_path_factory.mktemp("models")
-    return functools.cache(lambda name: support.model_folder(folder / name, vars(support)[name]))
+    return functools.cache(
+        lambda name: stand_ins.model_folder(folder / name, vars(stand_ins)[name])
+    )
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import pytest
 
-from . import support
 from .support import chat, checked, fixes_in, rows_in
 
 
@@ -27,7 +26,7 @@ def test_it_is_right_with_the_patches(model, flags, fixes, models, tmp_path):
         "--template",
         "qwen3",
         "--model_type",
-        vars(support)[model]["model_type"],
+        model.lower().removesuffix("_8b"),
         "--output_dir",
         tmp_path / "out",
         *flags,

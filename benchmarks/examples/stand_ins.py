@@ -1,0 +1,81 @@
+"""Local folders with the names of the models and data sets that an example would download."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import models
+
+_NAME = re.compile(r"(?<![\w./:-])[\w-]+/[\w.-]+(?![\w/.-])")
+_MODELS = {
+    r"vl|llava|gemma-3-4b|idefics": models.QWEN3_VL,
+    r"A\d+B|oss|deepseek-v": models.QWEN3_MOE,
+    r"llama": models.LLAMA,
+    r"qwen|gemma|pythia|nemotron|aya|smol": models.QWEN3_8B,
+}
+Row = dict[str, Any]
+
+
+def _turn(role: str, text: str, has_image: bool = False) -> Row:
+    parts = [{"type": "image", "text": None}] * (role == "user") + [{"type": "text", "text": text}]
+    return {"role": role, "content": parts if has_image else text}
+
+
+def _image() -> Any:
+    from PIL import Image
+
+    return Image.linear_gradient("L").resize((64, 64)).convert("RGB")
+
+
+def _chat(question: str, answer: str, has_image: bool = False) -> list[Row]:
+    return [_turn("user", question, has_image), _turn("assistant", answer, has_image)]
+
+
+def _seen_pair(question: str, answer: str) -> Row:
+    (prompt, chosen), (_, rejected) = _chat(question, answer, True), _chat(question, "No", True)
+    return {"prompt": [prompt], "chosen": [chosen], "rejected": [rejected], "images": [_image()]}
+
+
+_DATA: Mapping[str, Callable[[str, str], Row]] = {
+    r"ultrafeedback_binarized|hh-rlhf": lambda q, a: {
+        "chosen": _chat(q, a),
+        "rejected": _chat(q, "No"),
+    },
+    r"kto-mix|turbo-helpfulness": lambda q, a: {
+        "prompt": _chat(q, a)[:1], "completion": _chat(q, a)[1:],
+        "label": len(a) % 2 == 0,
+    },
+    r"chatbot_arena|Multilingual-Thinking|codeforces": lambda q, a: {
+        "messages": _chat(q, a),
+        "prompt": q,
+    },
+    r"/tldr$|descriptiveness": lambda q, a: {"prompt": q, "completion": a},
+    r"prm800k": lambda q, a: {"prompt": q, "completions": [a, "So"], "labels": [True, len(a) > 9]},
+    r"NuminaMath": lambda q, a: {"problem": q, "solution": a, "messages": _chat(q, a)},
+    r"gsm8k|rStar-Coder": lambda q, a: {"question": q, "answer": f"{a} #### 1"},
+    r"multimodal-open-r1": lambda q, a: {"problem": q, "solution": a, "image": _image()},
+    r"rlaif-v": _seen_pair,
+    r"llava-instruct-mix": lambda q, a: {"messages": _chat(q, a, True), "images": [_image()]},
+}
+_CONFIGS = "---\nconfigs:\n" + "".join(
+    f"- config_name: {name}\n  data_files:\n"
+    + "".join(f"  - split: {s}\n    path: rows.parquet\n" for s in ("train", "test", "validation"))
+    for name in ("default", "main", "seed_sft")
+)
+
+
+def put_beside(example: str, folder: Path) -> None:
+    """For each name in the example's text."""
+    from datasets import Dataset
+
+    for name in {*_NAME.findall(example)}:
+        if (place := folder / name).exists() or (folder / name.partition("/")[0]).is_symlink():
+            continue
+        if make := next((each for key, each in _DATA.items() if re.search(key, name)), None):
+            place.mkdir(parents=True)
+            rows = [make(f"Question {n}?", answer) for n, answer in enumerate(20 * models.ANSWERS)]
+            Dataset.from_list(rows).to_parquet(place / "rows.parquet")
+            (place / "README.md").write_text(f"{_CONFIGS}---\n")
+        elif config := next((c for key, c in _MODELS.items() if re.search(key, name, re.I)), None):
+            models.model_folder(place, config)
