@@ -54,7 +54,9 @@ def _outcome(command: str, folder: Path) -> dict[str, Any]:
         return {"verdict": "not_judged", "why": error.message.replace(str(results.ROOT), "")}
     fixes = sorted({fix.patch for row in report.rows for fix in row.fixes})
     return {
-        "verdict": report.verdict, "unpatched": report.outcome("unpatched"), "fixes": fixes,
+        "verdict": report.verdict,
+        "unpatched": report.outcome("unpatched"),
+        "fixes": fixes,
         "why": "; ".join(each.what for each in report.unjudged),
         "seconds": round(time.monotonic() - start),
     }

@@ -35,6 +35,7 @@ QWEN3_VL = {
         "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
     },
     "vision_config": {"out_hidden_size": 4096},
+    "use_cache": True,
 }
 _SPECIAL = {
     "pad_token_id": "<|endoftext|>",

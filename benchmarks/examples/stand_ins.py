@@ -9,10 +9,10 @@ from . import models
 
 _NAME = re.compile(r"(?<![\w./:-])[\w-]+/[\w.-]+(?![\w/.-])")
 _MODELS = {
-    r"vl|llava|gemma-3-4b|idefics": models.QWEN3_VL,
+    r"vl|llava|gemma-3|idefics|qwen3\.5": models.QWEN3_VL,
     r"A\d+B|oss|deepseek-v": models.QWEN3_MOE,
     r"llama": models.LLAMA,
-    r"qwen|gemma|pythia|nemotron|aya|smol": models.QWEN3_8B,
+    r"qwen|gemma|pythia|nemotron|aya|smol|gpt2|nomic": models.QWEN3_8B,
 }
 Row = dict[str, Any]
 
@@ -43,24 +43,32 @@ _DATA: Mapping[str, Callable[[str, str], Row]] = {
         "rejected": _chat(q, "No"),
     },
     r"kto-mix|turbo-helpfulness": lambda q, a: {
-        "prompt": _chat(q, a)[:1], "completion": _chat(q, a)[1:],
+        "prompt": _chat(q, a)[:1],
+        "completion": _chat(q, a)[1:],
         "label": len(a) % 2 == 0,
     },
-    r"chatbot_arena|Multilingual-Thinking|codeforces": lambda q, a: {
-        "messages": _chat(q, a),
-        "prompt": q,
-    },
+    r"chatbot_arena|Multilingual-Thinking": lambda q, a: {"messages": _chat(q, a)},
+    r"codeforces": lambda q, a: {"messages": _chat(q, a), "prompt": q},
     r"/tldr$|descriptiveness": lambda q, a: {"prompt": q, "completion": a},
     r"prm800k": lambda q, a: {"prompt": q, "completions": [a, "So"], "labels": [True, len(a) > 9]},
     r"NuminaMath": lambda q, a: {"problem": q, "solution": a, "messages": _chat(q, a)},
     r"gsm8k|rStar-Coder": lambda q, a: {"question": q, "answer": f"{a} #### 1"},
     r"multimodal-open-r1": lambda q, a: {"problem": q, "solution": a, "image": _image()},
+    r"triple-preference": lambda q, a: {
+        "prompt": _chat(q, a)[:1],
+        "reference": _chat(q, f"{a}!")[1:],
+        "chosen": _chat(q, a)[1:],
+        "rejected": _chat(q, "No")[1:],
+    },
     r"rlaif-v": _seen_pair,
     r"llava-instruct-mix": lambda q, a: {"messages": _chat(q, a, True), "images": [_image()]},
 }
 _CONFIGS = "---\nconfigs:\n" + "".join(
     f"- config_name: {name}\n  data_files:\n"
-    + "".join(f"  - split: {s}\n    path: rows.parquet\n" for s in ("train", "test", "validation"))
+    + "".join(
+        f"  - split: {s}\n    path: rows.parquet\n"
+        for s in ("train", "test", "validation", "descriptiveness")
+    )
     for name in ("default", "main", "seed_sft")
 )
 
@@ -69,7 +77,7 @@ def put_beside(example: str, folder: Path) -> None:
     """For each name in the example's text."""
     from datasets import Dataset
 
-    for name in {*_NAME.findall(example)}:
+    for name in {*_NAME.findall(example), "gpt2", "EleutherAI/pythia-160m"}:
         if (place := folder / name).exists() or (folder / name.partition("/")[0]).is_symlink():
             continue
         if make := next((each for key, each in _DATA.items() if re.search(key, name)), None):

@@ -12,11 +12,12 @@ from wrapt import register_post_import_hook
 @functools.cache
 def install() -> None:
     register_post_import_hook(_take_ranks_for_gpus, "accelerate.state")
-    register_post_import_hook(_allow_bf16, "transformers.training_args")
+    for module in ("transformers.utils", "transformers.training_args"):
+        register_post_import_hook(_allow_bf16, module)
 
 
-def _allow_bf16(training_args: ModuleType) -> None:
-    vars(training_args).update(is_torch_bf16_gpu_available=lambda: True)
+def _allow_bf16(module: ModuleType) -> None:
+    vars(module).update(is_torch_bf16_gpu_available=lambda: True)
 
 
 def _take_ranks_for_gpus(state: ModuleType) -> None:

@@ -193,6 +193,7 @@ TRAINER = Suite("trainer", (
     "transformers.trainer", f"{__package__}.trainer", "peft",
     *(f"transformers.models.{each}.modeling_{each}" for each in _MODELS),
     "trl.trainer.sft_trainer", "trl.experimental.gkd.gkd_trainer", "trl.trainer.gkd_trainer",
+    "trl.experimental.online_dpo.online_dpo_trainer", "trl.trainer.online_dpo_trainer",
 ), is_on_megatron=False, base="trainer-5.27.1", latest="trainer-5.27.1")
 SCRIPTS = Suite("scripts", (
     Selection(

@@ -71,8 +71,10 @@ class MicroBatch:
         if alike or size != len(self._labels[rows[0]]):
             kinds = (SAMPLES, LABELS, NEXT_TOKENS)
         for row in alike or rows:
+            copies, rest = divmod(size, self._labels[row].numel())  # as for several future tokens
             for kind in kinds:
-                share = torch.where(counts[row, kind] == term.count, shares[row, kind], share)
+                own = counts[row, kind] * (copies if copies and not rest else 1)
+                share = torch.where(own == term.count, shares[row, kind], share)
         for row in alike:
             is_same = (self._labels[row].flatten().to(device) == term.target.flatten()).all()
             is_counted = is_same & (counts[row, LABELS] == term.count)

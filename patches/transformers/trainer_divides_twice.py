@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from mcore_gradfix.frameworks.transformers.trainer import MODULE
+from mcore_gradfix.frameworks.transformers.trainer import MODULE, dividing_by
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -33,11 +33,8 @@ def _on_step(context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwar
         return wrapped(trainer, *args, **kwargs)
     what = f"divided by the accumulation steps once, not twice (removed /{steps})"
     context.changed_in(trainer, what, trainer.model.parameters())
-    accelerator.gradient_accumulation_steps = 1
-    try:
+    with dividing_by(accelerator, 1):  # not for good: a subclass's own step may rely on it
         return wrapped(trainer, *args, **kwargs)
-    finally:
-        accelerator.gradient_accumulation_steps = steps  # a subclass's own step may rely on it
 
 
 PATCH = Patch(

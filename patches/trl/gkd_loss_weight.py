@@ -8,7 +8,6 @@ ends. On those releases a job that generates answers keeps that, and its micro-b
 same, since their tokens are not known when the step begins.
 """
 
-import functools
 from typing import Any
 
 from mcore_gradfix.frameworks.transformers.items import COUNTING, IGNORED, items_of
@@ -21,7 +20,6 @@ from mcore_gradfix.patching import (
     Context,
     Examination,
     Harm,
-    Hook,
     Patch,
     Releases,
     Symptom,
@@ -31,11 +29,12 @@ from mcore_gradfix.patching import (
     faulty,
     fixed,
     is_as_measured,
-    target,
     unknown,
 )
+from mcore_gradfix.patching.layers import definition
 
-_MODULES = ("trl.experimental.gkd.gkd_trainer", "trl.trainer.gkd_trainer")
+from ._moved import SFT, hooks_on, module_of
+
 _LOSS, _COUNT = "GKDTrainer.compute_loss", "num_items_in_batch"
 _MEANS = ("d226017c64", "392254ceef", "27d12d9152", "ac258d448e")
 _COUNTED = ("60d5077c89", "abcd0408ff", "661bfbde41", "2b37052abc")
@@ -47,8 +46,7 @@ _DIVERGENCES = (
 
 
 def _examine() -> Examination:
-    module = next((each for each in _MODULES if target(each, _LOSS)), None)
-    if module is None:
+    if (module := module_of("gkd", _LOSS)) is None:
         return fixed("GKDTrainer is not imported")
     is_known = is_as_measured(module, "GKDTrainer.generalized_jsd_loss", *_DIVERGENCES)
     if is_known and is_as_measured(module, _LOSS, *_MEANS, *_COUNTED):
@@ -75,13 +73,11 @@ def _generates(trainer: Any) -> bool:
     return bool(trainer.lmbda or trainer.seq_kd)
 
 
-def _on_loss(
-    module: str, context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    is_inherited = defined(module, _LOSS).__module__ != module  # by a class that only warns
-    if is_inherited or not trainer.model.training:
+def _on_loss(context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not trainer.model.training:
         return wrapped(trainer, *args, **kwargs)
-    if not any(type(trainer).compute_loss is target(m, _LOSS) for m in _MODULES):
+    module = str(module_of("gkd", _LOSS))
+    if definition(type(trainer).compute_loss, "compute_loss") is not defined(module, _LOSS):
         context.give_up(f"{type(trainer).__name__} has its own compute_loss, which is left alone")
         return wrapped(trainer, *args, **kwargs)
     given = arguments(wrapped, trainer, *args, **kwargs)
@@ -106,13 +102,7 @@ PATCH = Patch(
     upstream=("https://github.com/huggingface/trl/issues/4719",),
     package="trl",
     affected=Releases("0.20.0", "1.21.0"),
-    modules=("trl.trainer.sft_trainer",),
+    modules=(SFT,),
     examine=_examine,
-    hooks=(
-        COUNTING,
-        *(
-            Hook(each, _LOSS, functools.partial(_on_loss, each), True, takes=("inputs", _COUNT))
-            for each in _MODULES
-        ),
-    ),
+    hooks=(COUNTING, *hooks_on("gkd", _LOSS, _on_loss, "inputs", _COUNT)),
 )

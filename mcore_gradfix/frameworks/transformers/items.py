@@ -79,7 +79,7 @@ def labels_in(batch: Any, key: str) -> Any:
     import torch
 
     labels = batch.get(key) if isinstance(batch, Mapping) else None
-    return labels if isinstance(labels, torch.Tensor) and labels.dim() else None
+    return labels if isinstance(labels, torch.Tensor) and labels.dim() and labels.numel() else None
 
 
 _of_trainers: weakref.WeakKeyDictionary[Any, StepItems] = weakref.WeakKeyDictionary()

@@ -1,5 +1,6 @@
 """What a `Trainer` says of its model, its ranks and its step."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,16 @@ def micro_batches(trainer: Any) -> int:
     """Of this rank in this step. An epoch's last step may have fewer than the others."""
     usual = trainer.args.gradient_accumulation_steps
     return int(getattr(trainer, "current_gradient_accumulation_steps", usual))
+
+
+@contextlib.contextmanager
+def dividing_by(accelerator: Any, steps: int) -> Iterator[None]:
+    """accelerate divides each loss by its own count of accumulation steps."""
+    before, accelerator.gradient_accumulation_steps = accelerator.gradient_accumulation_steps, steps
+    try:
+        yield
+    finally:
+        accelerator.gradient_accumulation_steps = before
 
 
 def ends_the_step(trainer: Any) -> bool:

@@ -60,6 +60,12 @@ def gkd_divides_by_a_ranks_share_of_the_tokens() -> None:
     edit(module, "GKDTrainer.compute_loss", {"num_items_in_batch=num_items_in_batch,": share})
 
 
+def online_dpo_divides() -> None:
+    module = importlib.import_module("trl.experimental.online_dpo.online_dpo_trainer").__name__
+    divided = "backward(loss / self.current_gradient_accumulation_steps,"
+    edit(module, "OnlineDPOTrainer.training_step", {"backward(loss,": divided})
+
+
 def model_says_that_it_takes_the_count() -> None:
     from transformers import Qwen3VLForConditionalGeneration
 

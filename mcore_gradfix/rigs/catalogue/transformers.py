@@ -95,6 +95,12 @@ CASES = (
         Gradients(*_ALL), variant="accumulation", faulty_on="trainer-5.3.0",
     ),
     Case(
+        "online_dpo_accumulation", "OnlineDPOTrainer, four micro-batches†",
+        Rig(TRAINER, "trainer.online_dpo"), Layout(), Gradients("*", factor=4),
+        faulty_on="trainer-5.12.1", refused_with="has no online DPO",
+        backport=backports.online_dpo_divides, state_with_the_fix="unsupported",
+    ),
+    Case(
         "sft_token_mean", "SFTTrainer, Qwen3-VL, four micro-batches",
         Rig(TRAINER, "trainer.sft", **_QWEN3_VL), Layout(), Gradients(*_ALL),
         backport=backports.model_says_that_it_takes_the_count,

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 import transformers
 
+from ...check.trainers.transformers.comparable import made_up_answers
 from ...harness.layout import Layout
 from ...harness.runs import Patches, Run
-from ...patching.introspection import module_exists
+from ...patching import Releases
+from ...patching.introspection import installed_version, module_exists
 from .jobs import job_of, on_layout
 from .models import VOCABULARY, built
 from .step import TrainerJob
+
+_ONLINE_DPO = ("trl.experimental.online_dpo", "trl.trainer.online_dpo_trainer")
 
 
 def tokenizer() -> Any:
@@ -57,3 +61,31 @@ def gkd(layout: Layout, patches: Patches, **fields: Any) -> Run:
     job = job_of("llama", trainer=with_teacher, settings=settings, **fields)
     samples = [{**each, "prompts": torch.ones(1, dtype=torch.int64)} for each in job.samples]
     return on_layout(dataclasses.replace(job, samples=samples), layout, patches)
+
+
+def online_dpo(layout: Layout, patches: Patches) -> Run:
+    """With made-up answers, and a reward that tells them apart."""
+    if not (name := next(filter(module_exists, _ONLINE_DPO), None)):
+        raise NotImplementedError("this release has no online DPO")
+    if (installed_version("transformers") or "") in Releases("5.2.0", "5.5.3"):
+        raise NotImplementedError(
+            "this release has no online DPO that is not divided by accelerate"
+        )
+    from datasets import Dataset
+
+    trl = importlib.import_module(name)
+
+    def trainer(model: Any, **fields: Any) -> Any:
+        type(model).generate = made_up_answers
+        prompts = Dataset.from_dict({"prompt": [f"w{n}" for n in range(2, 10)]})
+        return trl.OnlineDPOTrainer(
+            **fields | {"data_collator": None, "train_dataset": prompts},
+            model=model,
+            ref_model=built("qwen3", "CausalLM"),
+            reward_funcs=lambda completion_ids, **_: [float(sum(each)) for each in completion_ids],
+            processing_class=tokenizer(),
+        )
+
+    return on_layout(
+        job_of("llama", trainer=trainer, settings=trl.OnlineDPOConfig), layout, patches
+    )

@@ -31,7 +31,7 @@ def digest(tokens: Any) -> int:
 def remove_chance() -> None:
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         setattr(functional, name, lambda input, *_, **__: input)
-    transformers.GenerationMixin.generate = _made_up_answers
+    transformers.GenerationMixin.generate = made_up_answers
     collator = transformers.DataCollatorForLanguageModeling
     mask = collator.torch_mask_tokens
 
@@ -47,7 +47,7 @@ def remove_chance() -> None:
     collator.torch_mask_tokens = mask_each_row
 
 
-def _made_up_answers(model: Any, inputs: Any = None, *_: Any, **given: Any) -> Any:
+def made_up_answers(model: Any, inputs: Any = None, *_: Any, **given: Any) -> Any:
     """They follow from the prompt, and differ among its copies."""
     prompts = given.get("input_ids") if inputs is None else inputs
     mask, config = (

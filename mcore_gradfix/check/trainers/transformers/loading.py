@@ -29,7 +29,14 @@ _OF_THE_FILES = (
 _OF_LOADING = (
     *("device_map", "dtype", "torch_dtype", "variant", "use_safetensors", "low_cpu_mem_usage"),
     *("adapter_kwargs", "max_memory", "offload_folder", "ignore_mismatched_sizes", "use_kernels"),
-    *("_commit_hash", "_from_auto", "name_or_path", "trust_remote_code", "weights_only"),
+    *(
+        "_commit_hash",
+        "_from_auto",
+        "name_or_path",
+        "trust_remote_code",
+        "weights_only",
+        "safe_serialization",
+    ),
 )
 _QUANTIZING = ("quantization_config", "load_in_4bit", "load_in_8bit")
 _SHARDING = ("tp_plan", "tp_size", "distributed_config", "device_mesh")

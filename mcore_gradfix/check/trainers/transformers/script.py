@@ -1,14 +1,18 @@
 """Run the user's script on this rank, as its launcher would."""
 
+import argparse
 import functools
 import os
 import runpy
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
+from accelerate import state
+from transformers import Trainer
 from wrapt import register_post_import_hook
 
 from ....compare.errors import CannotJudge
@@ -60,16 +64,24 @@ def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[list
         if ending.code:
             why = f"exit code {ending.code}" if isinstance(ending.code, int) else ending.code
             raise CheckError(f"the script ended with {why}, before it trained") from None
+    except Exception as error:
+        if not survey.trainer and (name := _trainer_with_its_own_loop(error)):
+            raise CannotJudge(NO_TRAINER.format(f"trains in {name}'s own loop")) from error
+        raise
     finally:
         lift()
     raise CannotJudge(NO_TRAINER.format("ends without a training step"))
 
 
+def _trainer_with_its_own_loop(error: Exception) -> str | None:
+    """It may fail on a made-up answer before it comes to its first step."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    owners = (each.f_locals.get("self") for each in frames if each.f_code.co_name == "train")
+    return next((type(each).__name__ for each in owners if isinstance(each, Trainer)), None)
+
+
 def _join_as_launched(launch: Launch, task: Task) -> None:
     """Our process group is there already. One process is no distributed job to accelerate."""
-    import argparse
-
-    from accelerate import state
 
     def refuse(parser: Any, message: str) -> None:
         raise CheckError(f"the script refuses its flags: {message}")

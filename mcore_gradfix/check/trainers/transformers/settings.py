@@ -59,8 +59,10 @@ _REPORTED = {
     "torch_compile_backend": None,
     "torch_compile_mode": None,
     "use_liger_kernel": False,
+    "fp8": False,
     "use_vllm": False,
     "use_transformers_paged": False,
+    "use_transformers_continuous_batching": False,
 }
 _SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
 _OF_ACCELERATE = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
