@@ -6,6 +6,7 @@ Both are CPU memory. The device goes by `cpu:0`, and a storage on the host carri
 import functools
 import gc
 import io
+import os
 import sys
 from types import SimpleNamespace
 
@@ -50,6 +51,10 @@ def _apart(work):
         module.CPU_Accelerator.FloatTensor = property(lambda _: on_it)
     if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard"):
         module._get_device_from_mesh = lambda _: DEVICE  # the CPU stack's meshes say "cpu"
+    if module := sys.modules.get("accelerate.state"):
+        module.PartialState.set_device = lambda state: setattr(state, "device", DEVICE)
+        module.PartialState.default_device = DEVICE
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(DEVICE)
     run_backward, save, load = torch.autograd._engine_run_backward, torch.save, torch.load
 
     def backward(*args, **kwargs):

@@ -42,7 +42,9 @@ def _of_llamafactory(checkout: Path) -> Iterator[tuple[Path, str]]:
         if path.parts[1] not in _OTHER_ENGINES and yaml.safe_load(config.read_bytes()).get(
             "do_train"
         ):
-            yield path, f"llamafactory-cli train {path}"
+            is_for_one = re.search(r"layerwise: true|badam_mode: layer", config.read_text())
+            devices = "CUDA_VISIBLE_DEVICES=0 " * bool(is_for_one)
+            yield path, f"{devices}llamafactory-cli train {path}"
 
 
 def _outcome(command: str, folder: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 _NEED_A_GPU = ("megatron.", "transformer_engine.", "mcore_bridge.")
 _WOULD_USE_THE_DRIVER = (
-    *("torch.", "torchao.", "torchvision.", "triton.", "kernels."),
+    *("torch.", "torchao.", "torchvision.", "triton.", "kernels.", "bitsandbytes."),
     *("accelerate.", "datasets.", "deepspeed.", "peft.", "transformers.", "mcore_gradfix."),
 )
 _ATTENTION_BACKENDS = "transformer_engine.pytorch.attention.dot_product_attention.backends"

@@ -21,14 +21,7 @@ _MODULES = (
     *("causal_conv1d", "fla", "mamba_ssm"),
     *("deep_ep", "deep_gemm", "grouped_gemm", "hybrid_ep_cpp", "nixl", "nvshmem"),
     *("cudnn", "cutlass", "fast_hadamard_transform", "liger_kernel", "tilelang"),
-    *(
-        "bitsandbytes",
-        "galore_torch",
-        "modelopt",
-        "nvidia_kitchen",
-        "tensorrt_llm",
-        "torch_memory_saver",
-    ),
+    *("bitsandbytes", "modelopt", "nvidia_kitchen", "tensorrt_llm", "torch_memory_saver"),
     *("vllm", "sglang", "lmdeploy"),
 )
 # Transformer Engine asks for these by version, and then imports them unguarded.

@@ -19,6 +19,8 @@ def preload_transformers(*modules: str) -> None:
         deepspeed.install()
         for unused in ("transformer_engine", "megatron"):  # PEFT imports them if it can
             sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+        if sys.modules.get("bitsandbytes", ...) is None:  # optimizers of scripts import it unasked
+            del sys.modules["bitsandbytes"]
         for name in modules:
             importlib.import_module(name)
     warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # deprecations

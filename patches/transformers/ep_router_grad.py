@@ -7,7 +7,12 @@ router and everything before it lack the rest.
 import weakref
 from typing import Any
 
-from mcore_gradfix.frameworks.transformers.tensor_parallel import DTENSOR_STYLES, STYLES, tp_group
+from mcore_gradfix.frameworks.transformers.tensor_parallel import (
+    DTENSOR_STYLES,
+    STYLES,
+    planned_parameters,
+    tp_group,
+)
 from mcore_gradfix.frameworks.transformers.trainer import MODULE, pretrained_model
 from mcore_gradfix.patching import (
     Context,
@@ -26,6 +31,7 @@ from mcore_gradfix.patching import (
 
 _AS_HOOK = STYLES, "RouterParallel._prepare_output_fn"
 _IN_FORWARD = DTENSOR_STYLES, "EpRouterParallel.transform_output_post_forward"
+_EXPERTS = "MoeExpertsParallel.transform_inputs_pre_forward"
 _MASKING = ("10f0718b7c-33c1e5", "210863523f-33c1e5", "5bceef2156-42ca12")
 _SLICING = ("6bb51156f7-b2442e", "a08f9afe19-b2442e", "7cf758b407-b2442e", "d1b8279f1e-17e1e0")
 _SUMMING = "8e301c2b90-42ca12"
@@ -65,19 +71,36 @@ def _on_output(
     return wrapped(style, module, _with_summed_gradient(context, module, output, group), mesh)
 
 
+def _masked_again(_: Any, inputs: Any) -> Any:
+    """The experts sum their scores' gradient too. A batched matmul gives the masked ones one."""
+    hidden, experts, scores, *others = inputs
+    return hidden, experts, scores.masked_fill(scores == 0, 0), *others
+
+
+def _on_inputs(_: Context, wrapped: Any, style: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    inputs, others = wrapped(style, module, *args, **kwargs)
+    return (_masked_again(module, inputs) if module in _hooked else inputs), others
+
+
 def _fix_model(context: Context, trainer: Any) -> None:
     model = pretrained_model(trainer)
     if (group := tp_group(model)) is None:
         return
-    for module in model.modules():
-        if getattr(module, "_hf_tp_plan", None) != "ep_router" or module in _hooked:
+    styles = {(e.styled, e.style) for e in planned_parameters(model)}
+    for name in sorted(name for name, style in styles if style == "ep_router"):
+        router = model.get_submodule(name)
+        experts = model.get_submodule(f"{name.rpartition('.')[0]}.experts")
+        if experts in _hooked:
             continue
+        _hooked.add(experts)
+        if target(*_IN_FORWARD):
+            continue  # there the styles' methods are hooked
         if is_as_measured(*_AS_HOOK, *_SLICING):
             context.give_up("EP is not mended before transformers 5.6. Upgrade to train with it")
             return
-        _hooked.add(module)
-        module.register_forward_hook(
-            lambda router, _, outputs: _with_summed_gradient(context, router, outputs, group),
+        experts.register_forward_pre_hook(_masked_again)
+        router.register_forward_hook(
+            lambda module, _, outputs: _with_summed_gradient(context, module, outputs, group),
             prepend=True,
         )
 
@@ -93,6 +116,9 @@ PATCH = Patch(
     affected=Releases("5.6.0", "5.16.1"),
     modules=(MODULE,),
     examine=_examine,
-    hooks=(Hook(*_IN_FORWARD, _on_output, optional=True, releases=Releases("5.16.0", "5.16.1")),),
+    hooks=tuple(
+        Hook(DTENSOR_STYLES, method, wrapper, optional=True, releases=Releases("5.16.0", "5.16.1"))
+        for method, wrapper in ((_IN_FORWARD[1], _on_output), (_EXPERTS, _on_inputs))
+    ),
     fix_model=_fix_model,
 )

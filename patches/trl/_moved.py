@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mcore_gradfix.patching import Context, Hook, defined, target
+from mcore_gradfix.patching import Context, Hook, target
 
 SFT = "trl.trainer.sft_trainer"
 
@@ -14,9 +14,8 @@ def _modules(folder: str) -> tuple[str, str]:
 
 
 def module_of(folder: str, method: str) -> str | None:
-    """The imported one that defines `method`."""
-    found = (each for each in _modules(folder) if target(each, method))
-    return next((each for each in found if defined(each, method).__module__ == each), None)
+    """The imported one that defines `method`. The old one imports the new."""
+    return next((each for each in _modules(folder) if target(each, method)), None)
 
 
 def hooks_on(folder: str, method: str, wrapper: Callable[..., Any], *takes: str) -> Iterator[Hook]:

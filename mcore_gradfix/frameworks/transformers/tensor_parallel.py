@@ -17,9 +17,10 @@ SUMMED_LATER = "_is_summed_over_tp_at_the_end"
 def tp_group(model: Any) -> Any:
     """`None` unless transformers itself has split this model over TP ranks."""
     mesh = getattr(model, "_device_mesh", None)
-    if mesh is None or (getattr(model, "_tp_size", None) or 1) < 2:
+    if mesh is None or "tp" not in (mesh.mesh_dim_names or ("tp",)):
         return None
-    return mesh.get_group("tp") if mesh.ndim > 1 else mesh.get_group()
+    group = mesh.get_group("tp") if mesh.ndim > 1 else mesh.get_group()
+    return group if group.size() > 1 else None
 
 
 class Planned(NamedTuple):

@@ -71,9 +71,9 @@ CASES = (
         faulty_on="trainer-5.12.1", fixed_on=TRAINER.base,
     ),
     Case(
-        "ep_router_grad", "Qwen3-MoE, EP=2†", model(model_type="qwen3_moe", micro_batch=8),
-        Layout(2, ep=2),
-        Gradients("*.embed_tokens.*", "*.self_attn.*", "*layernorm.*", "*.gate.weight"),
+        "ep_router_grad", "Qwen3-MoE with frozen norms, EP=2†",
+        model(model_type="qwen3_moe", micro_batch=8, frozen="norm"), Layout(2, ep=2),
+        Gradients("*.embed_tokens.*", "*.self_attn.*", "*.gate.weight"),
         faulty_on="trainer-5.12.1", fixed_on=TRAINER.base, state_with_the_fix="not_needed",
         reads=(("transformers.integrations.tensor_parallel", "RouterParallel._prepare_output_fn"),),
         refused_with="has no EP for",
@@ -97,7 +97,7 @@ CASES = (
     Case(
         "online_dpo_accumulation", "OnlineDPOTrainer, four micro-batches†",
         Rig(TRAINER, "trainer.online_dpo"), Layout(), Gradients("*", factor=4),
-        faulty_on="trainer-5.12.1", refused_with="has no online DPO",
+        faulty_on="trainer-5.12.1", refused_with="have no online DPO",
         backport=backports.online_dpo_divides, state_with_the_fix="unsupported",
     ),
     Case(

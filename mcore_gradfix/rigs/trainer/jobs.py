@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...compare.step import Step
+from ...harness.accelerator import on_device
 from ...harness.layout import Layout
 from ...harness.runs import Patches, Run, run_patched, run_step
 from ...harness.transformers.weights import draw_weights, mark_as_drawn
@@ -35,10 +36,16 @@ def job_of(
     head: str = "CausalLM",
     labels: str = "answers",
     config: Mapping[str, Any] = {},
+    frozen: str | None = None,
     **fields: Any,
 ) -> TrainerJob:
     def build(layout: Layout) -> Any:
-        return loaded(built(model_type, head, **config), layout)
+        model = loaded(built(model_type, head, **config), layout)
+        for name, parameter in model.named_parameters():
+            # A key's bias has a gradient that is all rounding.
+            if name.endswith(("key.bias", "k_proj.bias")) or (frozen and frozen in name):
+                parameter.requires_grad_(False)
+        return model
 
     return TrainerJob(build, texts(labels), **fields)
 
@@ -84,7 +91,7 @@ def adapter_for_images(layout: Layout, patches: Patches, with_image: tuple[int, 
 
         base = loaded(built("llava", "ImageTextToText"), where, shards_at_load=True)
         adapters = LoraConfig(r=2, target_modules=["v_proj"])
-        return draw_weights(get_peft_model(mark_as_drawn(base), adapters))
+        return draw_weights(get_peft_model(mark_as_drawn(on_device(base)), adapters))
 
     samples = texts("answers")
     for number in with_image:

@@ -49,6 +49,7 @@ _CONFIGS: Mapping[str, Mapping[str, Any]] = {
         "activation_sparsity_pattern": [0.5],
         "laurel_rank": 4,
         "layer_types": ["full_attention"],
+        "tie_word_embeddings": False,
     },
     "qwen3_vl": {
         "text_config": {**_SIZES, "rope_scaling": _ROPE},
@@ -81,11 +82,7 @@ def built(model_type: str, head: str, **config: Any) -> Any:
     """`head` ends the name of an auto class, as "CausalLM" does."""
     fields = {**_CONFIGS.get(model_type, _SIZES), **config}
     auto = getattr(transformers, f"AutoModelFor{head}")
-    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **fields))
-    for name, parameter in model.named_parameters():
-        if name.endswith(("key.bias", "k_proj.bias")):  # its gradient is all rounding
-            parameter.requires_grad_(False)
-    return draw_weights(model)
+    return draw_weights(auto.from_config(transformers.AutoConfig.for_model(model_type, **fields)))
 
 
 def loaded(model: Any, layout: Layout, shards_at_load: bool = False) -> Any:
@@ -104,6 +101,8 @@ def loaded(model: Any, layout: Layout, shards_at_load: bool = False) -> Any:
         how = {"distributed_config": DistributedConfig(**given, **is_flag)}
     elif layout.ep > 1:
         how = {"distributed_config": DistributedConfig(enable_expert_parallel=True)}
+    if layout.ep > 1:  # on a CPU, the grouped matmul leaves the rows of others' experts unwritten
+        how["experts_implementation"] = "batched_mm"
     with tempfile.TemporaryDirectory() as folder:
         save_weights(model, folder)
         return type(model).from_pretrained(folder, dtype=torch.float32, **how).train()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from ...check import CheckError
 from ...check.trainers.transformers.comparable import made_up_answers
 from ...harness.layout import Layout
 from ...harness.runs import Patches, Run
@@ -65,12 +66,9 @@ def gkd(layout: Layout, patches: Patches, **fields: Any) -> Run:
 
 def online_dpo(layout: Layout, patches: Patches) -> Run:
     """With made-up answers, and a reward that tells them apart."""
-    if not (name := next(filter(module_exists, _ONLINE_DPO), None)):
-        raise NotImplementedError("this release has no online DPO")
-    if (installed_version("transformers") or "") in Releases("5.2.0", "5.5.3"):
-        raise NotImplementedError(
-            "this release has no online DPO that is not divided by accelerate"
-        )
+    name = next(filter(module_exists, _ONLINE_DPO), None)
+    if not name or (installed_version("transformers") or "") in Releases("5.2.0", "5.5.3"):
+        raise CheckError("these releases have no online DPO, or one that accelerate divides")
     from datasets import Dataset
 
     trl = importlib.import_module(name)

@@ -12,14 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import ParallelismConfig
 from torch import Tensor
 
 from ...compare.step import Step
 from ...harness.layout import Layout
 from ...harness.transformers.weights import whole_gradients
+from ...patching import Releases
 
 Sample = Mapping[str, Tensor]
 MICRO_BATCH = 2
+_TOLD_OF_TP = Releases("5.16.0", "5.18.0")
+"""Their `Trainer` does not learn of TP from the model."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +89,14 @@ def take_step(job: TrainerJob, layout: Layout, whole_weights: Mapping[str, Tenso
         "dataloader_pin_memory": False,
         "gradient_checkpointing": False,
     } | {**job.arguments, **job.on_ranks}
+    if layout.tp > 1 and transformers.__version__ in _TOLD_OF_TP:
+        arguments["parallelism_config"] = ParallelismConfig(tp_size=layout.tp)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        settings = job.settings(output_dir=folder, **arguments)
+        settings._n_gpu = min(settings.n_gpu, 1)  # or one process would use every device
         trainer = job.trainer(
             model=model,
-            args=job.settings(output_dir=folder, **arguments),
+            args=settings,
             train_dataset=job.samples,
             data_collator=collate,
             callbacks=[Reader()],

@@ -17,7 +17,7 @@ from tests.patches.rows import is_right
 NAME = "trainer_loss_weight"
 OFF, ON = {"skip": NAME}, {}
 DP2 = Layout(dp=2)
-CLASSIFIER = {"model_type": "bert", "head": "SequenceClassification", "labels": "classes"}
+CLASSIFIER = {"model_type": "llama", "head": "SequenceClassification", "labels": "classes"}
 
 
 def has_the_same_bits(run, other):
@@ -154,7 +154,7 @@ def test_a_plain_mean_is_mended_whoever_computes_it(name):
 
 def test_a_subclass_that_adds_a_term_is_left_as_it_was_and_told_so():
     def regularised(_, model, __, count, stock):
-        return stock(num_items_in_batch=count) + model.classifier.weight.square().sum()
+        return stock(num_items_in_batch=count) + model.score.weight.square().sum()
 
     job = job_of(**CLASSIFIER, trainer=accepting_the_count(regularised))
     before, after = (on_layout(job, Layout(), patches) for patches in (OFF, ON))

@@ -33,7 +33,14 @@ _NO_BEARING = (
     *("scheduler", "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "checkpoint", "aio"),
     *("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger"),
-    *("activation_checkpointing", "autotuning", "elasticity", "nebula", "dataloader_drop_last"),
+    *(
+        "activation_checkpointing",
+        "autotuning",
+        "elasticity",
+        "nebula",
+        "monitor_config",
+        "dataloader_drop_last",
+    ),
 )
 _NEED_A_GPU_OR_MORE_RANKS = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),

@@ -35,6 +35,7 @@ _DOWNLOADERS = (
     "modelscope.hub.snapshot_download",
 )
 _WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5"]
+_WORTH_A_POOL = 10_000
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
 
 
@@ -132,7 +133,13 @@ def _cache_in(cache: Path, datasets: ModuleType) -> None:
     def path(_: Any, fingerprint: str) -> str:
         return str(cache / f"cache-{fingerprint}.arrow")
 
-    datasets.Dataset._get_cache_file_path = path
+    @functools.wraps(map_rows := datasets.Dataset.map)
+    def map_once(rows: Any, *args: Any, **kwargs: Any) -> Any:
+        """What an earlier run of this check has cached cannot be stale."""
+        alone = {"num_proc": None} if len(rows) < _WORTH_A_POOL else {}
+        return map_rows(rows, *args, **kwargs | alone | {"load_from_cache_file": True})
+
+    datasets.Dataset._get_cache_file_path, datasets.Dataset.map = path, map_once
 
 
 def _is_downloading() -> bool:

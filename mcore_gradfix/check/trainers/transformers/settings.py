@@ -64,6 +64,8 @@ _REPORTED = {
     "use_transformers_paged": False,
     "use_transformers_continuous_batching": False,
 }
+_FSDP = {"version": 2, "sync_module_states": False, "cpu_ram_efficient_loading": False}
+"""The last two need a device."""
 _SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
 _OF_ACCELERATE = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 _NO_CLIPPING = 1e9
@@ -73,7 +75,7 @@ def set_variables(survey: Survey, task: Task) -> None:
     """`accelerate launch` has set them."""
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         _note_fsdp(survey, os.environ.get("FSDP_VERSION"))
-        os.environ["FSDP_VERSION"] = "2"
+        os.environ.update({f"FSDP_{name.upper()}": str(v).lower() for name, v in _FSDP.items()})
         if (reshards := os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "")) not in ("true", "false"):
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str("FULL" in reshards).lower()
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -155,10 +157,10 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
     args.max_grad_norm = _NO_CLIPPING if args.max_grad_norm else 0.0  # the norm is judged by itself
 
     if getattr(args, "fsdp", None):
-        config = dict(_as_mapping(args.fsdp_config))
+        config = {k.removeprefix("fsdp_"): v for k, v in _as_mapping(args.fsdp_config).items()}
         is_default_2 = int(transformers.__version__.partition(".")[0]) >= 5
-        _note_fsdp(survey, config.get("version", config.get("fsdp_version", 1 + is_default_2)))
-        args.fsdp_config = config | {"version": 2, "fsdp_version": 2}
+        _note_fsdp(survey, config.get("version", 1 + is_default_2))
+        args.fsdp_config = config | _FSDP | {"fsdp_version": 2}
     if layout := getattr(args, "parallelism_config", None):
         real = {axis: getattr(layout, f"{axis}_size", 1) for axis in _AXES}
         sizes = _shrunk_axes(survey, task, real)
