@@ -110,7 +110,7 @@ def _measured(heads: Sequence[Head]) -> dict[str, Any]:
         def work(head: Head, layout: Layout = layout) -> str:
             return _verdict(head, layout, references[head][0])
 
-        for patches in (None, {}) if due else ():
+        for patches in (None, dict[str, Any]()) if due else ():
             for head, ranks in _on_ranks(work, due, layout.world_size, patches).items():
                 found[head].setdefault(name, []).append(max(ranks, key=RIGHT.__ne__))
     return {str(head): each for head, each in found.items()}

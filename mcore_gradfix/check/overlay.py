@@ -35,7 +35,7 @@ class Overlay:
             setattr(os, name, self._on_first(getattr(os, name), self.for_reading))
         for name in ("remove", "unlink", "rmdir", "chmod", "utime"):
             setattr(os, name, self._on_our_own(getattr(os, name)))
-        shutil.rmtree = self._on_our_own(shutil.rmtree)  # type: ignore[assignment]
+        shutil.rmtree = self._on_our_own(shutil.rmtree)
         for name in ("rename", "replace", "symlink", "link"):
             setattr(os, name, self._moving(getattr(os, name), name in ("rename", "replace")))
         sys.addaudithook(self._refuse_what_is_left)

@@ -86,7 +86,7 @@ def _pipeline(training: Training) -> None:
 
 
 def _accelerate(training: Training) -> None:
-    from accelerate import Accelerator, DeepSpeedPlugin  # type: ignore[import-untyped]
+    from accelerate import Accelerator, DeepSpeedPlugin
 
     config = training.config(training.job.micro_batches)
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"

@@ -49,7 +49,7 @@ def remove_chance() -> None:
 
 def made_up_answers(model: Any, inputs: Any = None, *_: Any, **given: Any) -> Any:
     """They follow from the prompt, and differ among its copies."""
-    prompts = given.get("input_ids") if inputs is None else inputs
+    prompts = given["input_ids"] if inputs is None else inputs
     mask, config = (
         given.get("attention_mask"),
         given.get("generation_config") or model.generation_config,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .... import status
-from ....compare.diagnosis import LOSS, Judge
+from ....compare.diagnosis import LOSS, NORM, Judge
 from ....compare.difference import Difference
 from ....compare.errors import CannotJudge
 from ....compare.rounding import tolerances
@@ -35,6 +35,7 @@ from .launching import resolved
 from .script import run_script
 
 _OF_ONE_KIND = 1e-4
+_PLAINLY_WRONG = 1.5
 _COUPLED = (
     "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
     "reference is a mean over the micro-batches"
@@ -96,10 +97,22 @@ class _Script(Plan):
                 # With a balancing loss, the whole batch is one of the right values.
                 others = matching or ([] if self._surveys[-1].is_balanced else others)
                 self._is_coupled, judge = bool(others), [*others, judge][0]
+                if others and not matching:
+                    self._refuse_unless_plainly_wrong(judge, run)
         return judge
 
     def _matches(self, judge: Judge, run: Run) -> bool:
         return all(each.ok for each in self.measure(judge, run).values())
+
+    def _refuse_unless_plainly_wrong(self, judge: Judge, run: Run) -> None:
+        """A coupled loss may rightly share a statistic between the ranks, as KTO's does."""
+        found = self.measure(judge, run)
+        is_near = 1 / _PLAINLY_WRONG < found[NORM].ratio < _PLAINLY_WRONG
+        if self._task.layout.dp > 1 and is_near and all(e.replicas_agree for e in found.values()):
+            raise CannotJudge(
+                "this loss couples the samples of a micro-batch, and seems to couple the ranks "
+                "too, so one process has no value to hold it to. Check the command on one rank"
+            )
 
     def _whole_batch(self, patches: Patches, **limits: Any) -> Sequence[Step]:
         try:

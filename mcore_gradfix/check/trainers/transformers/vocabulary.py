@@ -34,7 +34,7 @@ def fold_ids(size: int) -> None:
         return bool(input.shape[min(1, input.dim() - 1)] == size)
 
     def is_along_it(input: Any, dim: int, *_: Any, **__: Any) -> bool:
-        return input.dim() > 0 and input.shape[dim] == size
+        return bool(input.dim() and input.shape[dim] == size)
 
     for loss in ("cross_entropy", "nll_loss"):
         fold(functional, loss, 1, "target", has_classes)
