@@ -72,8 +72,8 @@ def apply(
         strict: Raise `GradfixError` where the default logs a warning.
         average_in_collective: Overrides the flag in Megatron's data-parallel config. With `None`
             a value given in that config holds, and otherwise the patch chooses.
-        guard: "warn" or "raise", to check how a Megatron or DeepSpeed job syncs its gradients on
-            its first steps, or "off". `guard_report()` has the result.
+        guard: "warn" or "raise", to check how a Megatron, DeepSpeed or Trainer job syncs its
+            gradients on its first steps, or "off". `guard_report()` has the result.
         sync: Patterns of parameter names, each with "sum", "average" or "none": how to reduce
             them over TP, whatever the model or a patch says. The last match holds.
         guard_every: Have the guard look at every Nth step too.

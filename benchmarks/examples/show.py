@@ -1,7 +1,48 @@
 """The saved outcomes, for the docs. It imports no framework."""
 
+import re
+from collections.abc import Iterator
+
+from .. import results
+from ..markdown import table
+
+_NEEDS_MORE = re.compile(
+    r"No module named|ImportError|PackageNotFound|on the Hub|snapshot folder|Undefined dataset"
+)
+"""It does not train offline: it needs a server, an environment, a package or a download."""
 STACKS = {"trl": "examples-trl-1.9.0", "llamafactory": "llamafactory-0.9.5"}
 
 
 def name_of(project: str) -> str:
     return f"examples/{project}"
+
+
+def _offline(project: str) -> dict[str, dict[str, str]]:
+    figures = results.load(name_of(project)).figures
+    return {path: each for path, each in figures.items() if not _NEEDS_MORE.search(each["why"])}
+
+
+def summary() -> str:
+    def row(project: str) -> tuple[str, ...]:
+        saved, offline = results.load(name_of(project)), [*_offline(project).values()]
+        judged = [each for each in offline if each["verdict"] != "not_judged"]
+        return (
+            f"{project} {saved.versions[project]}",
+            *map(str, (len(saved.figures), len(offline))),
+            f"{len(judged)} ({len(judged) / len(offline):.0%})",
+            str(sum(each["unpatched"] != "matches" for each in judged)),
+            str(sum(each["verdict"] == "differs" for each in judged)),
+        )
+
+    header = "Project", "Examples", "Need nothing more", "Get a verdict", "Differ unpatched"
+    return table((*header, "Differ patched"), map(row, STACKS))
+
+
+def others() -> str:
+    def rows() -> Iterator[tuple[str, str]]:
+        for path, each in (item for project in STACKS for item in _offline(project).items()):
+            if each["verdict"] != "matches":
+                why = re.sub(r"^the .*? failed: |[`|*<]", "", each["why"]).partition(". ")[0]
+                yield f"`{path.removeprefix('examples/')}`", f"`{why:.110}`" if why else "Differs"
+
+    return table(("Example", "Outcome with the patches"), rows())

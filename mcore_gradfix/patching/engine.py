@@ -37,7 +37,8 @@ class Engine:
         self._version, self._has_greeted = version, False
         self._gate = Gate(Context("all patches"), self._setup)
         self._discover, self.frameworks, self._reset = discover, frameworks, reset
-        self._services = [Installation(each) for each in services]
+        self._quiet = {each.name for each in frameworks if each.is_often_only_imported}
+        self._services = [Installation(each, each.framework in self._quiet) for each in services]
         self._lifecycles = {each.name: self._lifecycle_of(each) for each in frameworks}
         self._options: ApplyOptions | None = None
         self._changes = Changes(frameworks, self._choices, self._adopt)
@@ -46,7 +47,7 @@ class Engine:
     def _lifecycle_of(self, framework: Framework) -> Installation:
         ready, step = (functools.partial(each, framework) for each in (self._visit, self._in_step))
         stages = Lifecycle(self._restore, ready, step, self._gate.before_forward)
-        return Installation(framework.lifecycle(stages))
+        return Installation(framework.lifecycle(stages), framework.name in self._quiet)
 
     @functools.cached_property
     def patches(self) -> dict[str, Patch]:
@@ -57,7 +58,7 @@ class Engine:
 
     @functools.cached_property
     def _installations(self) -> list[Installation]:
-        return [Installation(patch) for patch in self.patches.values()]
+        return [Installation(p, p.framework in self._quiet) for p in self.patches.values()]
 
     @property
     def _all(self) -> list[Installation]:
@@ -223,6 +224,8 @@ class Engine:
         if self._version:
             self._greet()
         self._restore()
+        for each in self._patches_on(framework):
+            each.speak_up()
         # Also catches a strict error that was swallowed where it was raised, inside an import.
         for each in self._all:
             each.warn_if_unsupported()

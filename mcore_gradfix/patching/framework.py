@@ -181,6 +181,8 @@ class Framework:
     """Waits until this rank's device has done its work."""
     data_parallel: DataParallel | None = None
     """With it the guard checks its steps, unless it has checks of its own for the framework."""
+    is_often_only_imported: bool = False
+    """By other frameworks' jobs. They hear of unknown code in it only if they build its model."""
     related_packages: Mapping[str, str] = field(default_factory=dict)
     """As `packages`: further ones whose versions a recording states."""
     step_counts: Mapping[str, str] = field(default_factory=dict)

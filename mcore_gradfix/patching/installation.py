@@ -16,8 +16,10 @@ _NOT_ASKED = faulty("it is idempotent, or mends no fault of its own")
 
 
 class Installation:
-    def __init__(self, patch: Patch) -> None:
-        self.patch = patch
+    """While it `is_quiet`, only `status()` tells that it is unsupported."""
+
+    def __init__(self, patch: Patch, is_quiet: bool = False) -> None:
+        self.patch, self._is_quiet = patch, is_quiet
         self.context = Context(patch.name)
         self.on = False
         self.installed = False
@@ -180,7 +182,13 @@ class Installation:
     def warn_if_unsupported(self) -> None:
         state, why = self.state()
         if state is State.UNSUPPORTED and why != self.context.unsupported:
-            self.context.warn(f"not applied, so the fault may be there: {why}")
+            message, is_loud = f"not applied, so the fault may be there: {why}", not self._is_quiet
+            self.context.warn(message, log=is_loud, may_raise=is_loud)
+
+    def speak_up(self) -> None:
+        if self._is_quiet:
+            self._is_quiet = False
+            self.context.warnings.clear()
 
 
 def _describe(error: Exception) -> str:

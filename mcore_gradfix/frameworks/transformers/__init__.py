@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ...patching import Context, Hook, Patch, arguments
+from ...patching import Context, Hook, Patch, Releases, arguments
 from ...patching.declaration import service
 from ...patching.framework import Framework, Lifecycle
 from . import guarded
@@ -36,11 +36,13 @@ def _lifecycle(stages: Lifecycle) -> Patch:
         guarded.norms[trainer] = arguments(wrapped, trainer, *args, **kwargs).get("grad_norm")
         return wrapped(trainer, *args, **kwargs)
 
-    methods = {"__init__": on_init, "get_batch_samples": on_batches, "training_step": on_step}
-    hooks = tuple(Hook(MODULE, f"Trainer.{method}", hook) for method, hook in methods.items())
-    return service(
-        "all patches", "transformers", hooks=(*hooks, Hook(*guarded.AFTER_UPDATE, on_log))
+    hooks = (
+        Hook(MODULE, "Trainer.__init__", on_init),
+        Hook(MODULE, "Trainer.get_batch_samples", on_batches, releases=Releases("4.46", "5.27.1")),
+        Hook(MODULE, "Trainer.training_step", on_step),
+        Hook(*guarded.AFTER_UPDATE, on_log),
     )
+    return service("all patches", "transformers", hooks=hooks)
 
 
 FRAMEWORK = Framework(
@@ -53,6 +55,7 @@ FRAMEWORK = Framework(
     packages={"transformers": "transformers"},
     synchronize=synchronize,
     data_parallel=guarded.DATA_PARALLEL,
+    is_often_only_imported=True,
     related_packages={"trl": "trl"},
     step_counts={MODULE: "self.state.global_step"},
 )

@@ -21,7 +21,8 @@ def pretrained_model(trainer: Any) -> Any:
 def tp_size(trainer: Any) -> int:
     """The ranks that take the same batch, under transformers' TP or DeepSpeed's."""
     layout = getattr(trainer.accelerator, "parallelism_config", None)
-    return max(int(trainer.get_tp_size()), layout.tp_size if layout else 1)
+    own = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1  # from 4.53
+    return max(int(own), layout.tp_size if layout else 1)
 
 
 def data_ranks(trainer: Any) -> int:

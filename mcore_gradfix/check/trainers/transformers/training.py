@@ -77,6 +77,15 @@ def _prepare(trainer: Any, survey: Survey, task: Task) -> None:
     trainer.optimizer = trainer.lr_scheduler = trainer.optimizer_cls_and_kwargs = None
     for name in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
         setattr(trainer, name, types.MethodType(getattr(transformers.Trainer, name), trainer))
+    create = trainer.create_optimizer
+
+    def without_empty_groups(*args: Any) -> Any:
+        """DeepSpeed drops them, and torch's scheduler then fails."""
+        optimizer = create(*args)
+        optimizer.param_groups[:] = [each for each in optimizer.param_groups if each["params"]]
+        return optimizer
+
+    trainer.create_optimizer = without_empty_groups
     handler = trainer.callback_handler
     handler.callbacks = [each for each in handler.callbacks if not _needs_a_whole_run(each)]
 
