@@ -60,7 +60,8 @@ def _entry(patch: Patch) -> str:
         f"{harm.kind.lower()} {when}".strip() for harm, when in patch.harms.items()
     )
     return (
-        f"### `{patch.name}`\n\n**The fault:** {with_code(patch.fault)}.\n\n"
+        f"### `{patch.name}`\n\n**The fault:** {with_code(patch.fault)}."
+        f"{'' if patch.upstream else ' We know of no upstream report.'}\n\n"
         f"**The patch:** {docstring.strip()}\n\n"
         f"**The test case:** {case.title.rstrip('†‡')}. Without the patch, {_symptom(case.wrong)}. "
         f"If you trained without it, see [Already trained](already-trained.md) under: {harms}."

@@ -15,6 +15,7 @@ from mcore_gradfix.rigs.suites import (
     GEMMA4,
     MEGATRON_BRIDGE,
     SWIFT,
+    TRAINER,
     VERL,
     Suite,
 )
@@ -80,6 +81,10 @@ def verl() -> str:
 
 def deepspeed() -> str:
     return _cases(DEEPSPEED)
+
+
+def trainer() -> str:
+    return _cases(TRAINER)
 
 
 def not_measured() -> str:

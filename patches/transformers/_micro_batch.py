@@ -115,7 +115,8 @@ class MicroBatch:
         model, tokens = pretrained_model(self.trainer), labels_in(self._inputs, "input_ids")
         if self._items is None or tokens is None or self._labels[0] is None:
             return None
-        is_decoder = hasattr(model, "generate") and not model.config.is_encoder_decoder
+        has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", True)
+        is_decoder = hasattr(model, "generate") and not has_encoder
         if not is_decoder or self._labels[0].shape != tokens.shape:
             return None
         return self._items.share_of_next_tokens(self._inputs)
@@ -158,6 +159,8 @@ class MicroBatch:
 
         terms = [each for each in self._terms if each.value.requires_grad]
         if len(terms) != 1 or terms[0].count is None or loss.dim():
+            return loss
+        if self._is_divided_later and self._inputs is None:
             return loss
         (term,), ranks = terms, self._summed_over // self._steps
         if self._is_divided_later:

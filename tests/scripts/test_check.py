@@ -91,6 +91,7 @@ def test_what_cannot_run_is_not_judged(command):
             "import torch\nstep = torch.optim.SGD([torch.ones(1)]).step\nwhile True: step()",
             "trains in a loop of its own",
         ),
+        full("from megatron.training import pretrain", "imports Megatron"),
         full("import sys; sys.exit('no data')", "ended with no data"),
         full("import argparse; argparse.ArgumentParser().parse_args(['--x'])", "refuses its flags"),
     ],

@@ -23,15 +23,16 @@ class StepItems:
         self._is_wanted = False
         """Counting ends if no rank asks for a share in the first step."""
         self._steps, self._is_counting = 0, True
-        self._counted: tuple[int, int] | None = None
+        self._batches: Sequence[Any] | None = None
+        self._step = -1
         self._sums: Any = None
 
     def count(self, trainer: Any, batches: Sequence[Any]) -> None:
         import torch
 
-        if not self._is_counting or self._counted == (id(batches), trainer.state.global_step):
+        if not self._is_counting or batches is self._batches:
             return  # several patches ask
-        self._counted = id(batches), trainer.state.global_step
+        self._batches, self._step = batches, trainer.state.global_step
         own = torch.zeros(len(self.keys) * len(KINDS) + 2, dtype=torch.int64, device=self._device)
         for batch in batches:
             own[:-2] += self.in_batch(batch).flatten()
@@ -41,12 +42,11 @@ class StepItems:
             own = trainer.accelerator.gather(own[None]).sum(0)
         self._sums, self._steps = own, self._steps + 1
         if self._steps == 2 and not own[-1]:  # the one time that the host waits
-            self._is_counting, self._sums = False, None
+            self._is_counting, self._batches, self._sums = False, None, None
 
     def are_known(self, trainer: Any) -> bool:
         """Not if a subclass fetches its batches without `Trainer`'s method."""
-        is_current = self._counted is not None and self._counted[1] == trainer.state.global_step
-        return self._sums is not None and is_current
+        return self._sums is not None and self._step == trainer.state.global_step
 
     def in_batch(self, batch: Any) -> Any:
         """For each key, the count of each kind."""

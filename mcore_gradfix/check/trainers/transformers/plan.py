@@ -26,7 +26,7 @@ from ....harness.runs import Patches, Run, run_patched
 from ...disclosure import shown_value
 from ...experiment import Plan, Progress
 from ...inputs.launchers import Launch
-from ...options import CommandOptions
+from ...options import BaseOptions
 from ...results import Change, Description, UnjudgedSetting, Wording
 from ...runs import alone
 from ..one_rank import import_for_later_ranks
@@ -43,7 +43,7 @@ _COUPLED = (
 
 
 @contextlib.contextmanager
-def plan(launch: Launch, options: CommandOptions, folder: Path, _: Progress) -> Iterator[Plan]:
+def plan(launch: Launch, options: BaseOptions, folder: Path, _: Progress) -> Iterator[Plan]:
     if launch.program not in ("script", "module"):
         unread = launch
         launch = alone(

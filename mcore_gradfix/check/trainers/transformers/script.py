@@ -45,7 +45,6 @@ def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[list
     take_over(survey, task)
     tell_the_script_too()
     lift = isolate(run, cache)
-    sys.meta_path.insert(0, _NoMegatron())
     rank = str(dist.get_rank())
     target, *arguments = (
         w.replace("--local_rank={rank}", f"--local_rank={rank}") for w in launch.arguments
@@ -65,6 +64,8 @@ def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[list
             why = f"exit code {ending.code}" if isinstance(ending.code, int) else ending.code
             raise CheckError(f"the script ended with {why}, before it trained") from None
     except Exception as error:
+        if isinstance(error, ImportError) and str(error.name).startswith("megatron"):
+            raise CannotJudge(NO_TRAINER.format("imports Megatron")) from error
         if not survey.trainer and (name := _trainer_with_its_own_loop(error)):
             raise CannotJudge(NO_TRAINER.format(f"trains in {name}'s own loop")) from error
         raise
@@ -106,9 +107,3 @@ def _shrink_plugin(survey: Survey, module: ModuleType) -> None:
             init(config, tiny_deepspeed(config.config, survey))
 
     module.HfDeepSpeedConfig.__init__ = init_config
-
-
-class _NoMegatron:
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name == "megatron.training":
-            raise CannotJudge(NO_TRAINER.format("trains with Megatron-LM"))
