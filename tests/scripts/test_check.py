@@ -47,6 +47,12 @@ def test_accelerates_config_shards_the_model(command, tmp_path):
     assert report["settings"]["sharding"] == "FSDP2"
 
 
+@pytest.mark.full
+def test_settings_that_are_built_again_do_not_change_the_job(command):
+    report = checked(*TORCHRUN, *command("--first", "TrainingArguments(**settings.to_dict())"))
+    assert report["settings"]["micro_batches"] == 2
+
+
 def test_a_fault_in_the_users_loss_is_found(command):
     report = checked("python", *command("--loss", "sum_of_means"), exit_code=1)
     assert not is_right(report, "patched")

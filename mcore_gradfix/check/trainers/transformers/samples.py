@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, SequentialSampler
+from transformers import Trainer
 
 from ....compare.errors import CannotJudge
 from .comparable import seed_all
@@ -46,6 +47,11 @@ def _chosen(rows: list[Any], count: int) -> list[Any]:
     return sorted(itertools.islice(itertools.cycle([*firsts, *others]), count), key=_size)
 
 
+def _needs_arrow(trainer: Any) -> bool:
+    """sentence-transformers' samplers read columns."""
+    return hasattr(trainer, "get_batch_sampler")
+
+
 def keep_one_step(trainer: Any, survey: Survey, task: Task) -> None:
     data = trainer.train_dataset
     if data is None:
@@ -53,7 +59,8 @@ def keep_one_step(trainer: Any, survey: Survey, task: Task) -> None:
     is_arrow = type(data).__module__.startswith("datasets.")
     if is_arrow and isinstance(data, Mapping):
         raise CannotJudge("train_dataset is several data sets. Check with one of them")
-    if is_arrow and hasattr(data, "column_names") and trainer.args.remove_unused_columns:
+    has_own_loader = type(trainer).get_train_dataloader is not Trainer.get_train_dataloader
+    if is_arrow and trainer.args.remove_unused_columns and not has_own_loader:
         data = trainer._remove_unused_columns(data, description="Training")
     seed_all(0)
     if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
@@ -66,10 +73,12 @@ def keep_one_step(trainer: Any, survey: Survey, task: Task) -> None:
     chosen = _chosen(rows, survey.samples // copies)
     cut = _Rows([chosen[number] for number in task.order] or chosen, survey.order)
     vars(cut).update(column_names=getattr(data, "column_names", None))
+    if is_arrow and has_own_loader and hasattr(data, "select") and _needs_arrow(trainer):
+        cut = data.select([next(n for n, row in enumerate(rows) if row is e) for e in chosen])
     trainer.train_dataset = cut
     if copies == 1:
         trainer._get_train_sampler = lambda *_: SequentialSampler(cut)
-    if is_arrow:  # its columns are those that the collator gets
+    if is_arrow and not has_own_loader:  # its columns are those that the collator gets
         trainer._get_collator_with_removed_columns = lambda collator, **_: collator
     trainer.data_collator = _Seeded(trainer.data_collator)
 

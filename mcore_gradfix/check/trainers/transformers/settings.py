@@ -111,15 +111,17 @@ def _note_fsdp(survey: Survey, version: object) -> None:
 
 def change_settings(survey: Survey, task: Task, output: Path) -> None:
     """A subclass reads its fields before and after it calls the one that it extends."""
-    done: set[int] = set()
+    done: list[Any] = []
 
     def hook(cls: Any) -> None:
         if (original := vars(cls).get("__post_init__")) is None:
             return
 
         def post_init(args: Any, *more: Any) -> None:
-            if id(args) not in done:
-                done.add(id(args))
+            if not any(args is each for each in done):
+                if not done:  # later ones are copies of what we have changed, or stand for defaults
+                    _read_batch(args, survey)
+                done.append(args)
                 _change(args, survey, task, output)
             original(args, *more)
 
@@ -133,6 +135,16 @@ def change_settings(survey: Survey, task: Task, output: Path) -> None:
     transformers.TrainingArguments.__init_subclass__ = classmethod(lambda cls: hook(cls))
 
 
+def _read_batch(args: Any, survey: Survey) -> None:
+    survey.micro_batch = args.per_device_train_batch_size
+    if getattr(args, "num_generations", None):
+        survey.micro_batch = 2  # a rank then has all the answers to a prompt
+    survey.accumulation = args.gradient_accumulation_steps or 2  # ms-swift leaves it open
+    # `accelerate launch` may have set it, and it then holds over the script's.
+    if (steps := os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")).isdecimal():
+        survey.accumulation = max(survey.accumulation, int(steps))
+
+
 def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
     def assign(values: dict[str, Any], is_reported: bool = False) -> None:
         for name, value in values.items():
@@ -141,14 +153,7 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
                     survey.changed[name] = Change(name, real, value)
                 setattr(args, name, value)
 
-    steps = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
-    survey.micro_batch = args.per_device_train_batch_size
-    # ms-swift leaves it open, for a batch of 16.
-    survey.accumulation = args.gradient_accumulation_steps or (
-        int(steps) if steps.isdecimal() else 2
-    )
     if getattr(args, "num_generations", None):
-        survey.micro_batch = 2  # a rank then has all the answers to a prompt
         assign({"num_generations": 2, "num_iterations": 1}, is_reported=True)
     size, count = task.split(survey, 1 if survey.ranks == 1 else 2)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
