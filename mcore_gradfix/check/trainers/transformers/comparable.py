@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils.data import RandomSampler
 
 from .job import Survey
 
@@ -31,6 +32,7 @@ def digest(tokens: Any) -> int:
 def remove_chance() -> None:
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         setattr(functional, name, lambda input, *_, **__: input)
+    RandomSampler.__iter__ = lambda self: iter(range(len(self)))  # type: ignore[method-assign]
     transformers.GenerationMixin.generate = made_up_answers
     collator = transformers.DataCollatorForLanguageModeling
     mask = collator.torch_mask_tokens
