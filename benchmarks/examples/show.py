@@ -8,6 +8,7 @@ from ..markdown import table
 
 _NEEDS_MORE = re.compile(
     r"No module named|ImportError|PackageNotFound|on the Hub|snapshot folder|Undefined dataset"
+    r"|couldn't connect"
 )
 """It does not train offline: it needs a server, an environment, a package or a download."""
 STACKS = {"trl": "examples-trl-1.9.0", "llamafactory": "llamafactory-0.9.5"}

@@ -2,8 +2,10 @@
 
 from mcore_gradfix.rigs.cases import Case, Crash
 from mcore_gradfix.rigs.catalogue import CASES
+from mcore_gradfix.rigs.suites import TRAINER
 
-SILENT = [c for c in CASES if not isinstance(c.wrong, Crash) and not c.suite.not_measured]
+_COMPARED = (c for c in CASES if not c.suite.not_measured and c.suite is not TRAINER)
+SILENT = [case for case in _COMPARED if not isinstance(case.wrong, Crash)]
 
 KNOWN_TO_THE_FIRST_TOOLS = frozenset(
     """

@@ -1,9 +1,9 @@
 """Give a micro-batch of `GKDTrainer` its share of the step.
 
-From TRL 1.6 the loss is divided by all ranks' tokens, and never multiplied back for the average
+From TRL 1.7 the loss is divided by all ranks' tokens, and never multiplied back for the average
 over the ranks. Before, it is a micro-batch's mean, which nothing divides by the accumulation steps.
 
-Before 1.7 it also leaves out each answer's tokens up to where the micro-batch's longest prompt
+That mean also leaves out each answer's tokens up to where the micro-batch's longest prompt
 ends. On those releases a job that generates answers keeps that, and its micro-batches weigh the
 same, since their tokens are not known when the step begins.
 """
@@ -36,9 +36,8 @@ from mcore_gradfix.patching.layers import definition
 from ._moved import SFT, hooks_on, module_of
 
 _LOSS, _COUNT = "GKDTrainer.compute_loss", "num_items_in_batch"
-_MEANS = ("d226017c64", "392254ceef", "27d12d9152", "ac258d448e")
-_COUNTED = ("60d5077c89", "abcd0408ff", "661bfbde41", "2b37052abc")
-_CUTTING = (*_MEANS, _COUNTED[0])
+_MEANS = ("d226017c64", "392254ceef", "27d12d9152", "ac258d448e", "60d5077c89")
+_COUNTED = ("abcd0408ff", "661bfbde41", "2b37052abc")
 _DIVERGENCES = (
     *("ca314bd047-3044b0", "994c281929-3044b0", "4544f22255-3044b0"),
     *("4a5cea0bf0-3044b0", "c89cc34411-3044b0", "07a0c99ae7-3044b0"),
@@ -82,7 +81,7 @@ def _on_loss(context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwar
         return wrapped(trainer, *args, **kwargs)
     given = arguments(wrapped, trainer, *args, **kwargs)
     inputs = given["inputs"]
-    if not _generates(trainer) and is_as_measured(module, _LOSS, *_CUTTING):
+    if not _generates(trainer) and is_as_measured(module, _LOSS, *_MEANS):
         inputs = _with_whole_answers(inputs)
     result = call_with(wrapped, {"inputs": inputs}, trainer, *args, **kwargs)
     weight = _weight(module, trainer, inputs, given.get(_COUNT))
@@ -96,7 +95,7 @@ def _on_loss(context: Context, wrapped: Any, trainer: Any, /, *args: Any, **kwar
 PATCH = Patch(
     name="gkd_loss_weight",
     fault="GKD's gradient is divided by the ranks, or multiplied by the accumulation steps",
-    trigger="TRL's GKDTrainer: on several ranks from 1.6, and with gradient accumulation before",
+    trigger="TRL's GKDTrainer: on several ranks from 1.7, and with gradient accumulation before",
     symptom=Symptom(("factor", "direction")),
     harm=Harm.FACTOR_ON_ALL,
     upstream=("https://github.com/huggingface/trl/issues/4719",),
