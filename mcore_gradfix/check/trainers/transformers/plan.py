@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .... import status
-from ....compare.diagnosis import LOSS, NORM, Judge
+from ....compare.diagnosis import LOSS, Judge
 from ....compare.difference import Difference
 from ....compare.errors import CannotJudge
 from ....compare.rounding import tolerances
@@ -35,7 +35,6 @@ from .launching import resolved
 from .script import run_script
 
 _OF_ONE_KIND = 1e-4
-_PLAINLY_WRONG = 1.5
 _COUPLED = (
     "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
     "reference is a mean over the micro-batches"
@@ -106,9 +105,9 @@ class _Script(Plan):
 
     def _refuse_unless_plainly_wrong(self, judge: Judge, run: Run) -> None:
         """A coupled loss may rightly share a statistic between the ranks, as KTO's does."""
-        found = self.measure(judge, run)
-        is_near = 1 / _PLAINLY_WRONG < found[NORM].ratio < _PLAINLY_WRONG
-        if self._task.layout.dp > 1 and is_near and all(e.replicas_agree for e in found.values()):
+        apart = Difference.between(_flat(run.steps[0]), _flat(judge.reference))
+        do_agree = all(each.replicas_agree for each in self.measure(judge, run).values())
+        if self._task.layout.dp > 1 and do_agree and not apart.is_a_multiple:
             raise CannotJudge(
                 "this loss couples the samples of a micro-batch, and seems to couple the ranks "
                 "too, so one process has no value to hold it to. Check the command on one rank"
@@ -200,6 +199,7 @@ class _Script(Plan):
         ranks = {None: "as many ranks as there are devices", 1: "one rank"}
         job = f"{survey.trainer} on {ranks.get(survey.ranks, f'{survey.ranks} ranks')}"
         left_out = dict.fromkeys(each for found in self._surveys for each in found.left_out)
+        left_out |= {"several GPUs in one process": None} if survey.ranks == 1 else {}
         unjudged = dict.fromkeys(each for found in self._surveys for each in found.unjudged)
         replicas = survey.ranks // survey.tp if survey.ranks else layout.dp
         return Description(
@@ -217,7 +217,7 @@ class _Script(Plan):
 
 
 def _flat(step: Step) -> torch.Tensor:
-    return torch.cat([each.flatten().double() for each in step.grads.values()])
+    return torch.cat([step.grads[name].flatten().double() for name in sorted(step.grads)])
 
 
 def _mean(steps: Sequence[Step], weights: Sequence[int]) -> Step:

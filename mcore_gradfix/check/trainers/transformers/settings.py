@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +158,8 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
         assign({"num_generations": 2, "num_iterations": 1}, is_reported=True)
     size, count = task.split(survey, 1 if survey.ranks == 1 else 2)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
+    if rule := re.search(r"\w*(muon|lomo|layerwise)\w*", str(args.optim).lower()):
+        survey.unjudged[f"the optimizer {rule[0]}, which has a step of its own"] = None
     assign(_REPORTED, is_reported=True)
     assign(_OF_NO_BEARING | {"output_dir": str(output), "logging_dir": None})
     args.max_grad_norm = _NO_CLIPPING if args.max_grad_norm else 0.0  # the norm is judged by itself
