@@ -89,7 +89,7 @@ def _shrink_part(fields: f.Fields, layout: Layout, vocab_size: int | None) -> li
         new[key] = min(size, vocab_size or size)
     new |= dict.fromkeys(f.sizes(fields, f.EXPERT_WIDTH, *f.MLP_WIDTHS), _EXPERT_WIDTH)
     for key in (key for key in f.MLP_WIDTHS if isinstance(fields.get(key), list)):
-        new[key] = [_EXPERT_WIDTH] * len(new.get(key, fields[key]))
+        new[key] = [_EXPERT_WIDTH] * len((fields | new)[key])
     for key, size in f.sizes(fields, *fields).items():
         if size == fields["hidden_size"] and re.fullmatch(_AS_WIDE_AS_THE_MODEL, key):
             new[key] = new["hidden_size"]

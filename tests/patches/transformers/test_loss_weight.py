@@ -178,6 +178,37 @@ def test_a_short_last_micro_batch_weighs_as_its_samples(regression):
     assert is_right(on_layout(job, Layout(), ON))
 
 
+THREE_STEPS = {"max_steps": 3, "learning_rate": 0.0}
+
+
+def test_the_third_step_is_mended_too():
+    assert is_right(on_layout(job_of("t5", "Seq2SeqLM", arguments=THREE_STEPS), DP2, ON))
+
+
+def test_an_unaffected_job_stops_counting():
+    def counting(**fields):
+        trainer, ours = Trainer(**fields), []
+        gather, train = trainer.accelerator.gather, trainer.train
+        trainer.accelerator.gather = lambda each: ours.append(each.dim() == 2) or gather(each)
+
+        def train_and_count():
+            result = train()
+            assert sum(ours) == 2
+            return result
+
+        if fields["args"].world_size > 1:
+            trainer.train = train_and_count
+        return trainer
+
+    assert is_right(on_layout(llama(counting, arguments=THREE_STEPS), DP2, ON))
+
+
+def test_in_bf16_an_unaffected_job_keeps_every_bit():
+    job = job_of("llama", arguments={"bf16": True})
+    job = dataclasses.replace(job, samples=job.samples[:6])
+    assert has_the_same_bits(*(on_layout(job, Layout(), patches) for patches in (OFF, ON)))
+
+
 def test_trls_trainer_is_mended_once():
     job = sft_job(model_type="qwen3_vl", head="ImageTextToText")
     assert is_right(on_layout(job, DP2, ON))

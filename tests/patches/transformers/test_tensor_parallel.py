@@ -18,8 +18,9 @@ def test_under_fsdp_too(model_type):
 
 @pytest.mark.full
 @pytest.mark.parametrize("model_type", ["qwen3", "glm4_moe"])
-def test_under_recomputation_too(model_type):
-    job = job_of(model_type, arguments={"gradient_checkpointing": True})
+def test_in_the_third_step_under_recomputation_too(model_type):
+    arguments = {"gradient_checkpointing": True, "max_steps": 3, "learning_rate": 0.0}
+    job = job_of(model_type, arguments=arguments)
     assert is_right(on_layout(job, Layout(2), {}))
 
 
