@@ -23,6 +23,8 @@ from .show import name_of
 from .stand_ins import put_beside
 
 _COMMAND = re.compile(r"^(?:python|accelerate launch)\b(?:.*\\ *\n)*.*", re.M)
+_ON_ONE_DEVICE = re.compile(r"layerwise: true|badam_mode: layer|finetuning_type: oft")
+"""LLaMA-Factory refuses the first two under DDP, and DDP fails on the last as it is set up."""
 _OTHER_ENGINES = ("v1", "megatron", "megatron_bridge", "ktransformers")
 
 
@@ -42,7 +44,7 @@ def _of_llamafactory(checkout: Path) -> Iterator[tuple[Path, str]]:
         if path.parts[1] not in _OTHER_ENGINES and yaml.safe_load(config.read_bytes()).get(
             "do_train"
         ):
-            is_for_one = re.search(r"layerwise: true|badam_mode: layer", config.read_text())
+            is_for_one = _ON_ONE_DEVICE.search(config.read_text())
             devices = "CUDA_VISIBLE_DEVICES=0 " * bool(is_for_one)
             yield path, f"{devices}llamafactory-cli train {path}"
 

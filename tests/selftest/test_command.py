@@ -92,6 +92,7 @@ def test_only_the_installed_packages_have_cases():
         "engine",
         "bridge",
         "gemma4",
+        "trainer",
     }
 
 
