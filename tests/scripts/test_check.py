@@ -35,7 +35,8 @@ def test_a_fault_of_the_framework_is_named_with_its_patch(command):
 
 
 def test_a_balancing_loss_is_judged_by_its_weight(command):
-    report = checked("python", *command("--balance", model="QWEN3_MOE"))
+    flags = "--balance", "--steps", "1", "--later", "8"
+    report = checked("python", *command(*flags, model="QWEN3_MOE"))
     assert (report["layout"]["dp"], fixes_in(report)) == (1, {"trainer_loss_weight"})
 
 

@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser()
 for flag in ("--base", "--rows", "--out"):
     parser.add_argument(flag, type=Path, required=True)
 parser.add_argument("--steps", type=int, default=32)
+parser.add_argument("--later", type=int, help="accumulation steps to set afterwards")
 parser.add_argument("--local_rank", type=int)
 parser.add_argument("--tp", type=int, default=1)
 parser.add_argument("--lora", action="store_true")
@@ -48,6 +49,8 @@ settings = TrainingArguments(
     options.out,
     **{"gradient_accumulation_steps": options.steps, "bf16": True, **options.settings},
 )
+if options.later:
+    settings.gradient_accumulation_steps, settings.bf16 = options.later, True
 loading = {"output_router_logits": True} if options.balance else {}
 if options.tp > 1 and transformers.__version__.startswith("5.2"):
     loading["distributed_config"] = transformers.distributed.DistributedConfig(tp_size=options.tp)

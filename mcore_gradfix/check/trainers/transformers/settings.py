@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,10 @@ _REPORTED = {
 _FSDP = {"version": 2, "sync_module_states": False, "cpu_ram_efficient_loading": False}
 """The last two need a device."""
 _SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
+_OF_THE_BATCH = {
+    "per_device_train_batch_size": "micro_batch",
+    "gradient_accumulation_steps": "accumulation",
+}
 _OF_ACCELERATE = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 _NO_CLIPPING = 1e9
 
@@ -113,21 +118,37 @@ def _note_fsdp(survey: Survey, version: object) -> None:
 def change_settings(survey: Survey, task: Task, output: Path) -> None:
     """A subclass reads its fields before and after it calls the one that it extends."""
     done: list[Any] = []
+    built: list[Any] = []
 
     def hook(cls: Any) -> None:
         if (original := vars(cls).get("__post_init__")) is None:
             return
 
-        def post_init(args: Any, *more: Any) -> None:
-            if not any(args is each for each in done):
-                if not done:  # later ones are copies of what we have changed, or stand for defaults
-                    _read_batch(args, survey)
-                done.append(args)
-                _change(args, survey, task, output)
+        def post_init(args: Any, *more: Any) -> Any:
+            if any(args is each for each in done):
+                return original(args, *more)
+            if not done:  # later ones are copies of what we have changed, or stand for defaults
+                _read_batch(args, survey)
+            done.append(args)
+            _change(args, survey, task, output)
             original(args, *more)
+            built.append(args)
+            return None
 
         cls.__post_init__ = post_init
 
+    def set_later(args: Any, name: str, value: Any) -> None:
+        """Many scripts change a field of the settings that they have parsed."""
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        is_ours = caller.startswith(("transformers.", "mcore_gradfix."))
+        if is_ours or not any(args is each for each in built):
+            object.__setattr__(args, name, value)
+        elif name in _OF_THE_BATCH:
+            setattr(survey, _OF_THE_BATCH[name], value)
+        elif name not in _REPORTED and name not in _OF_NO_BEARING and name != "max_grad_norm":
+            object.__setattr__(args, name, value)
+
+    transformers.TrainingArguments.__setattr__ = set_later
     classes = [transformers.TrainingArguments]
     for cls in classes:
         classes += cls.__subclasses__()
