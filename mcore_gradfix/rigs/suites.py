@@ -87,30 +87,26 @@ _OLDER_TRANSFORMERS = "transformers-5.12.1"
 MAIN = Suite("main", (
     Selection(
         "benchmarks check cpu docs packaging patching record selftest test_*.py",
-        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 450},
+        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 600},
     ),
 ))
 BRIDGE = Suite("bridge", (
     Selection(
         f"patches/mcore_bridge patches/test_*.py {_WHOLE_MODELS}",
-        whole={BASE: 360}, spot={"bridge-1.6.5-mcore-0.19.2": 50}, matrix=("bridge-1.6.5-*",),
+        whole={BASE: 480}, spot={"bridge-1.6.5-mcore-0.19.2": 90}, matrix=("bridge-1.6.5-*",),
     ),
     Selection(
         "matrix patches/mcore_bridge/test_catalogue.py",
-        spot={"bridge-1.6.3-mcore-0.16.1": 20, "bridge-1.6.4-mcore-0.18.2": 20, _NEWEST_BRIDGE: 50},
+        spot={_NEWEST_BRIDGE: 100}, matrix=("bridge-1.6.[34]-*",),
     ),
 ), _BRIDGE_PACKAGES, STACK, latest=_NEWEST_BRIDGE)
 LAYOUTS = Suite("layouts", (
     Selection("matrix guard/matrix", whole={BASE: 200}),
-    # CI has these tests on megatron-core 0.18.2 too, in the suite above.
-    Selection(
-        "matrix", spot={"bridge-1.6.5-mcore-0.17.1": 20, "bridge-1.6.5-mcore-0.19.2": 20},
-        matrix=("bridge-1.6.5-*",),
-    ),
+    Selection("matrix", matrix=("bridge-1.6.5-*",)),
 ))
 # mcore-bridge cannot build Gemma 4 on the base stack's transformers.
 GEMMA4 = Suite("gemma4", (
-    Selection("patches/gemma4", whole={f"{BASE}+{_OLDER_TRANSFORMERS}": 40}),
+    Selection("patches/gemma4", whole={f"{BASE}+{_OLDER_TRANSFORMERS}": 80}),
     Selection("", matrix=(f"bridge-*+{_OLDER_TRANSFORMERS}",)),  # for the benchmarks alone
 ), _BRIDGE_PACKAGES, STACK,
     base=f"{BASE}+{_OLDER_TRANSFORMERS}", latest=f"{_NEWEST_BRIDGE}+{_OLDER_TRANSFORMERS}",
@@ -119,7 +115,7 @@ GEMMA4 = Suite("gemma4", (
 CORE = Suite("core", (
     Selection(
         "patches/megatron_core frameworks/test_megatron.py guard", without="guard/matrix",
-        whole={BASE: 350}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 50},
+        whole={BASE: 350}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 130},
         matrix=("bridge-1.6.5-*", "mcore-*"),
     ),
 ), ("megatron-core",), (*MEGATRON, "peft"), latest="mcore-0.21.0")
@@ -156,7 +152,7 @@ SWIFT = Suite("swift", (
 MEGATRON_BRIDGE = Suite("megatron-bridge", (
     Selection(
         "patches/megatron_bridge",
-        whole={"megatron-bridge-0.6.2": 90}, matrix=("megatron-bridge-*",),
+        whole={"megatron-bridge-0.6.2": 170}, matrix=("megatron-bridge-*",),
     ),
 ), ("megatron-bridge", "megatron-core"), harness.MEGATRON_BRIDGE,
     base="megatron-bridge-0.6.2", latest="megatron-bridge-0.8.0",
@@ -173,12 +169,12 @@ DEEPSPEED = Suite("deepspeed", (
         "patches/deepspeed/test_running_jobs.py patches/deepspeed/test_stops.py "
         "patches/deepspeed/test_fixes_in_other_words.py "
         "guard/test_deepspeed.py check/test_deepspeed.py",
-        spot={"deepspeed-0.17.6": 45, "deepspeed-0.18.5": 45}, matrix=("deepspeed-0.1[78].*",),
+        spot={"deepspeed-0.17.6": 80, "deepspeed-0.18.5": 60}, matrix=("deepspeed-0.1[78].*",),
     ),
     Selection(
         f"patches/deepspeed frameworks/test_deepspeed.py {_ON_DEEPSPEED} "
         "cpu/test_run_on_cpu.py benchmarks/test_generated.py",
-        whole={"deepspeed-0.14.2": 90}, spot={"deepspeed-0.20.4": 75}, matrix=("deepspeed-*",),
+        whole={"deepspeed-0.14.2": 160}, spot={"deepspeed-0.20.4": 120}, matrix=("deepspeed-*",),
     ),
 ), ("deepspeed",), is_on_megatron=False, base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
 _MODELS = (
@@ -186,7 +182,7 @@ _MODELS = (
 )
 TRAINER = Suite("trainer", (
     Selection(
-        "patches/transformers", whole={"trainer-5.27.1": 150},
+        "patches/transformers", whole={"trainer-5.27.1": 190},
         spot={"trainer-5.12.1": 40, "trainer-5.3.0": 30}, matrix=("trainer-*",),
     ),
 ), ("transformers", "trl"), (
@@ -199,7 +195,7 @@ SCRIPTS = Suite("scripts", (
     Selection(
         "scripts/test_check.py scripts/test_isolation.py scripts/test_trl.py "
         "scripts/test_deepspeed.py",
-        whole={"trainer-5.27.1+deepspeed-0.20.4": 150},
+        whole={"trainer-5.27.1+deepspeed-0.20.4": 100},
     ),
     Selection("scripts/test_check.py", matrix=("trainer-4.*", "trainer-5.12.1")),
     Selection("scripts/test_llamafactory.py", matrix=("llamafactory-*",)),

@@ -50,7 +50,7 @@ def test_accelerates_config_shards_the_model(command, tmp_path):
 
 @pytest.mark.full
 def test_settings_that_are_built_again_do_not_change_the_job(command):
-    report = checked(*TORCHRUN, *command("--first", "TrainingArguments(**settings.to_dict())"))
+    report = checked(*TORCHRUN, *command("--again"))
     assert report["settings"]["micro_batches"] == 2
 
 

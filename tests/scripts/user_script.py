@@ -15,6 +15,7 @@ parser.add_argument("--steps", type=int, default=32)
 parser.add_argument("--later", type=int, help="accumulation steps to set afterwards")
 parser.add_argument("--local_rank", type=int)
 parser.add_argument("--tp", type=int, default=1)
+parser.add_argument("--again", action="store_true", help="build the settings again, as TRL does")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--balance", action="store_true")
 parser.add_argument("--loss", choices=("sum_of_means", "contrastive", "indexed"))
@@ -64,6 +65,8 @@ if options.lora:
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(model, LoraConfig(target_modules="all-linear", lora_dropout=0.1))
+if options.again:
+    settings = TrainingArguments(**settings.to_dict())
 trainer = (OwnLoss if options.loss else Trainer)(
     model,
     settings,
