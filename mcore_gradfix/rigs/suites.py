@@ -101,7 +101,7 @@ BRIDGE = Suite("bridge", (
     ),
 ), _BRIDGE_PACKAGES, STACK, latest=_NEWEST_BRIDGE)
 LAYOUTS = Suite("layouts", (
-    Selection("matrix guard/matrix", whole={BASE: 200}),
+    Selection("matrix guard/matrix", whole={BASE: 120}),
     Selection("matrix", matrix=("bridge-1.6.5-*",)),
 ))
 # mcore-bridge cannot build Gemma 4 on the base stack's transformers.

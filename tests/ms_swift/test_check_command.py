@@ -43,7 +43,7 @@ def job(*values, marks=()):
     "words",
     dpo=f"rlhf --rlhf_type dpo {CP2}",
     grpo=f"rlhf --rlhf_type grpo --reward_funcs accuracy --use_vllm true --vllm_mode server {CP2}",
-    kto=f"rlhf --rlhf_type kto {DP2}",
+    kto=job(f"rlhf --rlhf_type kto {DP2}"),
     reward=job(f"rlhf --rlhf_type rm {DP2}"),
     pretraining=job("pt --pipeline_model_parallel_size 2 --packing true --max_length 8192"),
     classes=job(f"sft --task_type seq_cls --num_labels 1000000000 {LORA} {DP2}"),

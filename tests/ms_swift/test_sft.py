@@ -238,6 +238,7 @@ def test_a_patched_checkpoint_resumes_whole(train):
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.full  # the next test, and tests/check, read such a file too
 @pytest.mark.parametrize("tuner", TUNERS)
 def test_check_reads_the_arguments_of_a_run(tuner, train, adapter):
     job = train(tuner, TP2, *(adapter if tuner == "lora" else ()))
