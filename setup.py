@@ -33,7 +33,11 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["mcore_gradfix", "mcore_gradfix.*"]), *PATCH_FOLDERS],
     package_dir=PATCH_FOLDERS,
-    package_data={"mcore_gradfix": ["py.typed"], "mcore_gradfix.launch": ["*.pth"]},
+    package_data={
+        "mcore_gradfix": ["py.typed"],
+        "mcore_gradfix.launch": ["*.pth"],
+        "mcore_gradfix.check.inputs": ["*.bash"],
+    },
     cmdclass={"build_py": BuildWithPth},
     entry_points={
         "console_scripts": ["mcore-gradfix = mcore_gradfix.cli:main"],

@@ -32,12 +32,12 @@ def preload(any_release: str) -> None:
 
 
 def measure(release: str, save: bool) -> None:
-    from mcore_gradfix.patching.introspection import installed_version
+    from mcore_gradfix.patching.introspection import version_in_metadata
 
     sys.path.insert(0, str(folder_of(release)))
-    installed_version.cache_clear()
+    version_in_metadata.cache_clear()
     deepspeed.preload_deepspeed()
-    assert installed_version("deepspeed") == release
+    assert version_in_metadata("deepspeed") == release
     by_default = [name for name, patch in PATCHES.items() if not patch.opt_in]
     with silence(errors_too=True):
         off = accumulation.run_together(_JOBS, None)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from ..compare.output import TURN_ON
+from ..compare.rows import FORWARD_DIFFERS
 from ..patches import discover
 from ..patching import Harm
 from ..patching.variables import NAME_LISTS, variable_for
@@ -17,6 +18,10 @@ _UPSTREAM = {
     "trl": "https://github.com/huggingface/trl/issues",
     "accelerate": "https://github.com/huggingface/transformers/issues",
 }
+_SUMMED_OVER_TP = (
+    "Under sequence parallelism, Megatron sums a replicated weight's gradient over TP only if the "
+    "weight has `sequence_parallel = True`"
+)
 
 
 def harms(report: Results) -> dict[Harm, list[str]]:
@@ -40,8 +45,26 @@ def harms(report: Results) -> dict[Harm, list[str]]:
     return {harm: found[harm] for harm in Harm if harm in found}
 
 
+def own_layers(report: Results) -> dict[str, str]:
+    """The user's own that have a wrong gradient in the patched run, each with one such tensor."""
+    found = (row.patched for row in report.wrong_rows("patched") if row.patched)
+    causes = (each for each in found if each.diagnosis != FORWARD_DIFFERS)
+    return {report.own_layers[m.tensor]: m.tensor for m in causes if m.tensor in report.own_layers}
+
+
 def next_step(report: Results) -> str:
     if report.outcome("patched") != "matches":
+        if layers := own_layers(report):
+            is_unsummed = any(
+                row.patched and row.patched.diagnosis == "never reduced across TP"
+                for row in report.gradients
+            )
+            return f"do not train this way. Look at your own {' and '.join(layers)}" + (
+                f". {_SUMMED_OVER_TP}" if is_unsummed and report.layout.sp else ""
+            )
+        if report.own_layers:
+            layers = dict.fromkeys(report.own_layers.values(), "")
+            return f"do not train this way. First rule out your own {' and '.join(layers)}"
         trackers = " or ".join(url for name, url in _UPSTREAM.items() if name in report.versions)
         config = report.wording.config
         if report.outcome("unpatched") == "matches":

@@ -8,7 +8,7 @@ from ..harness.layout import Layout
 from . import host
 from .inputs.command_line import words_of
 from .report import Report
-from .trainers import order_for, own_step
+from .trainers import order_for, order_for_a_command, own_step
 from .trainers.deepspeed.options import DeepSpeedOptions
 
 
@@ -26,7 +26,7 @@ def check_model(model: str | os.PathLike[str], layout: Layout, **options: Any) -
 
 
 def check_command(command: str | Sequence[str], **options: Any) -> Report:
-    """Run ms-swift's trainer on a shrunk copy of a `megatron` command, against one rank.
+    """Run a training command's own trainer on a shrunk copy of its job, against one rank.
 
     Args:
         command: Its words, or one string of them. Or the path of a run's `args.json`.
@@ -35,7 +35,8 @@ def check_command(command: str | Sequence[str], **options: Any) -> Report:
     Raises:
         CheckError: The command could not be judged.
     """
-    return host.call(order_for(words_of(command), options))
+    with order_for_a_command(words_of(command), options) as order:
+        return host.call(order)
 
 
 def check_builder(

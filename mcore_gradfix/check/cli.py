@@ -7,6 +7,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from ..compare.output import EXIT_CODES, printable
 from ..harness.cleanup import leaving_nothing
@@ -20,7 +21,7 @@ from .inputs.command_line import words_of
 from .options import PATCH_ARGUMENTS
 from .report import document
 from .trainer_spec import Order
-from .trainers import order_for
+from .trainers import order_for, order_for_a_command
 
 INTERRUPTED = 130
 _OF_A_JOB = ("NPROC_PER_NODE", "NNODES", "USE_HF")
@@ -29,8 +30,14 @@ _OF_A_JOB = ("NPROC_PER_NODE", "NNODES", "USE_HF")
 def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     takes_long = arguments.after_dashes is not None or arguments.device not in (None, "cpu")
     try:
-        with leaving_nothing(), progress_line(arguments.verbose, takes_long) as progress:
-            report = host.call(_order(arguments), progress)
+        with (
+            leaving_nothing(),
+            progress_line(arguments.verbose, takes_long) as progress,
+            _order(arguments) as order,
+        ):
+            patches = chosen_patches(arguments, order.variables)
+            options = dataclasses.replace(order.options, patches=patches)
+            report = host.call(dataclasses.replace(order, options=options), progress)
     except KeyboardInterrupt:
         print("mcore-gradfix: interrupted", file=sys.stderr)
         return INTERRUPTED
@@ -44,11 +51,10 @@ def run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     return EXIT_CODES[report.verdict]
 
 
-def _order(arguments: argparse.Namespace) -> Order:
-    command = None if arguments.after_dashes is None else words_of(arguments.after_dashes)
-    order = order_for(command, given_in(arguments))
-    options = dataclasses.replace(order.options, patches=chosen_patches(arguments, order.variables))
-    return dataclasses.replace(order, options=options)
+def _order(arguments: argparse.Namespace) -> AbstractContextManager[Order]:
+    if arguments.after_dashes is None:
+        return nullcontext(order_for(None, given_in(arguments)))
+    return order_for_a_command(words_of(arguments.after_dashes), given_in(arguments))
 
 
 def _command_of(arguments: argparse.Namespace) -> list[str]:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import PatchStatus
@@ -16,7 +16,7 @@ from ..patching import Harm
 from ..patching.introspection import installed_version
 from .options import BaseOptions
 from .report import Report
-from .results import CrashedRun, Description
+from .results import IN_FP32, CrashedRun, Description, UnjudgedSetting
 from .runs import RunCrashed, explaining
 
 Progress = Callable[[str], None]
@@ -92,7 +92,17 @@ class Experiment:
         of_patches = (f"{each.name}: {text}" for each in self._statuses for text in each.warnings)
         left_out = (*emulated, "FP8 and FP4", *job.left_out, *self._unseen())
         warnings = (*job.warnings, *_unique(of_patches))
-        return dataclasses.replace(job, settings=settings, left_out=left_out, warnings=warnings)
+        unjudged = (*job.unjudged, *(self._blurred() if job.settings.get("bf16") else ()))
+        return dataclasses.replace(
+            job, settings=settings, left_out=left_out, warnings=warnings, unjudged=unjudged
+        )
+
+    def _blurred(self) -> Iterator[UnjudgedSetting]:
+        """Gradients that are mostly rounding. In fp32, such a one should be zero."""
+        grads, allowed = self._judge.reference.grads, self._judge.tolerances.grads
+        blurred = (folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
+        if rows := ", ".join(_unique(blurred)):
+            yield UnjudgedSetting(f"{rows}, which bf16 blurs", IN_FP32)
 
     @property
     def _statuses(self) -> list[PatchStatus]:

@@ -29,7 +29,7 @@ from .trainer_spec import Order
 def call(order: Order, progress: Callable[[str], None] | None = None) -> Report:
     """Whoever follows the `progress` gives up this process to the check."""
     order.options.validate()
-    fits_here = order.preload is cpu.preload and cpu.is_installed()
+    fits_here = order.preload is cpu.preload and cpu.is_installed() and not order.directory
     with mock.patch.dict(os.environ, order.at_import) if order.at_import else nullcontext():
         if progress is None and not (fits_here and order.options.device == "cpu"):
             return _call_elsewhere(order)
@@ -37,6 +37,8 @@ def call(order: Order, progress: Callable[[str], None] | None = None) -> Report:
 
 
 def load_stack(order: Order, *more: str) -> None:
+    os.chdir(order.directory or os.curdir)
+    sys.path[:0] = order.path
     try:
         with silence(not order.options.verbose):
             if order.options.device == "cpu":

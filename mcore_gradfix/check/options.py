@@ -150,8 +150,17 @@ class BaseOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandOptions(BaseOptions):
+class ScriptOptions(BaseOptions):
     """For a command, whose own flags describe the job."""
+
+    bf16: bool = option(
+        False, "Run in bf16. fp32 shows errors hundreds of times smaller", from_args=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandOptions(ScriptOptions):
+    """For a trainer that is given a model's name."""
 
     trust_remote_code: bool = of_the_check(
         False, "Run the model's Python files", action="store_true"

@@ -1,7 +1,7 @@
 """What a check found. These classes are the JSON schema too, so fields may only be added."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..compare.rows import Fix, Row
@@ -12,6 +12,7 @@ RECORD = (
     "mcore-gradfix record A --noise-floor -- COMMAND && mcore-gradfix record B -- COMMAND && "
     "mcore-gradfix diff A B"
 )
+IN_FP32 = "check it in fp32 too, with the same command but without --bf16"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Description:
     """The flags of a command, or fields of a DeepSpeed config, that ran with other values."""
     shares: tuple[Shares, ...] = ()
     unjudged: tuple[UnjudgedSetting, ...] = ()
+    own_layers: Mapping[str, str] = field(default_factory=dict)
+    """For each parameter that is in a layer of the user's own: its class, file and line."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..compare.output import labelled, paragraphs, what_next
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
-from .advice import harms, next_step
+from .advice import harms, next_step, own_layers
 from .results import Change, Results
 
 _LINK = re.compile(r"\[(.*?)\]\(.*?\)")
@@ -152,6 +152,8 @@ def _uncovered(report: Results) -> Iterator[str]:
         f"{found.tensor} on rank {found.rank}: {found.diagnosis}, ratio {found.ratio:.6f}, "
         f"relative error {found.error:.1e} against a tolerance of {found.tolerance:.1e}",
     )
+    if layers := own_layers(report):
+        yield from labelled("Your code", "; ".join(f"{k} has {v}" for k, v in layers.items()))
     if report.command:
         yield f"Repeat    {report.command}"
 

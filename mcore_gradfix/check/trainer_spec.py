@@ -25,6 +25,10 @@ class Order:
     """Those that the command sets."""
     at_import: Mapping[str, str] = field(default_factory=dict)
     """Those of them that the stack reads as it is imported."""
+    path: Sequence[str] = ()
+    """Folders ahead of `sys.path`, which may hold a checkout of the stack."""
+    directory: str | None = None
+    """Where the command runs, if a shell script has gone elsewhere."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ def install() -> None:
     _allow_uneven_parts()
     _allow_waiting_twice()
     _allow_any_shape()
+    _allow_premultiplied_sums()
 
 
 def _allow_uneven_parts() -> None:
@@ -55,6 +56,29 @@ def _allow_any_shape() -> None:
         return gather(output_tensor, input_tensor, *args, **kwargs)
 
     vars(dist).update(all_gather_into_tensor=gather_any)
+
+
+class _Factor(float):
+    """Stands for NCCL's `PREMUL_SUM`, with which Megatron-FSDP averages."""
+
+
+def _allow_premultiplied_sums() -> None:
+    all_reduce, reduce_scatter, add = dist.all_reduce, dist.reduce_scatter_tensor, dist.ReduceOp.SUM
+
+    @functools.wraps(all_reduce)
+    def any_all_reduce(tensor: Tensor, op: Any = add, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(op, _Factor):
+            tensor, op = tensor.mul_(op), add
+        return all_reduce(tensor, op, *args, **kwargs)
+
+    @functools.wraps(reduce_scatter)
+    def any_reduce_scatter(output: Tensor, input: Tensor, op: Any = add, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(op, _Factor):
+            input, op = input * op, add
+        return reduce_scatter(output, input, op, *args, **kwargs)
+
+    vars(dist).update(all_reduce=any_all_reduce, reduce_scatter_tensor=any_reduce_scatter)
+    vars(dist).update(_make_nccl_premul_sum=_Factor)
 
 
 def _are_even(parts: Sequence[Tensor]) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,7 +30,14 @@ def install() -> None:
     _convert(torch.autocast, "__init__", device_type=on_cpu)
     _convert(torch.amp.GradScaler, "__init__", device=on_cpu)
     _convert(DeviceContext, "__init__", device=on_cpu)  # for a default device
+    if not dist.is_nccl_available():  # a CPU build. Megatron builds options that are then dropped
+        vars(dist)["ProcessGroupNCCL"] = type("ProcessGroupNCCL", (), {"Options": _Options})
     torch.serialization.register_package(0, dropped, _stays_on_cpu)
+
+
+class _Options:
+    def __init__(self, **_: Any) -> None:
+        self.config = SimpleNamespace()
 
 
 def _on_gloo(backend: Any) -> Any:

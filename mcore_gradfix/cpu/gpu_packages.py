@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 
 from wrapt import register_post_import_hook
 
-from ..patching.introspection import installed_version
-
 # The frameworks prefer these wherever they can be imported, and most load CUDA or compile.
 # CuPy is not among them: einops would take its entry in `sys.modules` for an import.
+# Nor is ModelOpt, which compiles only when it is used, and which Megatron's scripts import.
 _MODULES = (
     *("amp_C", "apex", "fused_layer_norm_cuda", "scaled_masked_softmax_cuda"),
     *("scaled_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
@@ -21,7 +20,7 @@ _MODULES = (
     *("causal_conv1d", "fla", "mamba_ssm"),
     *("deep_ep", "deep_gemm", "grouped_gemm", "hybrid_ep_cpp", "nixl", "nvshmem"),
     *("cudnn", "cutlass", "fast_hadamard_transform", "liger_kernel", "tilelang"),
-    *("bitsandbytes", "modelopt", "nvidia_kitchen", "tensorrt_llm", "torch_memory_saver"),
+    *("bitsandbytes", "nvidia_kitchen", "tensorrt_llm", "torch_memory_saver"),
     *("vllm", "sglang", "lmdeploy"),
 )
 # Transformer Engine asks for these by version, and then imports them unguarded.
@@ -35,16 +34,10 @@ def hide() -> None:
         raise RuntimeError("the CPU stack must be installed before CUDA is used")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     modules: dict[str, Any] = sys.modules
-    for name in {*_MODULES} - _needed_by_megatron_bridge():
+    for name in _MODULES:
         modules.setdefault(name, None)  # importing it then fails, as if it were not installed
     _hide_distributions()
     register_post_import_hook(_refuse_launches, "triton")
-
-
-def _needed_by_megatron_bridge() -> set[str]:
-    """These releases cannot be imported without ModelOpt, which compiles only when it is used."""
-    version = installed_version("megatron-bridge") or ""
-    return {"modelopt"} if version.startswith(("0.4.", "0.5.")) else set()
 
 
 def _hide_distributions() -> None:

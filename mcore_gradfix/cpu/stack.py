@@ -44,7 +44,15 @@ def install_what_is_there() -> None:
 
     gpu_packages.hide()
 
-    from . import accelerate, collectives, device, model_kernels, te_attention, te_extension
+    from . import (
+        accelerate,
+        collectives,
+        device,
+        megatron_training,
+        model_kernels,
+        te_attention,
+        te_extension,
+    )
     from .kernels import weight_gradient
 
     device.install()
@@ -53,6 +61,7 @@ def install_what_is_there() -> None:
     te_extension.install()
     te_attention.install()
     model_kernels.install()
+    megatron_training.install()
     sys.modules["fused_weight_gradient_mlp_cuda"] = weight_gradient
 
 

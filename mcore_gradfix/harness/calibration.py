@@ -20,13 +20,17 @@ def judge_on(layout: Layout, reference: Step, allowed: Tolerances, micro_batches
     return Judge(reference, allowed, layout.axes, places(layout), micro_batches // layout.dp)
 
 
-def calibrated_judge(step: TakesAStep, layout: Layout, micro_batches: int) -> Judge:
-    """On one rank: step for the reference, and again to measure what rounding can do."""
-    reference = step(Layout(), None)
+def judge_from(reference: Step, after_nudge: Step, layout: Layout, micro_batches: int) -> Judge:
     if not math.isfinite(reference.loss + reference.grad_norm):
         raise CannotJudge("the loss or a gradient is not finite on one rank")
     if not any(grad.any() for grad in reference.grads.values()):
         raise CannotJudge("no parameter has a gradient on one rank")
-    again = step(Layout(), nudged(reference.weights, layout.world_size // layout.pp))
-    allowed = tolerances(reference, again, accelerator.tolerance(accelerator.in_use()))
+    allowed = tolerances(reference, after_nudge, accelerator.tolerance(accelerator.in_use()))
     return judge_on(layout, reference, allowed, micro_batches)
+
+
+def calibrated_judge(step: TakesAStep, layout: Layout, micro_batches: int) -> Judge:
+    """On one rank: step for the reference, and again to measure what rounding can do."""
+    reference = step(Layout(), None)
+    again = step(Layout(), nudged(reference.weights, layout.world_size // layout.pp))
+    return judge_from(reference, again, layout, micro_batches)

@@ -16,8 +16,16 @@ from .layers import definition
 T = TypeVar("T")
 
 
-@functools.cache
 def installed_version(distribution: str) -> str | None:
+    """A checkout of Megatron-LM holds over the package in the image, and has no metadata."""
+    info = (
+        sys.modules.get("megatron.core.package_info") if distribution == "megatron-core" else None
+    )
+    return getattr(info, "__shortversion__", None) or version_in_metadata(distribution)
+
+
+@functools.cache
+def version_in_metadata(distribution: str) -> str | None:
     import importlib.metadata  # slow, unless a framework has imported it by now
 
     try:

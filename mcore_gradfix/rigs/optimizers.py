@@ -34,7 +34,6 @@ class FsdpTrainer(Trainer):
         ddp_config = DistributedDataParallelConfig(
             **sharded,
             data_parallel_sharding_strategy="optim_grads_params",
-            gradient_reduce_div_fusion=False,  # gloo has no PREMUL_SUM
         )
         self.ddps = [FullyShardedDataParallel(self.model.config, ddp_config, self.model)]
         self.model.config.finalize_model_grads_func = finalize_model_grads

@@ -130,7 +130,6 @@ class Setup:
                 use_megatron_fsdp=True,
                 data_parallel_sharding_strategy="optim_grads_params",
                 overlap_grad_reduce=True,
-                gradient_reduce_div_fusion=False,  # gloo has no PREMUL_SUM
             )
         return DistributedDataParallelConfig(**{**options, **self.ddp, **more})
 

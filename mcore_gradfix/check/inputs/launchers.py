@@ -16,6 +16,7 @@ _AS_MODULES = {
     "accelerate.commands.launch": ["accelerate", "launch"],
     "llamafactory.cli": ["llamafactory-cli"],
 }
+_STARTS_EACH_RANK = {"srun", "mpirun", "mpiexec"}
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
@@ -28,6 +29,17 @@ class Launch:
     variables: Mapping[str, str]
     ranks: int | None = None
     """`None` if it is left to the number of devices."""
+
+    @property
+    def python_path(self) -> list[str]:
+        folders = self.variables.get("PYTHONPATH", "").split(os.pathsep)
+        return [os.path.abspath(each) for each in folders if each]
+
+    @property
+    def path(self) -> list[str]:
+        """Where a script or a module looks for its imports first."""
+        own = os.path.dirname(os.path.realpath(self.arguments[0]))
+        return [own if self.program == "script" else os.getcwd(), *self.python_path]
 
     def then(self, program: str, arguments: Sequence[str], ranks: int | None) -> "Launch":
         if program == "script" and not os.path.isfile(arguments[0]):
@@ -47,7 +59,11 @@ def launch_in(words: Sequence[str]) -> Launch | None:
         if (_PYTHON.fullmatch(name) or name in _LAUNCHERS) and not is_named_after_a_flag:
             variables = variables_set_by(words[:place])
             start = Launch(name, words[place + 1 :], variables, _visible_devices(variables))
-            return _LAUNCHERS.get(name, _python)(start)
+            launch = _LAUNCHERS.get(name, _python)(start)
+            is_one_of_many = {*map(os.path.basename, words[:place])} & _STARTS_EACH_RANK
+            if is_one_of_many and launch.program in ("script", "module"):
+                return dataclasses.replace(launch, ranks=None)
+            return launch
     return None
 
 

@@ -31,6 +31,8 @@ _LAZY_LIBRARIES = (
     "llamafactory",
     "sentence_transformers",
     "deepspeed",
+    "megatron",
+    "transformer_engine",
 )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from ....patches import discover
 from ....patching.introspection import installed_version
 from ....patching.releases import is_older
-from ...results import UnjudgedSetting
+from ...results import IN_FP32, UnjudgedSetting
 
-IN_FP32 = "check it in fp32 too, with the same command but without --bf16"
+TOP_K_IN_BF16 = UnjudgedSetting("top-k choices, which bf16 rounding would flip", IN_FP32)
 _ON_AN_NPU = "lora_npu_widths", "lora_npu_fused_norm"
 
 

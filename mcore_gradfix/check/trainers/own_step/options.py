@@ -67,9 +67,6 @@ class ModelOptions(CommandOptions, RunOptions):
         metavar="NAMES",
     )
     packed: bool = option(True, "Pack the sequences of a batch", alias="padding_free")
-    bf16: bool = option(
-        False, "Run in bf16. fp32 shows errors hundreds of times smaller", from_args=False
-    )
     cp_comm_type: str | Sequence[str] | None = _of_the_config(
         str, "How CP ranks exchange keys, or a list with one for each layer; p2p if unset"
     )

@@ -137,7 +137,7 @@ def _unjudged(
     file: Fields, layout: Layout, options: ModelOptions, converted: dict[str, Any]
 ) -> Iterator[UnjudgedSetting]:
     if options.bf16 and any(converted.get(k) for k in ("num_moe_experts", "dsa_indexer_topk")):
-        yield UnjudgedSetting("top-k choices, which bf16 rounding would flip", unjudged.IN_FP32)
+        yield unjudged.TOP_K_IN_BF16
     if options.backend == "mcore-bridge":
         yield from unjudged.of_the_machine(bool(options.lora), options.device)
         if not options.against and unjudged.has_a_fault_in_loading(file):

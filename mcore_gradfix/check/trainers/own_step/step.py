@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from ....compare.diagnosis import Judge
-from ....compare.rounding import BLIND
-from ....compare.rows import folded
 from ....compare.step import Step
 from ....harness.layout import Layout
 from ....harness.runs import Run
 from ....harness.trainer import Job, Trainer
 from ...options import given_for
-from ...results import Description, UnjudgedSetting
+from ...results import Description
 from ..megatron import BUCKET_SIZE, PACKAGES
-from ..megatron.unjudged import IN_FP32
 from ..one_rank import AgainstOneRank
 from .options import RunOptions
 
@@ -44,9 +41,4 @@ class OwnStep(AgainstOneRank):
         return trainer.step()
 
     def describe(self, judge: Judge, runs: Mapping[str, Run]) -> Description:
-        grads, allowed = judge.reference.grads, judge.tolerances.grads
-        blurred = (folded(n) for n, grad in grads.items() if grad.any() and allowed[n] >= BLIND)
-        rows, unjudged = ", ".join(dict.fromkeys(blurred)), self.about.unjudged
-        if rows and self.about.settings.get("bf16"):  # in fp32, such a gradient should be zero
-            unjudged += (UnjudgedSetting(f"{rows}, which bf16 blurs", IN_FP32),)
-        return dataclasses.replace(self.about, warnings=self.warnings, unjudged=unjudged)
+        return dataclasses.replace(self.about, warnings=self.warnings)

@@ -22,8 +22,15 @@ def _read(words: Sequence[str] | None, given: Mapping[str, Any]) -> Order | None
     for package in (each for each in ("transformers", "accelerate") if not installed_version(each)):
         raise CheckError(f"check follows a script into Trainer, and {package} is not installed")
     stack = ("transformers.trainer", *filter(module_exists, _OFTEN_USED))
+    plan = f"{__name__}.plan"
     return Order(
-        f"{__name__}.plan", (launch,), options, stack, preload_transformers, launch.variables
+        plan,
+        (launch,),
+        options,
+        stack,
+        preload_transformers,
+        launch.variables,
+        path=launch.python_path,
     )
 
 

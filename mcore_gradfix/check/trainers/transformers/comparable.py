@@ -10,19 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch.nn import functional
 from torch.utils.data import RandomSampler
 
+from ...scripts.running import remove_dropout, seed_all
 from .job import Survey
 
 _ANSWER_LENGTHS = range(2, 10)
 _ORDINARY_TOKENS = range(10, 60)
-
-
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def digest(tokens: Any) -> int:
@@ -30,8 +24,7 @@ def digest(tokens: Any) -> int:
 
 
 def remove_chance() -> None:
-    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
-        setattr(functional, name, lambda input, *_, **__: input)
+    remove_dropout()
     RandomSampler.__iter__ = lambda self: iter(range(len(self)))  # type: ignore[method-assign]
     transformers.GenerationMixin.generate = made_up_answers
     collator = transformers.DataCollatorForLanguageModeling

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +14,10 @@ from .... import status
 from ....compare.diagnosis import LOSS, Judge
 from ....compare.difference import Difference
 from ....compare.errors import CannotJudge
-from ....compare.rounding import tolerances
 from ....compare.rows import Measures
 from ....compare.step import Step
 from ....cpu import RankError
-from ....harness.calibration import judge_on
+from ....harness.calibration import judge_from
 from ....harness.layout import Layout
 from ....harness.limits import bounded
 from ....harness.runs import Patches, Run, run_patched
@@ -28,10 +26,9 @@ from ...experiment import Plan, Progress
 from ...inputs.launchers import Launch
 from ...options import BaseOptions
 from ...results import Change, Description, UnjudgedSetting, Wording
-from ...runs import alone
+from ...scripts.launching import resolved
 from ..one_rank import import_for_later_ranks
 from .job import Batching, Survey, Task
-from .launching import resolved
 from .script import run_script
 
 _OF_ONE_KIND = 1e-4
@@ -43,12 +40,7 @@ _COUPLED = (
 
 @contextlib.contextmanager
 def plan(launch: Launch, options: BaseOptions, folder: Path, _: Progress) -> Iterator[Plan]:
-    if launch.program not in ("script", "module"):
-        unread = launch
-        launch = alone(
-            f"{launch.program}'s reading of its flags", lambda: resolved(unread), options
-        )
-    yield _Script(launch, folder)
+    yield _Script(resolved(launch, options), folder)
 
 
 class _Script(Plan):
@@ -125,13 +117,9 @@ class _Script(Plan):
         return steps  # type: ignore[no-any-return]
 
     def _judge(self, reference: Step, after_nudge: Step) -> Judge:
-        if not math.isfinite(reference.loss + reference.grad_norm):
-            raise CannotJudge("the loss or a gradient is not finite on one rank")
-        if not any(grad.any() for grad in reference.grads.values()):
-            raise CannotJudge("no parameter has a gradient on one rank")
         layout = self._task.layout
         count = self._surveys[0].split(layout.dp)[1] * layout.dp
-        return judge_on(layout, reference, tolerances(reference, after_nudge), count)
+        return judge_from(reference, after_nudge, layout, count)
 
     def _judges_of_a_coupled_loss(
         self, whole: Step, patches: Patches, **limits: Any

@@ -17,15 +17,12 @@ from ....frameworks.pytorch import without_wrappers
 from ....frameworks.transformers.items import IGNORED, labels_in
 from ....frameworks.transformers.trainer import data_ranks, pretrained_model
 from ....harness.transformers.weights import draw_weights, set_weights, whole_gradients
+from ...scripts.running import NO_TRAINER, Finished
 from .comparable import balance_each_sample, vary_rewards
 from .job import Survey, Task
 from .samples import keep_one_step
 
 _NEEDS_A_WHOLE_RUN = ("transformers.integrations", "swanlab", "wandb", "trackio", "mlflow")
-
-
-class Finished(BaseException):
-    """With the steps. No `except Exception` of the script's catches it."""
 
 
 def take_over(survey: Survey, task: Task) -> None:
@@ -48,13 +45,6 @@ def take_over(survey: Survey, task: Task) -> None:
     transformers.Trainer.__init__, transformers.Trainer.train = init_trainer, train_one_step
 
     register_optimizer_step_pre_hook(lambda *_: _refuse_unless(bool(survey.trainer)))
-
-
-NO_TRAINER = (
-    "the script {}, and reaches no trainer that check knows: transformers' Trainer and its "
-    "subclasses. To compare two runs of any script without a GPU, use `mcore-gradfix record --cpu` "
-    "and `diff`"
-)
 
 
 def _refuse_unless(is_in_a_trainer: bool) -> None:

@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...errors import CheckError
-from ...inputs.launchers import Launch
+from ..errors import CheckError
+from ..inputs.launchers import Launch
+from ..options import BaseOptions
+from ..runs import alone
 from .isolation import refuse_the_outside
 
 _EVERY_DEVICE = 9973
@@ -22,8 +24,15 @@ class _Launched(BaseException):
     pass
 
 
-def resolved(launch: Launch) -> Launch:
-    """As a script or a module. It changes the process, so call it in one of its own."""
+def resolved(launch: Launch, options: BaseOptions) -> Launch:
+    """As a script or a module."""
+    if launch.program in ("script", "module"):
+        return launch
+    return alone(f"{launch.program}'s reading of its flags", lambda: _resolve(launch), options)
+
+
+def _resolve(launch: Launch) -> Launch:
+    """It changes the process for good."""
 
     def refuse(_: Any, message: str) -> NoReturn:
         raise CheckError(f"{launch.program}: {message}")
@@ -40,7 +49,8 @@ def resolved(launch: Launch) -> Launch:
 
     run, vars(subprocess)["run"] = subprocess.run, run_alone
     _stop_torchrun(launch)
-    _stop_accelerate(launch)
+    if launch.program in ("accelerate", "trl"):
+        _stop_accelerate(launch)
     try:
         if launch.program == "deepspeed":
             return _of_deepspeed(launch)
@@ -66,9 +76,9 @@ def _stop_torchrun(launch: Launch) -> None:
 
     def stop(args: Any) -> NoReturn:
         given = str(args.nproc_per_node)
-        is_open = not given.isdecimal() or int(given) == _EVERY_DEVICE
-        per_node = launch.ranks if is_open else int(given)
-        ranks = per_node and per_node * int(args.nnodes.rpartition(":")[2])
+        is_open = not given.isdecimal() or int(given) in (0, _EVERY_DEVICE)  # 0 were counted here
+        per_node, nodes = launch.ranks if is_open else int(given), args.nnodes.rpartition(":")[2]
+        ranks = per_node * int(nodes) if per_node and nodes else None
         words = [args.training_script, *args.training_script_args]
         raise _Launched(_started(launch, args, words, ranks))
 
@@ -117,6 +127,8 @@ def _stop_accelerate(launch: Launch) -> None:
 
 
 def _main_of(program: str) -> Any:
+    if program == "torchrun":  # to read every package's entry points takes longer than a step
+        return torch.distributed.run.main
     for entry in importlib.metadata.entry_points(group="console_scripts", name=program):
         return entry.load()
     raise CheckError(f"{program} is not installed")

@@ -10,14 +10,11 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-import huggingface_hub
-import torch
-import transformers
 from wrapt import register_post_import_hook
 
 import mcore_gradfix
 
-from ...overlay import Overlay
+from .overlay import Overlay
 
 _NO_TRACKERS = {
     **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
@@ -34,42 +31,65 @@ _DOWNLOADERS = (
     *("transformers.utils.hub", "transformers.tokenization_utils", "modelscope.hub.file_download"),
     "modelscope.hub.snapshot_download",
 )
+_DOWNLOADS = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE")
+_KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+_NATIVE_WRITERS: tuple[tuple[str, str, int, str], ...] = (
+    ("torch", "save", 1, "f"),
+    ("safetensors.torch", "save_file", 1, "filename"),
+    ("tokenizers", "Tokenizer.save", 1, "path"),
+    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", 1, "save_directory"),
+    (
+        "transformers.tokenization_utils_base",
+        "PreTrainedTokenizerBase.save_pretrained",
+        1,
+        "save_directory",
+    ),
+    ("peft", "PeftModel.save_pretrained", 1, "save_directory"),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where"),
+)
+"""They do not go through Python's `open`. With the place and the name of their path."""
 _WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5"]
 _WORTH_A_POOL = 10_000
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
 
 
-def isolate(scratch: Path, cache: Path) -> Callable[[], None]:
-    """`cache` is shared by the runs. It gives a function after which files are real again."""
+def isolate(scratch: Path, cache: Path, compiles: bool) -> Callable[[], None]:
+    """`cache` is shared by the runs. It gives a function after which files are real again.
+
+    A device's kernels are built by other programs, so a run that `compiles` may start some.
+    """
     os.environ.update(_NO_TRACKERS, TMPDIR=str(scratch))
+    os.environ.update({name: str(cache / name) for name in _KERNEL_CACHES})
     for name in ("USE_RAY", "SWIFT_CONFIG_FILE", "MODELSCOPE_API_TOKEN"):
         os.environ.pop(name, None)
     sys.modules["ray"] = None  # type: ignore[assignment]
     tempfile.tempdir = str(scratch)
     # The script may call it, and would patch the unpatched run.
     vars(mcore_gradfix)["apply"] = lambda *args, **kwargs: mcore_gradfix.status()
-    downloads = [huggingface_hub.constants.HF_HOME, huggingface_hub.constants.HF_HUB_CACHE]
-    downloads += filter(None, map(os.environ.get, ("HF_DATASETS_CACHE", "MODELSCOPE_CACHE")))
-    downloads.append(os.path.expanduser("~/.cache/modelscope"))
-    overlay = Overlay(str(scratch), ["/dev", "/proc", str(cache), *downloads])
+    home = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    downloads = [f"{home}/huggingface", "~/.cache/modelscope", *map(os.environ.get, _DOWNLOADS)]
+    free = ["/dev", "/proc", str(cache), *map(os.path.expanduser, filter(None, downloads))]
+    overlay = Overlay(str(scratch), free)
     _redirect_native_writers(overlay)
     _download_no_weights()
-    _upload_nothing()
+    register_post_import_hook(_upload_nothing, "huggingface_hub")
+    register_post_import_hook(_push_nothing, "transformers.utils.hub")
     register_post_import_hook(functools.partial(_cache_in, cache), "datasets")
     overlay.install()
-    refuse_the_outside()
+    refuse_the_outside(compiles)
     return overlay.lift
 
 
-def refuse_the_outside() -> None:
-    sys.addaudithook(_on_event)
+def refuse_the_outside(compiles: bool = False) -> None:
+    sys.addaudithook(_refuse_the_network)
+    if not compiles:
+        sys.addaudithook(_refuse_programs)
 
 
 def _redirect_native_writers(overlay: Overlay) -> None:
-    """They do not go through Python's `open`."""
-
-    def redirect(owner: Any, name: str, place: int, keyword: str) -> None:
-        original = getattr(owner, name)
+    def redirect(path: str, place: int, keyword: str, module: ModuleType) -> None:
+        kind, _, name = path.rpartition(".")
+        original = getattr(owner := getattr(module, kind) if kind else module, name)
 
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,20 +101,8 @@ def _redirect_native_writers(overlay: Overlay) -> None:
 
         setattr(owner, name, call)
 
-    import safetensors.torch
-    import tokenizers
-
-    redirect(torch, "save", 1, "f")
-    redirect(safetensors.torch, "save_file", 1, "filename")
-    redirect(tokenizers.Tokenizer, "save", 1, "path")
-    for owner in (transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase):
-        redirect(owner, "save_pretrained", 1, "save_directory")
-    register_post_import_hook(
-        lambda peft: redirect(peft.PeftModel, "save_pretrained", 1, "save_directory"), "peft"
-    )
-    register_post_import_hook(
-        lambda parquet: redirect(parquet.ParquetWriter, "__init__", 1, "where"), "pyarrow.parquet"
-    )
+    for module, *writer in _NATIVE_WRITERS:
+        register_post_import_hook(functools.partial(redirect, *writer), module)
 
 
 def _download_no_weights() -> None:
@@ -113,18 +121,26 @@ def _download_no_weights() -> None:
         register_post_import_hook(without_weights, name)
 
 
-def _upload_nothing() -> None:
+def _upload_nothing(hub: ModuleType) -> None:
     def refuse(*_: Any, **__: Any) -> None:
         raise PermissionError("a check changes nothing on a hub")
 
-    def skip(*_: Any, **__: Any) -> None:
-        pass
-
     for name in _UPLOADS:
-        setattr(huggingface_hub.HfApi, name, refuse)
-    vars(huggingface_hub)["login"] = skip
-    for owner in (transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase):
-        owner.push_to_hub = skip
+        setattr(hub.HfApi, name, refuse)
+    vars(hub)["login"] = _skip
+
+
+def _push_nothing(hub: ModuleType) -> None:
+    """Each class that can push has a copy of the method."""
+    kinds = [hub.PushToHubMixin]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if "push_to_hub" in vars(kind):
+            kind.push_to_hub = _skip
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _cache_in(cache: Path, datasets: ModuleType) -> None:
@@ -149,10 +165,13 @@ def _is_downloading() -> bool:
     return frame is not None
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    """gloo's sockets are not Python's, so the ranks still reach each other."""
+def _refuse_programs(event: str, _: tuple[Any, ...]) -> None:
     if event in _STARTS_A_PROGRAM:
         raise PermissionError("a check lets a script start no other program")
+
+
+def _refuse_the_network(event: str, arguments: tuple[Any, ...]) -> None:
+    """gloo's and NCCL's sockets are not Python's, so the ranks still reach each other."""
     is_sending = event in ("socket.connect", "socket.sendto")
     is_outside = event == "socket.getaddrinfo" or (
         is_sending and arguments[0].family != socket.AF_UNIX

@@ -1,0 +1,128 @@
+"""Set a wrapped model's weights and read its gradients, under DDP or any of the FSDPs."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ....compare.shards import shard_of
+from ....frameworks.pytorch import local
+from ....harness.layout import Layout
+from ....harness.trainer import whole_gradients
+from ....harness.weights import load_shards, parameters_by_global_name, stacked_sections
+
+_LIBRARIES = ("megatron.", "transformer_engine.", "modelopt.", "mcore_gradfix.", "mamba_ssm.")
+
+
+def unwrapped(chunk: Any) -> Any:
+    while [*chunk._modules] == ["module"]:
+        chunk = chunk.module
+    return chunk
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """FSDP's, of the flattened part of a weight that this rank has under TP."""
+
+    name: str
+    parameter: Any
+    shape: torch.Size
+    start: int
+
+
+def _is_ddp(wrapped: Sequence[Any]) -> bool:
+    return hasattr(wrapped[0], "bucket_groups")
+
+
+@torch.no_grad()
+def set_weights(wrapped: Sequence[Any], optimizer: Any, weights: Mapping[str, Tensor]) -> None:
+    """FSDP may take them up only with its next update."""
+    chunks = [*map(unwrapped, wrapped)]
+    if _is_ddp(wrapped):
+        load_shards(chunks, weights)
+        optimizer.reload_model_params()
+        return
+    sections = stacked_sections(chunks)
+    for each in _shards(wrapped):
+        stacked, own = sections.get(each.name, (1,)), local(each.parameter)
+        part = shard_of(weights[each.name], each.name, each.shape, dist.get_rank(), stacked)
+        own.copy_(part.flatten()[each.start :][: own.numel()].view(own.shape))
+
+
+def gradients(wrapped: Sequence[Any], layout: Layout) -> dict[str, Tensor]:
+    """All ranks call it. They are whole but for TP, and on the host."""
+    if _is_ddp(wrapped):
+        found = whole_gradients([*wrapped], [*map(unwrapped, wrapped)])
+        return {name: grad.cpu() for name, grad in found.items()}
+    trained = [each for each in _shards(wrapped) if each.parameter.requires_grad]
+    own = {each.name: (each.start, _gradient(each.parameter)) for each in trained}
+    dist.all_gather_object(of_each_rank := [own] * dist.get_world_size(), own)
+    found, rank = {}, dist.get_rank()
+    for each in trained:
+        split = layout.etp if ".experts." in each.name else layout.tp
+        found[each.name] = whole = torch.zeros(each.shape)
+        for peer in (*of_each_rank[rank % split :: split], own):  # its own holds over a replica's
+            start, values = peer.get(each.name, (0, torch.zeros(0)))
+            whole.view(-1)[start : start + len(values)] = values
+    return found
+
+
+def _gradient(parameter: Any) -> Tensor:
+    grad = getattr(parameter, "decoupled_grad", None)
+    grad = parameter.grad if grad is None else grad
+    return torch.zeros(0) if grad is None else local(grad).flatten().float().cpu()
+
+
+def _shards(wrapped: Sequence[Any]) -> Iterator[_Shard]:
+    """Megatron-FSDP swaps a module's parameters for the whole ones while it computes."""
+    buffers = (getattr(chunk, "param_and_grad_buffer", None) for chunk in wrapped)
+    pairs = (pair for each in buffers if each for pair in each.optimizer_named_parameters)
+    sharded = {parameter.orig_param: parameter for _, parameter in pairs}
+    for name, parameter in parameters_by_global_name([*map(unwrapped, wrapped)]).items():
+        parameter = sharded.get(parameter, parameter)
+        shape = getattr(parameter, "orig_param", parameter).shape
+        yield _Shard(name, parameter, shape, _start_of(parameter, shape))
+
+
+def _start_of(parameter: Any, shape: torch.Size) -> int:
+    count = local(parameter).numel()
+    if hasattr(parameter, "megatron_fsdp_slice"):
+        return 0 if count == shape.numel() else int(parameter.megatron_fsdp_slice.start)
+    start = 0
+    for axis, placement in reversed([*enumerate(getattr(parameter, "placements", ()))]):
+        if not placement.is_replicate():
+            group = parameter.device_mesh.get_group(axis)
+            dist.all_gather_object(counts := [0] * group.size(), count, group)
+            start, count = start + sum(counts[: group.rank()]), sum(counts)
+    return start
+
+
+def own_layers(chunks: Sequence[Any]) -> dict[str, str]:
+    """For each parameter that a class of the user's own has built: that class, and where it is."""
+    owners: dict[Any, str] = {}
+
+    def visit(module: Any, owner: str) -> None:
+        if not (kind := type(module)).__module__.startswith("torch."):
+            owner = "" if kind.__module__.startswith(_LIBRARIES) else _whereabouts(kind)
+        owners.update(dict.fromkeys(module.parameters(recurse=False), owner))
+        for child in module.children():
+            visit(child, owner)
+
+    for chunk in chunks:
+        visit(chunk, "")
+    return {
+        n: owners[each] for n, each in parameters_by_global_name(chunks).items() if owners[each]
+    }
+
+
+def _whereabouts(kind: type) -> str:
+    with contextlib.suppress(OSError, TypeError):
+        file, line = inspect.getfile(kind), inspect.getsourcelines(kind)[1]
+        return f"{kind.__name__} ({os.path.basename(file)}:{line})"
+    return kind.__name__
