@@ -72,7 +72,9 @@ def _allow_premultiplied_sums() -> None:
         return all_reduce(tensor, op, *args, **kwargs)
 
     @functools.wraps(reduce_scatter)
-    def any_reduce_scatter(output: Tensor, input: Tensor, op: Any = add, *args: Any, **kwargs: Any) -> Any:
+    def any_reduce_scatter(
+        output: Tensor, input: Tensor, op: Any = add, *args: Any, **kwargs: Any
+    ) -> Any:
         if isinstance(op, _Factor):
             input, op = input * op, add
         return reduce_scatter(output, input, op, *args, **kwargs)

@@ -138,7 +138,7 @@ class Stream:
     __init__ = wait_stream = wait_event = synchronize = _returning(None)
     query = _returning(True)
     record_event = _returning(Event())
-    cuda_stream = 0
+    cuda_stream, device = 0, _CPU
 
 
 class _OnDevice(torch.cuda.device):

@@ -25,6 +25,4 @@ def _without_make(utils: ModuleType) -> None:
 
 
 def _without_nvcc(fused_kernels: ModuleType) -> None:
-    vars(fused_kernels)["load"] = lambda args: (
-        None
-    )  # it only asks for nvcc's version
+    vars(fused_kernels)["load"] = lambda args: None  # it only asks for nvcc's version

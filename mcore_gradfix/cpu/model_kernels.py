@@ -18,13 +18,21 @@ _GATED_DELTA_NET = {
     "causal_conv1d": linear_attention.causal_conv1d,
     "chunk_gated_delta_rule": linear_attention.chunk_gated_delta_rule,
 }
+_WITH_A_FALLBACK = (
+    "row_copy",
+    "bias_swiglu",
+    "moe_residual_add",
+    "qkv_qknorm_rope",
+    "embedding_wgrad",
+)
 _NAMES_BY_USER: dict[str, dict[str, object]] = {
     "megatron.core.ssm.gated_delta_net": _GATED_DELTA_NET,
     "megatron.core.ssm.gated_delta_net.common": _GATED_DELTA_NET,  # a package since 0.19
     "megatron.core.transformer.experimental_attention_variant.dsa": {
         "rotate_activation": hadamard.rotate_activation
     },
-    "megatron.core.fusions.fused_row_copy": {"HAVE_TRITON": False},  # it then copies with torch
+    # These then compute the same with torch.
+    **{f"megatron.core.fusions.fused_{name}": {"HAVE_TRITON": False} for name in _WITH_A_FALLBACK},
     "megatron.core.ssm.mamba_mixer": dict.fromkeys(
         ("is_causal_conv1d_min_version", "is_mamba_min_version"), lambda *_: True
     ),

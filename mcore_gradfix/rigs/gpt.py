@@ -153,7 +153,7 @@ def mla_job(num_layers: int = 2) -> Job:
     )
 
 
-def all_to_all_job(softmax_type: str) -> Job:
+def all_to_all_job(**fields: Any) -> Job:
     """For CP up to 4, of the one kind that has attention sinks."""
     batches = Batches(VOCABULARY, layout=Layout(cp=4))
 
@@ -162,4 +162,4 @@ def all_to_all_job(softmax_type: str) -> Job:
         losses: Tensor = model(batch.input_ids, batch.position_ids, None, labels=batch.labels)
         return losses[batch.loss_mask]
 
-    return Job(gpt_job(softmax_type=softmax_type, cp_comm_type="a2a").build, this_ranks_losses)
+    return Job(gpt_job(cp_comm_type="a2a", **fields).build, this_ranks_losses)

@@ -7,55 +7,14 @@ from typing import Any
 import torch
 from megatron.core import optimizer as optimizers
 from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from torch import Tensor
 
-from ..compare.step import Step
-from ..harness.accelerator import on_device
-from ..harness.jobs import unpatched_reference
 from ..harness.layout import Layout
-from ..harness.runs import Patches, Run, run_step
+from ..harness.runs import Patches, Run
 from ..harness.trainer import Job, Trainer
-from ..harness.weights import load_shards
 from .gpt import LENGTH, VOCABULARY, gpt_config, gpt_job, te_layer
 from .steps import compared
-
-_UNTAGGED = gpt_job(perform_initialization=False)
-
-
-class FsdpTrainer(Trainer):
-    def __init__(self, job: Job, layout: Layout, weights: Any) -> None:
-        layout.initialize()
-        self.job, self.model = job, on_device(job.build(layout))
-        load_shards(self.model, weights)
-        sharded = {"use_distributed_optimizer": True, "use_megatron_fsdp": True}
-        ddp_config = DistributedDataParallelConfig(
-            **sharded,
-            data_parallel_sharding_strategy="optim_grads_params",
-        )
-        self.ddps = [FullyShardedDataParallel(self.model.config, ddp_config, self.model)]
-        self.model.config.finalize_model_grads_func = finalize_model_grads
-        self.optimizer = optimizers.get_megatron_optimizer(
-            optimizers.OptimizerConfig(lr=1e-3, use_distributed_optimizer=True),
-            self.ddps,
-            use_gloo_process_groups=False,
-        )
-
-
-def norm_under_fsdp(layout: Layout, patches: Patches, job: Job = _UNTAGGED) -> Run:
-    reference = unpatched_reference(job)
-
-    def step() -> Step:
-        trainer = FsdpTrainer(job, layout, reference.weights)
-        loss = trainer.forward_backward()
-        named = trainer.model.named_parameters()
-        grads = {name: p.grad.to_local().clone() for name, p in named}
-        _, norm, _ = trainer.optimizer.step()
-        return Step(torch.distributed.get_rank(), loss, float(norm), grads)
-
-    return run_step(step, layout.world_size, reference, patches)
 
 
 def _staged_mtp(layout: Layout) -> Any:

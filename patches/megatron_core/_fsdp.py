@@ -51,6 +51,13 @@ def is_megatron_fsdp(model: Any) -> bool:
     return isinstance(model.module, target(MODULE, CLASS) or ())
 
 
+def hybrid_fsdp_in(model: Any) -> Any:
+    """The Megatron-FSDP that `model` wraps, if that has several instances."""
+    fsdp = getattr(model, "_modules", {}).get("module")
+    index = getattr(fsdp, "__dict__", {}).get("dist_index")
+    return fsdp if getattr(index, "use_hybrid_fsdp", False) else None
+
+
 def finish_wrapper(context: Context, model: Any) -> None:
     """Make Megatron's adapter show the config in use, or say that its FSDP was built without us."""
     if not is_megatron_fsdp(model):

@@ -8,14 +8,14 @@ from typing import Any
 from mcore_gradfix.patching import Unsupported, defined, target
 from mcore_gradfix.patching.trial import Blank, Inert, Trial
 
-_MODULE = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
+BUFFERS = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
 _CLASS = "GradReducePipeline"
 REDUCER = f"{_CLASS}._bucket_group_gradient_reduce"
 _STRATEGY = "optim_grads_params"
 
 
 def reducer() -> FunctionType:
-    return defined(_MODULE, REDUCER)
+    return defined(BUFFERS, REDUCER)
 
 
 def after_a_reduction(scale: float | None, **job: Any) -> float | None:
@@ -65,7 +65,7 @@ def _after(
         )
         groups = [Blank(sharding_strategy=_STRATEGY)]
         pipeline = trial.instance(
-            target(_MODULE, _CLASS),
+            target(BUFFERS, _CLASS),
             buffer=Blank(ddp_config=config, mp_policy=Blank(), parameter_groups=groups),
             get_fsdp_buffer=lambda _: buffer,
             bucket_status={},

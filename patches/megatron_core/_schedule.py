@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import Examination, Hook, Unsupported, target, unknown
 from mcore_gradfix.patching.trial import Blank, Trial, trial_of
 
@@ -14,6 +15,24 @@ def hook(wrapper: Callable[..., Any]) -> Hook:
     """Every pipeline stage comes through it after each forward pass."""
     return Hook(
         MODULE, CALC_LOSS, wrapper, takes=("model", "loss_func", "config", "num_microbatches")
+    )
+
+
+def groups(model: Any) -> tuple[Any, Any, Any]:
+    """The pipeline's, DP x CP and CP: the model's own where it keeps them."""
+    import torch.distributed as dist
+    from megatron.core import parallel_state
+
+    def group(owner: Any, name: str, default: Callable[[], Any]) -> Any:
+        own = getattr(owner, "__dict__", {}).get(name)
+        if isinstance(own, dist.ProcessGroup):
+            return own
+        return default() if parallel_state.is_initialized() else None
+
+    return (
+        group(model, "pp_group", parallel_state.get_pipeline_model_parallel_group),
+        group(model, "dp_cp_group", lambda: parallel_state.get_data_parallel_group(True)),
+        group(model and unwrapped(model), "cp_group", parallel_state.get_context_parallel_group),
     )
 
 

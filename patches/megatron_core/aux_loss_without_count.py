@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_gradfix.frameworks.megatron.models import unwrapped
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -65,7 +64,7 @@ def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any
     if not config.calculate_per_token_loss or not isinstance(model, torch.nn.Module):
         _step = None
         return wrapped(*args, **kwargs)
-    stages, data, cp_group = _groups(model)
+    stages, data, cp_group = _schedule.groups(model)
     has_losses = any(
         getattr(config, name, None)
         for name in ("num_moe_experts", "mtp_num_layers", "dsa_indexer_loss_coeff")
@@ -84,24 +83,6 @@ def _calc_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any
         return outputs
 
     return call_with(wrapped, {"loss_func": loss_func and observed}, *args, **kwargs)
-
-
-def _groups(model: Any) -> tuple[Any, Any, Any]:
-    """The pipeline's, DP x CP and CP: the model's own where it keeps them."""
-    import torch.distributed as dist
-    from megatron.core import parallel_state
-
-    def group(owner: Any, name: str, default: Callable[[], Any]) -> Any:
-        own = vars(owner).get(name)
-        if isinstance(own, dist.ProcessGroup):
-            return own
-        return default() if parallel_state.is_initialized() else None
-
-    return (
-        group(model, "pp_group", parallel_state.get_pipeline_model_parallel_group),
-        group(model, "dp_cp_group", lambda: parallel_state.get_data_parallel_group(True)),
-        group(unwrapped(model), "cp_group", parallel_state.get_context_parallel_group),
-    )
 
 
 def _tell_what_is_left(context: Context, config: Any, ranks: int, has_losses: bool) -> None:

@@ -115,10 +115,10 @@ def test_tied_embeddings_that_are_not_reduced_across_stages():
     assert [found.name for found in wrong] == ["gradient norm", "embedding.word_embeddings.weight"]
 
 
-def test_a_mean_loss_under_cp_differs_and_the_report_says_why():
+def test_a_mean_loss_under_cp_is_mended():
     report = check(functools.partial(gpt, calculate_per_token_loss=False), Layout(cp=2))
-    assert not report.ok
-    assert "calculate_per_token_loss" in report.warnings[0]
+    assert report.ok
+    assert {fix.patch for row in report.gradients for fix in row.fixes} == {"cp_mean_loss"}
 
 
 def test_a_sync_rule_can_be_tried_before_the_job():

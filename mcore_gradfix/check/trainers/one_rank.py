@@ -39,19 +39,17 @@ _LAZY_LIBRARIES = (
 class AgainstOneRank(Plan):
     micro_batches: int
     """Of all the DP ranks together."""
-    warnings: tuple[str, ...] = ()
-    """A step on one rank may set them."""
 
     @abc.abstractmethod
     def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step:
         """On this rank, from one rank's weights. Without any, it draws them."""
 
     def reference(self, patches: Patches, **limits: Any) -> Judge:
-        def on_one_rank() -> tuple[Judge, tuple[str, ...], list[str]]:
+        def on_one_rank() -> tuple[Judge, list[str]]:
             judge = calibrated_judge(self.step, self.about.layout, self.micro_batches)
-            return judge, self.warnings, [*sys.modules]
+            return judge, [*sys.modules]
 
-        ((judge, self.warnings, modules),) = run_patched(bounded(on_one_rank), 1, patches, **limits)
+        ((judge, modules),) = run_patched(bounded(on_one_rank), 1, patches, **limits)
         import_for_later_ranks(modules)
         return judge
 

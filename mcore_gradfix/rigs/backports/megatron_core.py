@@ -20,6 +20,31 @@ def aux_loss_over(tokens: int) -> None:
     edit("megatron.core.pipeline_parallel.schedules", "forward_step_calc_loss", edits)
 
 
+def schedule_counts_over_cp() -> None:
+    line = "output_tensor /= torch.clamp(num_tokens, min=1)"
+    over_all = (
+        "total = num_tokens.clone()",
+        "torch.distributed.all_reduce(total, group=parallel_state.get_context_parallel_group())",
+        "output_tensor /= total.clamp(min=1) / cp_group_size",
+    )
+    module = "megatron.core.pipeline_parallel.schedules"
+    edit(module, "forward_step_calc_loss", {line: "\n".join(over_all)})
+
+
+def hybrid_fsdp_sums_at_the_end() -> None:
+    """Unless `no_sync` has told it of a last micro-batch."""
+    line = "self.attach_grad_to_optimizer_state()"
+    summing = (
+        "is_left = not hasattr(self, 'is_last_microbatch')",
+        "groups = self.param_and_grad_buffer.parameter_groups * is_left",
+        "outer = self.dist_index.get_outer_fsdp_group()",
+        "for each in groups: torch.distributed.all_reduce(each.main_grad_buffer.data, group=outer)",
+        line,
+    )
+    module = "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp"
+    edit(module, "MegatronFSDP.finish_grad_sync", {line: "\n".join(summing)})
+
+
 def fsdp2_scales_gradients() -> None:
     def scale_gradients(self: Any, scaling_factor: Any) -> None:
         for parameter in self.module.parameters():

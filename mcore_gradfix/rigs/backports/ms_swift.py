@@ -15,15 +15,3 @@ def gkd_gathers_the_vocabularies() -> None:
     module = "swift.rlhf_trainers.gkd_loss"
     edit(module, "gkd_loss", {line: "\n".join(on_whole_ones)})
     replace("swift.megatron.trainers.gkd_trainer", "gkd_loss", target(module, "gkd_loss"))
-
-
-def loss_is_weighted_by_its_share_of_tokens() -> None:
-    line = "lm_loss = lm_loss.clone()"
-    weighted = (
-        "total = loss[1].detach().clone()",
-        "torch.distributed.all_reduce(total, group=mpu.get_context_parallel_group())",
-        "lm_loss = lm_loss * loss[1] * args.context_parallel_size / total",
-    )
-    edit(
-        "swift.megatron.trainers.trainer", "MegatronTrainer.loss_func", {line: "\n".join(weighted)}
-    )

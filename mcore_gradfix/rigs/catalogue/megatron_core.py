@@ -11,6 +11,10 @@ from .common import CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES
 gpt = partial(WholeModel, CORE, "gpt.gpt_job")
 router = partial(Rig, CORE, "routers.run")
 quadratic = partial(Rig, CORE, "quadratic.run")
+fsdp = partial(Rig, CORE, "fsdp.run")
+optimizer_over_all = partial(
+    fsdp, instances=2, overlap_grad_reduce=True, outer_dp_sharding_strategy="optim"
+)
 
 _ROUTER = "megatron.core.transformer.moe.router"
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
@@ -38,7 +42,7 @@ CASES = (
     ),
     Case(
         "grad_norm_shards", "The first on Megatron-FSDP, TP=2+SP",
-        Rig(CORE, "optimizers.norm_under_fsdp"), SP2,
+        fsdp(is_tagged=False), SP2,
         Norm(), variant="fsdp", fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -100,9 +104,43 @@ CASES = (
     ),
     Case(
         "fsdp_grad_groups", "Megatron-FSDP, EP=2 on two ranks†",
-        quadratic(fsdp=True), Layout(dp=2, ep=2), Gradients("*expert*", factor=2),
+        quadratic(fsdp=True), Layout(dp=2, ep=2), Gradients("*expert*"),
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
         reads=((_FSDP, "GradReducePipeline._bucket_group_gradient_reduce"),),
+    ),
+    Case(
+        "fsdp_overlap_sum", "GPT on Megatron-FSDP with only the optimizer's state sharded, DP=2",
+        fsdp(data_parallel_sharding_strategy="optim", overlap_grad_reduce=True), DP2,
+        Gradients("*"), fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
+    ),
+    Case(
+        "hybrid_fsdp_sum", "GPT on hybrid Megatron-FSDP, 2 x 2 ranks",
+        fsdp(instances=2), Layout(dp=4), Gradients("*"),
+        backport=backports.hybrid_fsdp_sums_at_the_end,
+    ),
+    Case(
+        "hybrid_fsdp_sum", "The same with only the optimizer's state sharded",
+        fsdp(instances=2, data_parallel_sharding_strategy="optim"), Layout(dp=4), Gradients("*"),
+        variant="optim",
+    ),
+    Case(
+        "hybrid_fsdp_scale", "GPT with the optimizer sharded over 2 x 2 ranks, a mean loss",
+        optimizer_over_all(per_token=False), Layout(dp=4), Gradients("*", factor=4),
+        faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
+        state_with_the_fix="not_needed", reads=((_FSDP, "_create_hfsdp_helper_buffer"),),
+    ),
+    Case(
+        "hybrid_fsdp_norm", "GPT with the optimizer sharded over 2 x 2 ranks",
+        optimizer_over_all(), Layout(dp=4), Norm(), fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "hybrid_fsdp_norm", "The same at TP=2+SP", optimizer_over_all(), Layout(2, True, dp=4),
+        Norm(), variant="tp", faulty_on=NEWEST_CORE,
+    ),
+    Case(
+        "cp_mean_loss", "GPT with a mean loss and prompts, CP=2",
+        WholeModel(CORE, "gpt.all_to_all_job", calculate_per_token_loss=False), CP2,
+        Gradients("*"), backport=backports.schedule_counts_over_cp, state_with_the_fix="not_needed",
     ),
     Case(
         "torch_fsdp2_per_token", "FSDP2, 12 tokens on three ranks†",

@@ -40,8 +40,7 @@ CASES = (
     ),
     Case(
         "cp_mean_loss", "SFT's loss, CP=2†", across_cp(kind="trainer", prompt=1), CP2,
-        Gradients("*"),
-        backport=backports.loss_is_weighted_by_its_share_of_tokens, state_with_the_fix="not_needed",
+        Gradients("*"), variant="swift",
     ),
     Case(
         "infonce_dp_batch", "InfoNCE's loss, DP=2†", infonce(per_token=False), Layout(dp=2),

@@ -7,8 +7,9 @@ from megatron.core import dist_checkpointing, parallel_state
 from mcore_gradfix.harness.jobs import unpatched_reference
 from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
+from mcore_gradfix.rigs.fsdp import FsdpTrainer
 from mcore_gradfix.rigs.gpt import gpt_job
-from mcore_gradfix.rigs.optimizers import FsdpTrainer, staged_mtp_trainer
+from mcore_gradfix.rigs.optimizers import staged_mtp_trainer
 
 PP2 = Layout(pp=2)
 

@@ -132,7 +132,9 @@ _FSDP_DTYPES = tuple(f"megatron_fsdp_{n}_dtype" for n in ("main_params", "main_g
 
 def turned_off(real: Settings, *texts: str) -> dict[str, Any]:
     """Those that are on, each with the value that stands for off."""
-    on = (name for name in " ".join(texts).split() if real.get(name) not in (None, 0, [], "none", ()))
+    on = (
+        name for name in " ".join(texts).split() if real.get(name) not in (None, 0, [], "none", ())
+    )
     nothing = {bool: False, list: []}
     new = {name: _WHEN_OFF.get(name, nothing.get(type(real[name]))) for name in on}
     return {name: value for name, value in new.items() if value != real[name]}

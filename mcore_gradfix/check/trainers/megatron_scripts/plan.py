@@ -98,7 +98,7 @@ class _Script(Plan):
         left_out = {
             "bf16 and fp16": not task.bf16,
             "the gradient norm, since the job does not clip": not survey.clips,
-            "the job's dataset, in whose place made-up samples ran": survey.made_up,
+            f"the job's dataset, which raised {survey.made_up.partition(':')[0]}": survey.made_up,
         }
         settings: Mapping[str, Any] = {
             "trainer": self._hooks.TITLE,

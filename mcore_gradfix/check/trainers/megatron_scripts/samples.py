@@ -2,6 +2,8 @@
 
 import copy
 import random
+import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -39,8 +41,9 @@ def datasets(
         try:
             return provide()[0], None, None
         except Exception as error:  # whatever it needs is not here
+            traceback.print_exc()  # for --verbose
             survey.made_up = f"{type(error).__name__}: {first_line(error)}"
-    return made_up(masks), None, None
+    return made_up(masks, has_prompts=True), None, None
 
 
 def made_up(masks: bool, has_prompts: bool = False) -> list[dict[str, Tensor]]:
@@ -120,7 +123,7 @@ def _on_made_up_documents(build: Callable[..., Any]) -> Callable[..., Any]:
             source, config.tokenizer = _conversations(), _chat_tokenizer(config.tokenizer)
         else:
             return build(builder)
-        config.mock, config.path_to_cache = True, None
+        config.path_to_cache = tempfile.mkdtemp()
         numbers = np.arange(len(source), dtype=np.int32)
         return [kind(source, None, numbers, _COUNT, Split.train, config), None, None]
 

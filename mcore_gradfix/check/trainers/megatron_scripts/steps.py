@@ -14,11 +14,14 @@ from torch import Tensor
 
 from ....compare.rounding import nudged
 from ....compare.step import Step
+from ....frameworks.megatron.models import unwrapped
+from ....harness import wrapped
 from ....harness.layout import places
 from ....harness.weights import random_weights, stacked_sections
 from ...scripts.running import Finished
-from . import parameters, samples
+from . import samples
 from .job import Survey, Task
+from .own_layers import own_layers
 
 _Turn = tuple[Mapping[str, Tensor] | None, Sequence[Any]]
 """A step's micro-batches, and its weights if they are new."""
@@ -55,7 +58,7 @@ class _Steps:
             self._start(model, optimizer, given["data_iterator"])
         weights, batches = self._turns[len(self._taken)]
         if weights is not None:
-            parameters.set_weights(model, optimizer, weights)
+            wrapped.set_weights(model, optimizer, weights)
         data = [RerunDataIterator(iter(copy.deepcopy(batches))) for _ in model]
         given["data_iterator"] = data if isinstance(given["data_iterator"], list) else data[0]
         given["forward_step_func"] = self._noting_the_loss(given["forward_step_func"])
@@ -69,12 +72,12 @@ class _Steps:
         raise Finished([self._as_one(self._taken[:half]), self._as_one(self._taken[half:])])
 
     def _start(self, model: Any, optimizer: Any, data: Any) -> None:
-        chunks, survey = [*map(parameters.unwrapped, model)], self._survey
+        chunks, survey = [*map(unwrapped, model)], self._survey
         self._weighs_by_tokens = chunks[0].config.calculate_per_token_loss
         if self._task.is_the_reference:
             survey.model_class, survey.own_layers = (
                 type(chunks[0]).__name__,
-                parameters.own_layers(chunks),
+                own_layers(chunks),
             )
             self._weights = random_weights(chunks)
             self._turns = [*self._turns_of_the_reference(data)]
@@ -86,7 +89,7 @@ class _Steps:
         update, sections = optimizer.step, stacked_sections(chunks)
 
         def read_and_update(*args: Any, **kwargs: Any) -> Any:
-            grads = parameters.gradients(model, survey.layout)  # before they are clipped
+            grads = wrapped.gradients(model, survey.layout)  # before they are clipped
             result = update(*args, **kwargs)
             loss, tokens = self._loss()
             step = Step(dist.get_rank(), loss, float(result[1] or 0), grads, sections=sections)

@@ -5,21 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from ....compare.diagnosis import Judge
 from ....compare.step import Step
 from ....harness.layout import Layout
-from ....harness.runs import Run
 from ....harness.trainer import Job, Trainer
 from ...options import given_for
 from ...results import Description
 from ..megatron import BUCKET_SIZE, PACKAGES
 from ..one_rank import AgainstOneRank
 from .options import RunOptions
-
-_LOSS_BY_RANK = (
-    "without calculate_per_token_loss, each CP rank divides the loss by its own tokens, so uneven "
-    "masks change the gradients; turn it on"
-)
 
 
 class OwnStep(AgainstOneRank):
@@ -34,11 +27,6 @@ class OwnStep(AgainstOneRank):
 
     def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step:
         trainer = Trainer(self._job, layout, weights)
-        if self.about.layout.cp > 1 and not trainer.model.config.calculate_per_token_loss:
-            self.warnings = (_LOSS_BY_RANK,)
         if trainer.ddp.ddp_config.overlap_grad_reduce:
             trainer.forward_backward()  # Megatron overlaps only from its second step on
         return trainer.step()
-
-    def describe(self, judge: Judge, runs: Mapping[str, Run]) -> Description:
-        return dataclasses.replace(self.about, warnings=self.warnings)

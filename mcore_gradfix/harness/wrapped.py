@@ -1,8 +1,5 @@
 """Set a wrapped model's weights and read its gradients, under DDP or any of the FSDPs."""
 
-import contextlib
-import inspect
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....compare.shards import shard_of
-from ....frameworks.pytorch import local
-from ....harness.layout import Layout
-from ....harness.trainer import whole_gradients
-from ....harness.weights import load_shards, parameters_by_global_name, stacked_sections
-
-_LIBRARIES = ("megatron.", "transformer_engine.", "modelopt.", "mcore_gradfix.", "mamba_ssm.")
-
-
-def unwrapped(chunk: Any) -> Any:
-    while [*chunk._modules] == ["module"]:
-        chunk = chunk.module
-    return chunk
+from ..compare.shards import shard_of
+from ..frameworks.megatron.models import unwrapped
+from ..frameworks.pytorch import local
+from .layout import Layout
+from .trainer import whole_gradients
+from .weights import load_shards, parameters_by_global_name, stacked_sections
 
 
 @dataclass(frozen=True)
@@ -101,28 +91,3 @@ def _start_of(parameter: Any, shape: torch.Size) -> int:
             dist.all_gather_object(counts := [0] * group.size(), count, group)
             start, count = start + sum(counts[: group.rank()]), sum(counts)
     return start
-
-
-def own_layers(chunks: Sequence[Any]) -> dict[str, str]:
-    """For each parameter that a class of the user's own has built: that class, and where it is."""
-    owners: dict[Any, str] = {}
-
-    def visit(module: Any, owner: str) -> None:
-        if not (kind := type(module)).__module__.startswith("torch."):
-            owner = "" if kind.__module__.startswith(_LIBRARIES) else _whereabouts(kind)
-        owners.update(dict.fromkeys(module.parameters(recurse=False), owner))
-        for child in module.children():
-            visit(child, owner)
-
-    for chunk in chunks:
-        visit(chunk, "")
-    return {
-        n: owners[each] for n, each in parameters_by_global_name(chunks).items() if owners[each]
-    }
-
-
-def _whereabouts(kind: type) -> str:
-    with contextlib.suppress(OSError, TypeError):
-        file, line = inspect.getfile(kind), inspect.getsourcelines(kind)[1]
-        return f"{kind.__name__} ({os.path.basename(file)}:{line})"
-    return kind.__name__

@@ -1,0 +1,70 @@
+"""megatron-core's GPT model under Megatron-FSDP, set up as Megatron-LM's training loop does."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core import optimizer as optimizers
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+from ..compare.step import Step
+from ..harness import wrapped
+from ..harness.accelerator import on_device
+from ..harness.jobs import unpatched_reference
+from ..harness.layout import Layout
+from ..harness.runs import Patches, Run, run_step
+from ..harness.trainer import Job, Trainer
+from ..harness.weights import load_shards
+from .gpt import gpt_job
+
+
+class FsdpTrainer(Trainer):
+    def __init__(
+        self, job: Job, layout: Layout, weights: Any, instances: int = 1, **ddp: Any
+    ) -> None:
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            num_distributed_optimizer_instances=instances,
+            create_gloo_process_groups=False,
+        )
+        tensor_parallel.model_parallel_cuda_manual_seed(1)
+        self.job, self.model = job, on_device(job.build(layout))
+        load_shards(self.model, weights)
+        ddp_config = DistributedDataParallelConfig(
+            **{"data_parallel_sharding_strategy": "optim_grads_params", **ddp},
+            use_distributed_optimizer=True,
+            use_megatron_fsdp=True,
+            num_distributed_optimizer_instances=instances,
+        )
+        config = self.model.config
+        self.ddps = [FullyShardedDataParallel(config, ddp_config, self.model)]
+        config.finalize_model_grads_func = finalize_model_grads
+        if ddp.get("overlap_grad_reduce"):
+            config.no_sync_func = self.ddps[0].no_sync
+        self.optimizer = optimizers.get_megatron_optimizer(
+            optimizers.OptimizerConfig(lr=0.0, use_distributed_optimizer=True),
+            self.ddps,
+            use_gloo_process_groups=False,
+        )
+
+
+@functools.cache
+def _job(is_tagged: bool, per_token: bool) -> Job:
+    job = gpt_job(perform_initialization=is_tagged, calculate_per_token_loss=per_token)
+    return Job(job.build, job.token_losses, micro_batches=8)
+
+
+def run(
+    layout: Layout, patches: Patches, is_tagged: bool = True, per_token: bool = True, **ddp: Any
+) -> Run:
+    reference = unpatched_reference(job := _job(is_tagged, per_token))
+
+    def step() -> Step:
+        trainer = FsdpTrainer(job, layout, reference.weights, **ddp)
+        loss, grads = trainer.forward_backward(), wrapped.gradients(trainer.ddps, layout)
+        _, norm, _ = trainer.optimizer.step()
+        return Step(torch.distributed.get_rank(), loss, float(norm), grads)
+
+    return run_step(step, layout.world_size, reference, patches)
