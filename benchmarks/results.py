@@ -1,7 +1,6 @@
 """A benchmark's figures as JSON, with the command, versions and hardware that gave them."""
 
 import contextlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -13,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from mcore_gradfix.patching.introspection import installed_version
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "benchmarks" / "results"
@@ -31,7 +32,7 @@ class Result:
 def save(name: str, figures: Any, packages: Sequence[str] = FRAMEWORKS) -> None:
     """Write `results/NAME.json`. The versions are those of `packages` on this process's path."""
     versions = {"Python": platform.python_version()}
-    versions.update((package, importlib.metadata.version(package)) for package in packages)
+    versions.update((package, installed_version(package) or "") for package in packages)
     text = json.dumps(asdict(Result(_command(), _hardware(), versions, figures)))
     rounded = json.loads(text, parse_float=lambda x: float(f"{float(x):.{_SIGNIFICANT_DIGITS}g}"))
     path = FOLDER / f"{name}.json"

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import importlib.metadata
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from . import BASE, ROOT, VENV, folder_of, needs_python_3_12, pinned_in, python_
 _PTH = ROOT / "mcore_gradfix" / "launch" / "mcore_gradfix.pth"
 _BASE_PINS = ROOT / "stacks" / f"{BASE}.txt"
 _ENVIRONMENT_SOURCES = (ROOT / "setup.py", _PTH, ROOT / "stacks" / "common.txt", _BASE_PINS)
+_FOR_A_NEWER_LIBC = "nvidia-resiliency-ext"  # we never load its compiled part
 _NEVER_IMPORTED = r"/tests/|/modelscope/models/|/modular_\w+\.py$"
 
 
@@ -58,7 +60,11 @@ def fill(folder: Path, requirements: Sequence[str], stack: str) -> None:
     if requirements:
         print(f"installing {folder.name}", flush=True)
         with_our_torch = "--no-build-isolation-package=deepspeed"
-        _uv(python, "--no-deps", with_our_torch, "--target", partial, *requirements)
+        options = "--no-deps", with_our_torch, "--target", partial
+        if others := [each for each in requirements if not each.startswith(_FOR_A_NEWER_LIBC)]:
+            _uv(python, *options, *others)
+        for each in {*requirements} - {*others}:
+            _uv(python, *options, f"--python-platform={platform.machine()}-manylinux_2_39", each)
         _compile(python, partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

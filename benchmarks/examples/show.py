@@ -11,7 +11,12 @@ _NEEDS_MORE = re.compile(
     r"|couldn't connect"
 )
 """It does not train offline: it needs a server, an environment, a package or a download."""
-STACKS = {"trl": "examples-trl-1.9.0", "llamafactory": "llamafactory-0.9.5"}
+STACKS = {
+    "megatron-core": "megatron-bridge-0.6.2+nvidia-training",
+    "ms-swift": "swift-4.6.0",
+    "trl": "examples-trl-1.9.0",
+    "llamafactory": "llamafactory-0.9.5",
+}
 
 
 def name_of(project: str) -> str:

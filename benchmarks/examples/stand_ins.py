@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from mcore_gradfix.rigs.model_folders import write_model_folder
+
 from . import models
 
 _NAME = re.compile(r"(?<![\w./:-])[\w-]+/[\w.-]+(?![\w/.-])")
@@ -13,6 +15,29 @@ _MODELS = {
     r"A\d+B|oss|deepseek-v": models.QWEN3_MOE,
     r"llama": models.LLAMA,
     r"qwen|gemma|pythia|nemotron|aya|smol|gpt2|nomic": models.QWEN3_8B,
+}
+_MODEL_TYPES = {
+    r"InternVL": "internvl_chat",
+    r"Qwen3-Omni": "qwen3_omni_moe",
+    r"Qwen2\.5-Omni": "qwen2_5_omni",
+    r"Qwen3-VL-.*A\d+B": "qwen3_vl_moe",
+    r"Qwen3-VL": "qwen3_vl",
+    r"Qwen2\.5-VL": "qwen2_5_vl",
+    r"Qwen3-Next": "qwen3_next",
+    r"Qwen3\.5-.*A\d+B": "qwen3_5_moe",
+    r"Qwen3\.5": "qwen3_5",
+    r"Qwen3-.*A\d+B": "qwen3_moe",
+    r"Qwen3": "qwen3",
+    r"Qwen1\.5-MoE": "qwen2_moe",
+    r"Qwen2": "qwen2",
+    r"gpt-oss": "gpt_oss",
+    r"Nemotron": "nemotron_h",
+    r"Moonlight": "deepseek_v3",
+    r"gemma-4": "gemma4",
+    r"GLM-4\.6V-Flash": "glm4v",
+    r"GLM-4\.6V": "glm4v_moe",
+    r"GLM-4\.5": "glm4_moe",
+    r"Llama-4": "llama4",
 }
 Row = dict[str, Any]
 
@@ -87,3 +112,10 @@ def put_beside(example: str, folder: Path) -> None:
             (place / "README.md").write_text(f"{_CONFIGS}---\n")
         elif config := next((c for key, c in _MODELS.items() if re.search(key, name, re.I)), None):
             models.model_folder(place, config)
+
+
+def models_beside(example: str, folder: Path) -> None:
+    """For each model that a `megatron` command names. It needs only their configs."""
+    for name in re.findall(r"--(?:teacher_)?model +'?([\w-]+/[\w.-]+)'?\s", example):
+        if kind := next((each for key, each in _MODEL_TYPES.items() if re.search(key, name)), None):
+            write_model_folder(folder, kind, name)

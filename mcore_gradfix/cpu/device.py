@@ -73,6 +73,11 @@ def _caller_refuses_cpu() -> bool:
     return _asker().f_code.co_name == "qsa_sparse_attention_thd"
 
 
+def _caller_wants_the_host() -> bool:
+    """Whether that code is Megatron-Bridge's check that a batch's lengths are not on the GPU."""
+    return _asker().f_code.co_name == "_trim_padded_cu_seqlens_for_cp"
+
+
 def on_cpu(device: Any) -> Any:
     if isinstance(device, torch.device):
         return _CPU if device.type == "cuda" else device
@@ -95,7 +100,7 @@ class _CpuAsCuda(TorchFunctionMode):
 
         name = getattr(func, "__name__", None)
         if name == "__get__" and func.__self__ is torch.Tensor.is_cuda:
-            return not args[0].is_meta and _caller_needs_a_gpu()
+            return not args[0].is_meta and _caller_needs_a_gpu() and not _caller_wants_the_host()
         if name == "__get__" and func.__self__ is torch.Tensor.dtype and _caller_insists_on_half():
             return torch.bfloat16
         if name == "__get__" and func.__self__ is torch.Tensor.device and _caller_refuses_cpu():

@@ -50,12 +50,12 @@ _OMNI_FILES: dict[str, Any] = {
 }
 
 
-def write_model_folder(parent: Path, model_type: str, **changes: Any) -> Path:
-    (folder := parent / NAMES[model_type]).mkdir(exist_ok=True, parents=True)
+def write_model_folder(parent: Path, model_type: str, name: str = "", **changes: Any) -> Path:
+    (folder := parent / (name or NAMES[model_type])).mkdir(exist_ok=True, parents=True)
     config, files = full_size_config(model_type) | changes, {}
     if model_type == "qwen3_omni_moe":
         config["thinker_config"] |= _OMNI_IDS
         files = _OMNI_FILES
-    for name, content in {"config.json": config, **files}.items():
-        (folder / name).write_text(json.dumps(content), "utf-8")
+    for file, content in {"config.json": config, **files}.items():
+        (folder / file).write_text(json.dumps(content), "utf-8")
     return folder

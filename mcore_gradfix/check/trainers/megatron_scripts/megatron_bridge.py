@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ _AS_IN_MEGATRON_LM = {
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
 }
+_NO_WEIGHTS = "-no-weights"
 _ON_IF_ANY = ("use_megatron_fsdp", "use_distributed_optimizer")
 _SERVICES = ("ft", "straggler", "nvrx_straggler", "tensor_inspect", "inprocess_restart")
 _FINE_TUNING = ("FinetuningDatasetConfig", "GPTSFTDatasetConfig", "DirectHFSFTDatasetConfig")
@@ -73,7 +75,8 @@ def _nothing(*_: Any, **__: Any) -> None:
 def _load_no_weights() -> None:
     """PEFT insists on a checkpoint to start from."""
     vars(setup).update(_load_checkpoint_from_path=_nothing, load_checkpoint=_nothing)
-    vars(setup).update(_should_load_checkpoint=_nothing, checkpoint_exists=lambda path: path == "")
+    vars(setup)["_should_load_checkpoint"] = _nothing
+    vars(setup)["checkpoint_exists"] = lambda path: str(path).endswith(_NO_WEIGHTS)
 
     def load(self: Any, hf_pretrained: Any, megatron_model: Any, *_: Any, **__: Any) -> Any:
         return megatron_model
@@ -98,7 +101,7 @@ def _shrink(cfg: Any, task: Task, survey: Survey) -> None:
         if name in new and (section, name) != (cfg.tokenizer, "pad_vocab_size"):
             setattr(section, field, new[name])
     if cfg.peft is not None:
-        cfg.checkpoint.pretrained_checkpoint = ""
+        cfg.checkpoint.pretrained_checkpoint = tempfile.mkdtemp(_NO_WEIGHTS)
     cfg._checkpoint_load_required = False
 
 
