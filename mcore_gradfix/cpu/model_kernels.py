@@ -10,7 +10,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from .kernels import hadamard, linear_attention, mamba, sparse_attention
+from .kernels import hadamard, linear_attention, mamba, sparse_attention, storage
 
 _GATED_DELTA_NET = {
     "HAVE_FLA": True,
@@ -18,6 +18,7 @@ _GATED_DELTA_NET = {
     "causal_conv1d": linear_attention.causal_conv1d,
     "chunk_gated_delta_rule": linear_attention.chunk_gated_delta_rule,
 }
+_SHARING: dict[str, object] = {"_get_share_storage": lambda: storage.share_storage}
 _WITH_A_FALLBACK = (
     "row_copy",
     "bias_swiglu",
@@ -31,6 +32,8 @@ _NAMES_BY_USER: dict[str, dict[str, object]] = {
     "megatron.core.transformer.experimental_attention_variant.dsa": {
         "rotate_activation": hadamard.rotate_activation
     },
+    "megatron.core.tensor_parallel.random": _SHARING,
+    "megatron.core.activation_policy.recompute.checkpointing": _SHARING,  # since 0.21
     # These then compute the same with torch.
     **{f"megatron.core.fusions.fused_{name}": {"HAVE_TRITON": False} for name in _WITH_A_FALLBACK},
     "megatron.core.ssm.mamba_mixer": dict.fromkeys(

@@ -51,15 +51,14 @@ class FsdpTrainer(Trainer):
 
 
 @functools.cache
-def _job(is_tagged: bool, per_token: bool) -> Job:
-    job = gpt_job(perform_initialization=is_tagged, calculate_per_token_loss=per_token)
+def _job(**fields: Any) -> Job:
+    job = gpt_job(**fields)
     return Job(job.build, job.token_losses, micro_batches=8)
 
 
-def run(
-    layout: Layout, patches: Patches, is_tagged: bool = True, per_token: bool = True, **ddp: Any
-) -> Run:
-    reference = unpatched_reference(job := _job(is_tagged, per_token))
+def run(layout: Layout, patches: Patches, model: Any = (), **ddp: Any) -> Run:
+    """`model` has the arguments of `gpt_job`."""
+    reference = unpatched_reference(job := _job(**dict(model)))
 
     def step() -> Step:
         trainer = FsdpTrainer(job, layout, reference.weights, **ddp)

@@ -62,6 +62,7 @@ def gpt_job(
     then: Callable[[Any], Any] = lambda model: model,
     distributed_optimizer: bool = False,
     gathers_logits: bool = False,
+    is_tied: bool = False,
     **fields: Any,
 ) -> Job:
     def build(layout: Layout) -> Any:
@@ -74,6 +75,7 @@ def gpt_job(
                 VOCABULARY,
                 LENGTH,
                 position_embedding_type="rope",
+                share_embeddings_and_output_weights=is_tied,
                 parallel_output=not is_gathered,
             )
         )

@@ -63,10 +63,9 @@ def shrink_widths(real: Settings, layout: Layout, is_coarse: bool) -> dict[str, 
     return new | _experts(real, layout, is_coarse)
 
 
-def vocabulary(tp: int) -> dict[str, Any]:
+def padding_of_the_vocabulary(tp: int) -> dict[str, Any]:
     """Megatron pads it to a multiple of TP times that setting."""
     return {
-        "vocab_size": VOCABULARY,
         "padded_vocab_size": None,
         "should_pad_vocab": True,
         "pad_vocab_size": True,

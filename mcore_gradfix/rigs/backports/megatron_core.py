@@ -31,6 +31,18 @@ def schedule_counts_over_cp() -> None:
     edit(module, "forward_step_calc_loss", {line: "\n".join(over_all)})
 
 
+def gpt_fuses_no_weight_gradient() -> None:
+    from megatron.core.models.gpt import GPTModel
+
+    build = GPTModel.__init__
+
+    def build_unfused(model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        config.gradient_accumulation_fusion = False
+        build(model, config, *args, **kwargs)
+
+    GPTModel.__init__ = build_unfused
+
+
 def hybrid_fsdp_sums_at_the_end() -> None:
     """Unless `no_sync` has told it of a last micro-batch."""
     line = "self.attach_grad_to_optimizer_state()"

@@ -18,6 +18,7 @@ optimizer_over_all = partial(
 
 _ROUTER = "megatron.core.transformer.moe.router"
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
+_FUSED = {"gradient_accumulation_fusion": True}
 _ATTACH = (_ROUTER, "TopKRouter.attach_and_log_load_balancing_loss")
 
 CASES = (
@@ -42,7 +43,7 @@ CASES = (
     ),
     Case(
         "grad_norm_shards", "The first on Megatron-FSDP, TP=2+SP",
-        fsdp(is_tagged=False), SP2,
+        fsdp(model={"perform_initialization": False}), SP2,
         Norm(), variant="fsdp", fixed_on=NEWEST_CORE,
     ),
     Case(
@@ -109,6 +110,17 @@ CASES = (
         reads=((_FSDP, "GradReducePipeline._bucket_group_gradient_reduce"),),
     ),
     Case(
+        "fsdp_fused_wgrad", "GPT with tied embeddings on Megatron-FSDP, DP=2",
+        fsdp(model={**_FUSED, "is_tied": True}), DP2, Gradients("embedding.*"),
+        backport=backports.gpt_fuses_no_weight_gradient,
+        reads=((_FSDP, "GradReducePipeline.get_fsdp_buffer"),),
+    ),
+    Case(
+        "fsdp_fused_wgrad", "Untied, with only the optimizer's state sharded",
+        fsdp(model=_FUSED, data_parallel_sharding_strategy="optim"), DP2,
+        Gradients("output_layer.*", "*.linear_*.weight"), variant="optim", faulty_on=NEWEST_CORE,
+    ),
+    Case(
         "fsdp_overlap_sum", "GPT on Megatron-FSDP with only the optimizer's state sharded, DP=2",
         fsdp(data_parallel_sharding_strategy="optim", overlap_grad_reduce=True), DP2,
         Gradients("*"), fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
@@ -125,7 +137,8 @@ CASES = (
     ),
     Case(
         "hybrid_fsdp_scale", "GPT with the optimizer sharded over 2 x 2 ranks, a mean loss",
-        optimizer_over_all(per_token=False), Layout(dp=4), Gradients("*", factor=4),
+        optimizer_over_all(model={"calculate_per_token_loss": False}),
+        Layout(dp=4), Gradients("*", factor=4),
         faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
         state_with_the_fix="not_needed", reads=((_FSDP, "_create_hfsdp_helper_buffer"),),
     ),

@@ -16,6 +16,8 @@ class Task:
     """Of the real job."""
     bf16: bool
     device: str
+    keeps_the_tokenizer: bool = False
+    """For a dataset of the script's own that needs it."""
     weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     micro_batches: Sequence[Any] = ()
     """Of all DP ranks. The reference draws these and the weights, and every other run gets them."""

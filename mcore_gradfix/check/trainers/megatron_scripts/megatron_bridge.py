@@ -35,7 +35,7 @@ _FINE_TUNING = ("FinetuningDatasetConfig", "GPTSFTDatasetConfig", "DirectHFSFTDa
 _OTHER_SIDES = ("vision_config", "audio_config", "vision_transformer_config")
 
 
-def accepted(words: Sequence[str]) -> list[str]:
+def accepted(words: Sequence[str], task: Task) -> list[str]:
     return [*words]
 
 

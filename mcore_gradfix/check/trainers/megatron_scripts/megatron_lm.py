@@ -23,11 +23,11 @@ _NOT_READ = {
 _LISTS_OF_FILES = ("data_args_path", "per_split_data_args_path")
 
 
-def accepted(words: Sequence[str]) -> list[str]:
+def accepted(words: Sequence[str], task: Task) -> list[str]:
     """A shell script that was given no paths leaves their flags without a value."""
     kept: list[str] = []
     for word, following in itertools.pairwise([*words, "--"]):
-        if kept[-1:] == ["--tokenizer-type"]:
+        if kept[-1:] == ["--tokenizer-type"] and not task.keeps_the_tokenizer:
             kept.append("NullTokenizer")
         elif not (word in _NOT_READ and following.startswith("--")):
             kept.append(word)

@@ -23,8 +23,7 @@ OF_NO_BEARING = """
     log_progress log_params_norm log_throughput gpu_sniff_test_interval manual_gc
 
     data_cache_path path_to_cache per_dataset_sequences_path dataloader_fast_cache_load fim_data
-    dataloader_defer_npy_index_mmap persistent_workers data_sharding tokenizer_model metadata_path
-    tokenizer_metadata chat_template null_tokenizer_eod_id
+    dataloader_defer_npy_index_mmap persistent_workers data_sharding
 
     train_samples num_epochs max_steps train_full_dataset iterations_to_skip exit_interval
     exit_duration_in_mins exit_signal_handler phase_transition_iterations rampup_batch_size
@@ -39,17 +38,19 @@ OF_NO_BEARING = """
 """
 """Files, trackers, the data's source, the length of the run, and what changes the weights."""
 HOUSEKEEPING: Settings = {
-    "tokenizer_type": "NullTokenizer",
     "rerun_mode": "disabled",
     "lr_decay_style": "constant",
     **dict.fromkeys(("train_iters", "log_interval", "eval_interval"), 1000),
-    **dict.fromkeys(("eval_iters", "num_workers", "vocab_extra_ids"), 0),
+    **dict.fromkeys(("eval_iters", "num_workers"), 0),
     # The weights stay as they are, so that a second step is as exact as the first.
     **dict.fromkeys(("lr", "min_lr", "lr_warmup_init", "moe_router_bias_update_rate"), 0.0),
     **dict.fromkeys(("lr_warmup_iters", "lr_warmup_samples"), 0),
 }
 """These two are the same in every check, so a report has them in words and not one by one."""
 
+OF_THE_TOKENIZER = """
+    tokenizer_model metadata_path tokenizer_metadata chat_template null_tokenizer_eod_id
+"""
 BY_CHANCE = """
     attention_dropout hidden_dropout moe_input_jitter_eps moe_router_force_biased
     moe_router_force_load_balancing

@@ -13,7 +13,7 @@ from typing import Any
 from .... import status
 from ....compare.diagnosis import NORM, Judge
 from ....compare.rows import Measure, Measures
-from ....cpu import cuda_requests, megatron_training
+from ....cpu import RankError, cuda_requests, megatron_training
 from ....harness.calibration import judge_from
 from ....harness.limits import bounded
 from ....harness.runs import Patches, Run, run_patched
@@ -47,16 +47,20 @@ def _run_script(launch: Launch, hooks: str, task: Task, run: Path, cache: Path) 
     remove_dropout()
     allow_overlap_in_fp32()
     trainer.install(task, survey)
-    launch = dataclasses.replace(launch, arguments=trainer.accepted(launch.arguments))
+    launch = dataclasses.replace(launch, arguments=trainer.accepted(launch.arguments, task))
     try:
         return run_until_finished(launch, run, cache), status(), survey, [*sys.modules]
     except KeyError as error:
         if not survey.made_up:
             raise
-        raise CheckError(
+        raise _NeedsItsData(
             f"the script's own dataset failed ({survey.made_up}), and made-up samples have no "
             f"{error}. Check it where its data is"
         ) from error
+
+
+class _NeedsItsData(CheckError):
+    pass
 
 
 class _Script(Plan):
@@ -74,7 +78,13 @@ class _Script(Plan):
         return run_patched(work, ranks, patches, **limits)
 
     def reference(self, patches: Patches, **limits: Any) -> Judge:
-        (((step, after_nudge), _, survey, modules),) = self._take(1, patches, **limits)
+        try:
+            (((step, after_nudge), _, survey, modules),) = self._take(1, patches, **limits)
+        except RankError as error:
+            if self._task.keeps_the_tokenizer or not isinstance(error.exception, _NeedsItsData):
+                raise
+            self._task = dataclasses.replace(self._task, keeps_the_tokenizer=True)
+            return self.reference(patches, **limits)
         import_for_later_ranks(modules)
         self._survey, self.about = survey, self._description(survey)
         self._task = dataclasses.replace(

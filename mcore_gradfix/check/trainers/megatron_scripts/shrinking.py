@@ -55,7 +55,10 @@ def shrunk_settings(real: Settings, task: Task, survey: Survey) -> dict[str, Any
         new |= dict.fromkeys(("ddp_bucket_size", "bucket_size"), BUCKET_SIZE)
     if task.is_the_reference:
         new, layout = new | _for_the_reference({**real, **new}, real, survey), Layout()
-    new |= as_flags(layout) | widths.vocabulary(layout.tp)
+    new |= as_flags(layout) | widths.padding_of_the_vocabulary(layout.tp)
+    if not task.keeps_the_tokenizer:
+        new |= overrides.turned_off(real, overrides.OF_THE_TOKENIZER)
+        new |= {"tokenizer_type": "NullTokenizer", "vocab_size": widths.VOCABULARY}
     new["expert_tensor_parallel_size"] = layout.etp if real.get("num_experts") else layout.tp
     # Megatron insists on one or the other, and the job's own shell may not be this one.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if survey.sharding and task.weights else "1"
