@@ -113,8 +113,9 @@ def measure(project: str, checkout: Path, patterns: Sequence[str]) -> None:
                 stand_in = models_beside if project == "ms-swift" else put_beside
                 if project != "megatron-core":  # it needs none
                     stand_in((checkout / path).read_text(), Path(name))
-            fork = multiprocessing.get_context("fork")
-            with concurrent.futures.ProcessPoolExecutor(1, fork) as process:
+            is_read_at_import = "USE_MCORE_GDN" in (checkout / path).read_text()
+            start = multiprocessing.get_context("spawn" if is_read_at_import else "fork")
+            with concurrent.futures.ProcessPoolExecutor(1, start) as process:
                 figures[str(path)] = process.submit(_outcome, command, Path(name)).result()
             print(path, figures[str(path)], flush=True)
             results.save(name_of(project), figures, ("torch", "transformers", project))

@@ -13,7 +13,7 @@ _NEEDS_MORE = re.compile(
 """It does not train offline: it needs a server, an environment, a package or a download."""
 STACKS = {
     "megatron-core": "megatron-bridge-0.6.2+nvidia-training",
-    "ms-swift": "swift-4.6.0",
+    "ms-swift": "swift-4.6.0-mcore-0.19.2",
     "trl": "examples-trl-1.9.0",
     "llamafactory": "llamafactory-0.9.5",
 }

@@ -20,6 +20,9 @@ _FLAGS = re.compile(
     |(moe|mtp|dsa|lora|recompute|overlap|freeze|fp8|fp4|muon|quant)_\w+|\w+_fusion|use_rslora
     |target_(modules|regex)|modules_to_save|trainable_parameters|(vit_)?attn_impl|attention_backend
     |torch_dtype|bf16|fp16|(main_grads|main_params|exp_avg|exp_avg_sq)_dtype|router_replay_mode
+    |num_(layers|experts|attention_heads|query_groups)|(ffn_)?hidden_size|seq_length|kv_channels
+    |max_position_embeddings|normalization|position_embedding_type|\w+_sharding_strategy
+    |num_(layers_per_virtual_pipeline_stage|distributed_optimizer_instances)|hybrid_\w+_pattern
     |optimizer|use_distributed_optimizer|lr|(min|vit|aligner)_lr|clip_grad|max_grad_norm)""",
     re.VERBOSE,
 )
@@ -35,8 +38,8 @@ _FIELDS = re.compile(  # of `--set`. Those without a section are Megatron's
     re.VERBOSE,
 )
 _PROGRAMS = re.compile(
-    r"""([\w.~/-]*/)?(env|nohup|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf|export|infer
-    |accelerate|launch|deepspeed|trl|dpo|grpo|kto|reward|llamafactory-cli|lmf|train|[\w-]+\.py)
+    r"""([\w.~/-]*/)?(env|nohup|bash|torchrun|python[\d.]*|megatron|swift|sft|pt|rlhf|export|infer
+    |accelerate|launch|deepspeed|trl|dpo|grpo|kto|reward|llamafactory-cli|lmf|train|[\w.-]+\.(py|sh))
     |[\w.~/-]*(swift|torch)[./][\w./]+|[\w.~/-]+\.(json|ya?ml)""",
     re.VERBOSE,
 )

@@ -31,7 +31,10 @@ class Tolerances:
     grads: Mapping[str, float]
 
 
-def nudged(weights: Mapping[str, Tensor], ranks_in_a_stage: int) -> dict[str, Tensor]:
+def nudged(
+    weights: Mapping[str, Tensor], ranks_in_a_stage: int, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
+    """By steps of `dtype`, if autocast rounds the weights to that."""
     generator = torch.Generator().manual_seed(0)
     share = ranks_in_a_stage / _ROUNDINGS_IN_A_STEP
 
@@ -41,10 +44,15 @@ def nudged(weights: Mapping[str, Tensor], ranks_in_a_stage: int) -> dict[str, Te
         direction = 2 * torch.randint(2, bits.shape, generator=generator) - 1
         return (bits + (is_moved * direction).to(bits.dtype)).view(weight.dtype)
 
-    return {name: nudge(w) if w.is_floating_point() else w for name, w in weights.items()}
+    def as_computed(weight: Tensor) -> Tensor:
+        return nudge(weight.to(dtype or weight.dtype)).to(weight.dtype)
+
+    return {name: as_computed(w) if w.is_floating_point() else w for name, w in weights.items()}
 
 
-def tolerances(reference: Step, after_nudge: Step, least: float = TOLERANCE) -> Tolerances:
+def tolerances(
+    reference: Step, after_nudge: Step, least: float = TOLERANCE, dtype: torch.dtype | None = None
+) -> Tolerances:
     moved = {
         name: Difference.between(after_nudge.grads[name], grad).error
         for name, grad in reference.grads.items()
@@ -53,7 +61,7 @@ def tolerances(reference: Step, after_nudge: Step, least: float = TOLERANCE) -> 
     # A tensor with few elements gives a poor estimate, so none is taken to be below the median.
     typical = statistics.median(moved.values())
     dtypes = {weight.dtype for weight in reference.weights.values() if weight.is_floating_point()}
-    spacing = max(torch.finfo(dtype).eps for dtype in dtypes)
+    spacing = max(torch.finfo(each).eps for each in (*dtypes, dtype or torch.float64))
     if not typical < min(_MAX_AMPLIFICATION * spacing, BLIND / _SIGMAS):
         raise CannotJudge(
             f"two steps on one rank differ by {typical:.1e}, so no layout can be judged. "

@@ -27,7 +27,7 @@ from .rank_error import error_of, stack_at
 
 T = TypeVar("T")
 
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 _STACK_DUMP_SECONDS = 2.0
 
 
@@ -48,8 +48,8 @@ def run_ranks(
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
-    if device not in _BACKENDS:
-        raise ValueError(f"device must be one of {', '.join(_BACKENDS)}, not {device!r}")
+    if device not in BACKENDS:
+        raise ValueError(f"device must be one of {', '.join(BACKENDS)}, not {device!r}")
     import torch.distributed  # noqa: F401  (once here, not once in each rank)
 
     context: Any = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
@@ -246,7 +246,7 @@ def _join_group(rank: int, world_size: int, device: str, folder: Path) -> None:
     if device != "cpu":
         getattr(torch, device).set_device(rank)
     torch.distributed.init_process_group(
-        _BACKENDS[device], f"file://{folder}/rendezvous", rank=rank, world_size=world_size
+        BACKENDS[device], f"file://{folder}/rendezvous", rank=rank, world_size=world_size
     )
 
 

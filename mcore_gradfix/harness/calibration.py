@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from ..compare.diagnosis import Judge
@@ -20,12 +21,19 @@ def judge_on(layout: Layout, reference: Step, allowed: Tolerances, micro_batches
     return Judge(reference, allowed, layout.axes, places(layout), micro_batches // layout.dp)
 
 
-def judge_from(reference: Step, after_nudge: Step, layout: Layout, micro_batches: int) -> Judge:
+def judge_from(
+    reference: Step,
+    after_nudge: Step,
+    layout: Layout,
+    micro_batches: int,
+    dtype: torch.dtype | None = None,
+) -> Judge:
+    """`dtype` is that of the arithmetic, if it is not the weights'."""
     if not math.isfinite(reference.loss + reference.grad_norm):
         raise CannotJudge("the loss or a gradient is not finite on one rank")
     if not any(grad.any() for grad in reference.grads.values()):
         raise CannotJudge("no parameter has a gradient on one rank")
-    allowed = tolerances(reference, after_nudge, accelerator.tolerance(accelerator.in_use()))
+    allowed = tolerances(reference, after_nudge, accelerator.tolerance(accelerator.in_use()), dtype)
     return judge_on(layout, reference, allowed, micro_batches)
 
 

@@ -1,4 +1,4 @@
-"""Bound a shrunk model as a whole, whichever field of its config is out of all proportion."""
+"""A rank's memory: how much a shrunk model may take, and what new memory holds."""
 
 import contextlib
 import resource
@@ -46,3 +46,16 @@ def bounded(work: Callable[[], T]) -> Callable[[], T]:
 
     # A driver maps gigabytes of its own.
     return within_the_limit if accelerator.in_use() == "cpu" else work
+
+
+@contextlib.contextmanager
+def dirty_memory() -> Iterator[None]:
+    """New tensors hold NaN, where by luck they might hold zeros."""
+    import torch
+
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)

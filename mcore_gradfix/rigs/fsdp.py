@@ -14,10 +14,12 @@ from ..harness import wrapped
 from ..harness.accelerator import on_device
 from ..harness.jobs import unpatched_reference
 from ..harness.layout import Layout
+from ..harness.limits import dirty_memory
 from ..harness.runs import Patches, Run, run_step
 from ..harness.trainer import Job, Trainer
 from ..harness.weights import load_shards
-from .gpt import gpt_job
+from .gpt import gpt_job, moe_job
+from .steps import compared
 
 
 class FsdpTrainer(Trainer):
@@ -67,3 +69,23 @@ def run(layout: Layout, patches: Patches, model: Any = (), **ddp: Any) -> Run:
         return Step(torch.distributed.get_rank(), loss, float(norm), grads)
 
     return run_step(step, layout.world_size, reference, patches)
+
+
+def router_bias(layout: Layout, patches: Patches) -> Run:
+    """Plus one, in a model that is built on the meta device, where new memory is not zero."""
+    bias = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    job = moe_job(init_model_with_meta_device=True, **bias)
+
+    def after_wrapping() -> dict[str, torch.Tensor]:
+        with torch.device("meta"):
+            model = job.build(layout)
+        ddp_config = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            use_megatron_fsdp=True,
+            data_parallel_sharding_strategy="optim_grads_params",
+        )
+        with dirty_memory():
+            FullyShardedDataParallel(model.config, ddp_config, model)
+        return {"bias": model.decoder.layers[0].mlp.router.expert_bias.nan_to_num(1.0) + 1}
+
+    return compared(after_wrapping, lambda: {"bias": torch.ones(4)}, layout, patches)

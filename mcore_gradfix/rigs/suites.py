@@ -201,6 +201,13 @@ SCRIPTS = Suite("scripts", (
     Selection("scripts/test_llamafactory.py", matrix=("llamafactory-*",)),
     Selection("scripts/test_swift_sft.py", matrix=("swift-4.6.0",)),
 ))
+MEGATRON_LM = Suite("megatron-lm", (
+    Selection(
+        "megatron_lm/test_check.py", whole={"mcore-0.21.0": 30},
+        matrix=("bridge-1.6.5-mcore-0.1[7-9].*", "mcore-*"),
+    ),
+    Selection("megatron_lm/test_bridge.py", matrix=("megatron-bridge-0.[68].*+nvidia-training",)),
+))
 # It lists no package, since all of its tags report one version.
 XTUNER = Suite("xtuner", (
     Selection("patches/xtuner", matrix=("xtuner",)),

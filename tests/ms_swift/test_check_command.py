@@ -8,6 +8,7 @@ import pytest
 from mcore_gradfix import cpu, status
 from mcore_gradfix.check import CheckError, Layout, check_command
 from mcore_gradfix.rigs.model_folders import NAMES, write_model_folder
+from tests import two_devices
 from tests.check.inputs import config_file, fixes, parametrize, row
 from tests.forked import mcore_gradfix_command
 
@@ -216,3 +217,19 @@ def test_a_dataset_that_cannot_be_read_is_named(command, tmp_path):
 def test_a_variable_that_comes_too_late_for_the_import_is_refused(command):
     with pytest.raises(CheckError, match="set USE_MCORE_GDN before Python starts"):
         check_command(f"USE_MCORE_GDN=0 {command('sft', 'qwen3_5')}")
+
+
+@pytest.mark.full
+def test_in_bf16(command):
+    report = check_command(command(f"sft {TP2} --calculate_per_token_loss true"), bf16=True)
+    assert report.ok, str(report)
+    assert 1e-3 < report.loss.patched.tolerance < 0.2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [(), ("--bf16",)])
+def test_on_a_device(flags, command, monkeypatch):
+    two_devices.emulate(monkeypatch.setattr, count=2)
+    words = command(f"sft {TP2}").split()
+    printed = mcore_gradfix_command("check", "--json", "--device", "cuda", *flags, "--", *words)
+    assert json.loads(printed)["settings"]["device"] == "cuda"

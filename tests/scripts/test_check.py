@@ -1,8 +1,11 @@
 """`check -- COMMAND` on a script of the user's own."""
 
 import json
+import shlex
 
 import pytest
+
+from tests import two_devices
 
 from .support import checked, fixes_in, full, is_right
 
@@ -98,7 +101,7 @@ def test_what_cannot_run_is_not_judged(command):
             "import torch\nstep = torch.optim.SGD([torch.ones(1)]).step\nwhile True: step()",
             "trains in a loop of its own",
         ),
-        full("from megatron.training import pretrain", "imports Megatron"),
+        full("from megatron.core import mpu", "imports Megatron"),
         full("import sys; sys.exit('no data')", "ended with no data"),
         full("import argparse; argparse.ArgumentParser().parse_args(['--x'])", "refuses its flags"),
     ],
@@ -119,3 +122,28 @@ def test_a_script_that_reaches_no_trainer_is_not_judged(source, words, tmp_path)
 )
 def test_a_bad_command_is_refused(words, message):
     assert message in checked(*words, exit_code=2)["error"]
+
+
+@pytest.mark.full
+def test_bf16_finds_a_fault_and_passes_a_sound_job(command):
+    report = checked(*TORCHRUN, *command("--lora"), flags=["--bf16"])
+    assert report["settings"]["bf16"]
+    assert 1e-3 < report["loss"]["patched"]["tolerance"] < 0.2
+    checked("python", *command("--loss", "sum_of_means"), flags=["--bf16"], exit_code=1)
+
+
+@pytest.mark.full
+def test_on_a_device(command, monkeypatch):
+    two_devices.emulate(monkeypatch.setattr, count=2)
+    report = checked(*TORCHRUN, *command(), flags=["--device", "cuda"])
+    assert report["settings"]["device"] == "cuda"
+
+
+@pytest.mark.full
+def test_a_shell_script_and_the_config_that_it_writes(command, tmp_path):
+    words = shlex.join(map(str, command()))
+    script = f"cd {tmp_path}\ncat >fsdp.yaml <<END{FSDP2}END\n"
+    script += f"accelerate launch --config_file fsdp.yaml {words}"
+    (tmp_path / "train.sh").write_text(script)
+    assert checked("bash", tmp_path / "train.sh")["settings"]["sharding"] == "FSDP2"
+    assert not (tmp_path / "fsdp.yaml").exists()

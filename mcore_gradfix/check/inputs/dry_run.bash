@@ -12,7 +12,6 @@ __shells='^(bash|sh|sbatch)$'
 __starters='^(env|nohup|time|timeout|nice|numactl|taskset|stdbuf|setsid|sudo|srun|mpirun|mpiexec|nsys|uv|conda|singularity|apptainer|docker)$'
 __readers='^(awk|base64|basename|bc|cat|cut|date|dirname|expr|getconf|getopt|grep|head|hostname|id|jq|ls|md5sum|nproc|paste|printenv|readlink|realpath|rev|seq|stat|tail|tr|uname|wc|which|whoami)$'
 __max_launches=16
-__plain_files=' '
 
 # It looks in a subshell, to leave BASH_REMATCH alone. `! :` skips a command, even under `set -e`.
 __trap='[[ ${BASH_SOURCE[0]-} == "$__dry_run" ]] || eval "$(__look "$BASH_COMMAND" "$@")" || ! :'
@@ -23,19 +22,21 @@ __look() {
     local __rest=$1 __each __program __is_target __writes __instead
     shift
     [[ $__rest =~ ^(__|\[\[|\(\(|for\ |case\ |select\ ) ]] && return
-    __require_plain "${BASH_SOURCE[1]}"
     while [[ $__rest =~ $__word ]]; do
         __each=${BASH_REMATCH[1]} __rest=${__rest:${#BASH_REMATCH[0]}}
         if [[ $__is_target ]]; then
             __is_target=''
-            [[ $__each == /dev/* || $__each == '>('* ]] ||
+            [[ $__each == /dev/* || $__each == '>('* || $__each == *__in_scratch* ]] ||
                 __each="\"\$(__in_scratch $__each)\"" __writes=1
         elif [[ $__each =~ ^([0-9]*|\&)(\>|\>\>|\>\||\>\&|\<\>)$ ]]; then
             __is_target=1
         elif [[ $__each =~ ^[A-Za-z_][A-Za-z0-9_]*\+?=\( ]]; then
             return # an array
         elif [[ ! $__program && ! $__each =~ ^([A-Za-z_][A-Za-z0-9_]*(\[.*\])?\+?=|[0-9]*[\<\>]) ]]; then
-            __program=$(eval "trap \"\$__trap\" DEBUG; __first $__each")
+            __program=$(__expanded "$__each" "$@")
+            if [[ $__program =~ ^(source|\.|eval)$ && $__rest =~ $__word ]]; then
+                __before_reading "$__program" "$(__expanded "${BASH_REMATCH[1]}" "$@")" || return 0
+            fi
         fi
         __instead+=" $__each"
     done
@@ -48,7 +49,26 @@ __look() {
     [[ $__writes ]] && printf '(trap "$__trap" DEBUG; eval %q); ! :' "$__instead$__rest"
 }
 
+__expanded() {
+    local __text=$1
+    shift
+    trap "$__trap" DEBUG
+    eval "__first $__text"
+}
+
 __first() { printf %s "${1-}"; }
+
+# A cluster's own set-up may not be on this machine, and is then skipped.
+__before_reading() {
+    if [[ $1 == eval ]]; then
+        __require_plain "the text for eval" <<<"$2"
+    elif [[ -f $2 ]]; then
+        __require_plain "$2" <"$2"
+    elif [[ $2 == /* && ! -e $2 ]]; then
+        printf '! :'
+        return 1
+    fi
+}
 
 __refuse() {
     printf '%s\n' "$*" >|"$__scratch/refusal"
@@ -64,15 +84,16 @@ __in_scratch() {
 
 # The trap cannot see the redirection of a group of commands.
 __require_plain() {
-    [[ -f $1 && $__plain_files != *" $1 "* ]] || return 0
-    local line
-    if line=$(builtin command -p grep -nE -m1 -- "^[^#]*$__end_of_a_group$__into_a_file" "$1"); then
-        __refuse "line ${line%%:*} of $1 redirects a group of commands into a file, and check" \
-            "cannot keep that from your files. Redirect each command, or check the launcher's command"
-    elif builtin command -p grep -q -- $'\r$' "$1"; then
-        __refuse "$1 has Windows line endings, which bash cannot run. Convert it with dos2unix"
-    fi
-    printf '__plain_files+=%q\n' "$1 "
+    local line number=0 pattern="^[^#]*$__end_of_a_group$__into_a_file"
+    while IFS='' read -r line || [[ $line ]]; do
+        ((number += 1))
+        if [[ $line == *$'\r' ]]; then
+            __refuse "$1 has Windows line endings, which bash cannot run. Convert it with dos2unix"
+        elif [[ $line =~ $pattern ]]; then
+            __refuse "line $number of $1 redirects a group of commands into a file, and check cannot" \
+                "keep that from your files. Redirect each command, or check the launcher's command"
+        fi
+    done
 }
 
 # In a subshell, in the place of a program.
@@ -134,6 +155,7 @@ __in_a_shell() {
     local text
     while [[ $1 == [-+]* ]]; do
         if [[ $1 =~ ^-[a-z]*c$ ]]; then
+            __require_plain "the command" <<<"$2"
             __bash 'eval "$__text"' "$2" "${3-bash}" "${@:4}"
             return
         fi
@@ -143,9 +165,11 @@ __in_a_shell() {
     if (($# == 0)); then
         IFS='' read -r -d '' text
         __as_under_slurm <<<"$text"
+        __require_plain "the batch job" <<<"$text"
         __bash 'eval "$__text"' "$text" bash
     elif [[ -f $1 ]]; then
         __as_under_slurm <"$1"
+        __require_plain "$1" <"$1"
         __bash '. "$__text"' "$(builtin command -p realpath -s -- "$1")" "$@"
     else
         echo "there is no script $1" >&2

@@ -53,7 +53,7 @@ def command_of(words: Sequence[str], scratch: Path) -> Command:
     if not (of_many_ranks or (found and code == 0)):
         said = (scratch / "said").read_text(errors="replace").strip()
         ending = f"ran for over {MAX_SECONDS} s" if code is None else f"ended with code {code}"
-        last = f": {said.splitlines()[-1][:300]}" if said else ""
+        last = f": {' '.join(said.splitlines()[-2:])[-300:]}" if said else ""
         raise CheckError(f"the shell script {ending}, and started no training{last}", said)
     directory, command, variables = (of_many_ranks or found)[-1]
     return Command([*variables, *_as_written(command, directory, scratch / "files")], directory)

@@ -36,10 +36,15 @@ class Finished(BaseException):
     """With what the run found. No `except Exception` of the script's catches it."""
 
 
-def join_as_launched(variables: Mapping[str, str]) -> None:
-    """Our process group is there already."""
+def set_variables(variables: Mapping[str, str]) -> None:
+    """The command's, but for those that place our ranks."""
     os.environ.update({name: v for name, v in variables.items() if name not in _OF_OUR_RANKS})
     os.environ["LOCAL_WORLD_SIZE"] = str(dist.get_world_size())
+
+
+def join_as_launched(variables: Mapping[str, str]) -> None:
+    """Our process group is there already."""
+    set_variables(variables)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", TORCHELASTIC_RUN_ID="check")
     for namespace in (dist, dist.distributed_c10d):
         vars(namespace)["init_process_group"] = lambda *args, **kwargs: None

@@ -53,6 +53,7 @@ def set_weights(model: Any, whole_weights: Mapping[str, Tensor]) -> None:
     for wrapped_name, parameter in model.named_parameters():
         if (whole := whole_weights.get(without_wrappers(wrapped_name))) is None:
             continue
+        whole = whole.to(parameter.device)
         if hasattr(parameter, "ds_id"):
             from deepspeed.runtime.zero import GatheredParameters
 
@@ -91,7 +92,11 @@ def whole_gradients(
         if not parameter.requires_grad:
             continue
         whole = whole_weights[name := without_wrappers(wrapped_name)]
-        weights = whole if hasattr(parameter, "ds_id") else _gathered(parameter.detach())
+        weights = (
+            whole.to(parameter.device)
+            if hasattr(parameter, "ds_id")
+            else _gathered(parameter.detach())
+        )
         if engine is not None:
             grad = _from_partitions(parts.get(parameter), weights, engine.seq_data_parallel_group)
         else:

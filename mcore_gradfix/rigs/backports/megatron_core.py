@@ -43,6 +43,12 @@ def gpt_fuses_no_weight_gradient() -> None:
     GPTModel.__init__ = build_unfused
 
 
+def router_resets_its_bias() -> None:
+    line = "if self.config.perform_initialization:"
+    zeroing = f"for each in self.buffers(recurse=False): each.zero_()\n{line}"
+    edit("megatron.core.transformer.moe.router", "Router.reset_parameters", {line: zeroing})
+
+
 def hybrid_fsdp_sums_at_the_end() -> None:
     """Unless `no_sync` has told it of a last micro-batch."""
     line = "self.attach_grad_to_optimizer_state()"

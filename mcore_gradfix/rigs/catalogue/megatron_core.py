@@ -118,7 +118,12 @@ CASES = (
     Case(
         "fsdp_fused_wgrad", "Untied, with only the optimizer's state sharded",
         fsdp(model=_FUSED, data_parallel_sharding_strategy="optim"), DP2,
-        Gradients("output_layer.*", "*.linear_*.weight"), variant="optim", faulty_on=NEWEST_CORE,
+        Gradients("output_layer.*", "*.linear_*.weight"), variant="optim",
+    ),
+    Case(
+        "fsdp_meta_buffers", "MoE GPT on Megatron-FSDP, from the meta device†",
+        Rig(CORE, "fsdp.router_bias"), Layout(), Values("the router's biases"),
+        backport=backports.router_resets_its_bias,
     ),
     Case(
         "fsdp_overlap_sum", "GPT on Megatron-FSDP with only the optimizer's state sharded, DP=2",

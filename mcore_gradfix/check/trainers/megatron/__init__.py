@@ -1,5 +1,8 @@
 """What the trainers on megatron-core share."""
 
+from ....harness.layout import Layout
+from ...errors import CheckError
+
 PACKAGES = ("megatron-core", "mcore-bridge", "transformer-engine", "peft")
 BUCKET_SIZE = 4096
 """So that a tiny model has several buckets to overlap."""
@@ -8,3 +11,9 @@ BUCKET_SIZE = 4096
 def in_a_few_words(lora: object, packed: object, bf16: object) -> str:
     tuning, batches = "LoRA" if lora else "full", "packed" if packed else "padded"
     return f"{tuning}, {batches}, {'bf16' if bf16 else 'fp32'}"
+
+
+def require_half_precision_for_cp(layout: Layout) -> None:
+    """For a run in fp32 on a device."""
+    if layout.cp > 1:
+        raise CheckError("a device's attention kernels take CP only in half precision: add --bf16")

@@ -20,7 +20,7 @@ from ...shrink import megatron_layers as layers
 from ...shrink import megatron_widths as widths
 from ...shrink.layout import shrunk_layout
 from ...shrink.megatron_layers import Settings
-from ..megatron import BUCKET_SIZE, unjudged
+from ..megatron import BUCKET_SIZE, require_half_precision_for_cp, unjudged
 from . import overrides
 from .job import Survey, Task
 
@@ -138,8 +138,8 @@ def _left_out(real: Settings, task: Task, survey: Survey) -> dict[str, Any]:
         new |= overrides.turned_off(real, overrides.NEEDS_A_DEVICE) | _instead_of_flex(real)
         if real.get("multi_latent_attention"):  # its fused kernel is Triton's
             new |= overrides.turned_off(real, "apply_rope_fusion")
-    elif survey.layout.cp > 1 and not task.bf16:
-        raise CheckError("a device's attention kernels take CP only in half precision: add --bf16")
+    elif not task.bf16:
+        require_half_precision_for_cp(survey.layout)
     backend = real.get("attention_backend")
     if getattr(backend, "name", "") in ("flash", "fused") and not (
         task.bf16 and task.device != "cpu"

@@ -1,5 +1,6 @@
 """Take the judged steps in the trainer's own loop, from given weights and samples, and end it."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -17,6 +18,7 @@ from ....compare.step import Step
 from ....frameworks.megatron.models import unwrapped
 from ....harness import wrapped
 from ....harness.layout import places
+from ....harness.limits import dirty_memory
 from ....harness.weights import random_weights, stacked_sections
 from ...scripts.running import Finished
 from . import samples
@@ -30,10 +32,13 @@ _Turn = tuple[Mapping[str, Tensor] | None, Sequence[Any]]
 def take_over(loop: ModuleType, task: Task, survey: Survey) -> None:
     """`loop` has the `train_step` that the trainer calls in each iteration."""
     train_step, steps = loop.train_step, _Steps(task, survey)
-    signature = inspect.signature(train_step)
+    signature, building = inspect.signature(train_step), contextlib.ExitStack()
+    if task.device == "cpu":  # a GPU's libraries would refuse to be deterministic
+        building.enter_context(dirty_memory())
 
     @functools.wraps(train_step)
     def judged_step(*args: Any, **kwargs: Any) -> Any:
+        building.close()
         call = signature.bind(*args, **kwargs)
         steps.prepare(call.arguments)
         result = train_step(*call.args, **call.kwargs)

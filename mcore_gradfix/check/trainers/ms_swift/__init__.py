@@ -27,11 +27,7 @@ def _read(words: Sequence[str] | None, given: Mapping[str, Any]) -> Order | None
         if not (is_installed and is_as_saved and needs_the_trainer(command.saved.values)):
             return None
     refuse_others(flags, SPEC.flags, "cannot go with a command, whose own flags describe the job")
-    if (options := CommandOptions(**flags)).device != "cpu":
-        raise CheckError(
-            "a megatron command is checked in fp32, which the real attention kernels refuse. On a "
-            "device, use `check MODEL --device ... --bf16`, or `record` and `diff` the command"
-        )
+    options = CommandOptions(**flags)
     if not is_installed:
         raise CheckError("checking a command runs its trainer, and ms-swift is not installed")
     variables = command.variables

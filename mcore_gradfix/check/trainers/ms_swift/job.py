@@ -29,7 +29,7 @@ from ...runs import alone
 from ...shrink.layout import shrunk_layout
 from ...shrink.tokenizer import VOCAB_SIZE
 from ..megatron import in_a_few_words
-from ..megatron.unjudged import of_swifts_flags, of_the_machine
+from ..megatron.unjudged import TOP_K_IN_BF16, of_swifts_flags, of_the_machine
 from . import overrides as o
 from . import samples
 from .arguments import Flags, read_flags
@@ -67,6 +67,8 @@ class SwiftJob:
             self.about.layout.dp if self.merges_micro_batches else 1
         )
         changes = {**as_flags(layout), **o.LAYOUT_ONLY, "micro_batch_size": size}
+        if self.flags["moe_token_dispatcher_type"] == "flex":  # it needs several ranks
+            changes["moe_token_dispatcher_type"] = "alltoall"
         return {name: changes.get(name, value) for name, value in self.flags.items()}
 
 
@@ -78,22 +80,33 @@ def shrink_job(command: SwiftCommand, options: CommandOptions, folder: Path) -> 
     real = _real_layout(command, given, model)
     layout = shrunk_layout(real, has_middle_stage=not o.has_uneven_stages(given))
 
-    tiny, teacher_shrunk, files = _write_models(given, model, read, real, layout, folder)
-    new = o.overrides(given, layout, variables) | _without_a_gpu(given, model)
+    tiny, teacher_shrunk, files = _write_models(
+        given, model, read, real, layout, folder, options.bf16
+    )
+    new = o.overrides(given, layout, variables, options)
+    new |= {} if options.device != "cpu" and options.bf16 else _without_a_gpu(given, model)
     missing = [
         path for path in new["external_plugins"] if not os.path.exists(os.path.expanduser(path))
     ]
     new["external_plugins"] = [path for path in new["external_plugins"] if path not in missing]
     if isinstance(kinds := given.get("cp_comm_type"), list):
         new["cp_comm_type"] = f.for_each_layer(kinds, tiny.layers)
-    flags = {**given, **o.HOUSEKEEPING, **new, **as_flags(layout), **files}
+    flags = {
+        **given,
+        **o.HOUSEKEEPING,
+        **o.on_the_device(options),
+        **new,
+        **as_flags(layout),
+        **files,
+    }
     flags |= {"train_iters": o.steps_of(flags), "output_dir": str(folder / "output")}
     flags["task_type"] = flags["task_type"] or _task_type(flags)
     flags["dataset"], about_samples = _write_samples(given, flags, model, options, folder)
     tiles = _SMALL_TILES.get(model.config["model_type"], {})
     flags = {name: flags[name] for name in given}
     settings = _settings(command.pipeline, flags)
-    how = in_a_few_words(settings["lora"], settings["packed"], bf16=False)
+    how = in_a_few_words(settings["lora"], settings["packed"], options.bf16)
+    chooses = options.bf16 and bool(f.sizes(model.text, *f.EXPERTS, "index_topk"))
     about = Description(
         model=model.name,
         model_type=model.config["model_type"],
@@ -108,7 +121,7 @@ def shrink_job(command: SwiftCommand, options: CommandOptions, folder: Path) -> 
             if given[k] != v
         ),
         left_out=(*_left_out(given, model, options), about_samples),
-        unjudged=(*_unjudged(given, new, missing),),
+        unjudged=(*_unjudged(given, new, missing, options.device), *[TOP_K_IN_BF16] * chooses),
     )
     variables = {**command.variables, **TABLES_AS_WEIGHTS, **tiles}
     return SwiftJob(command.pipeline, flags, variables, model, tiny, folder, about)
@@ -123,7 +136,7 @@ def _settings(pipeline: str, flags: Flags) -> Flags:
         "modules_to_save": flags["modules_to_save"],
         "packed": (flags["padding_free"] or flags["packing"])
         and flags["attention_backend"] != "unfused",
-        "bf16": False,
+        "bf16": flags["bf16"],
         "distributed_optimizer": flags["use_distributed_optimizer"],
         "overlap_grad_reduce": flags["overlap_grad_reduce"],
         "config": {},
@@ -172,7 +185,13 @@ def _real_layout(command: SwiftCommand, flags: Flags, model: RealModel) -> Layou
 
 
 def _write_models(
-    flags: Flags, model: RealModel, read: Any, real: Layout, layout: Layout, folder: Path
+    flags: Flags,
+    model: RealModel,
+    read: Any,
+    real: Layout,
+    layout: Layout,
+    folder: Path,
+    coarse: bool,
 ) -> tuple[ShrunkModel, tuple[Change, ...], Flags]:
     """The student, what was shrunk in a teacher, and the flags that name the models."""
     stages = layout.pp * layout.vpp * (2 if o.has_uneven_stages(flags) else 1)
@@ -182,7 +201,7 @@ def _write_models(
         is_larger = which.text["vocab_size"] > other.text["vocab_size"]
         vocab_size = VOCAB_SIZE + _MORE_TOKENS * is_larger
         place = folder / role / _folder_name(which, flags["model"] if which is model else None)
-        return write_tiny_model(which, real, layout, stages, vocab_size, place)
+        return write_tiny_model(which, real, layout, stages, vocab_size, place, coarse)
 
     teacher, name = model, flags["teacher_model"]
     if has_own := name not in (None, flags["model"]):
@@ -259,7 +278,7 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
     )
     conditions = {
         "dropout": True,
-        "bf16 and fp16": True,
+        "bf16 and fp16": not options.bf16,
         "loading, saving and the update: weights are random": True,
         "evaluation, trackers and callbacks": True,
         "the vocabulary: a token is a byte": True,
@@ -275,9 +294,11 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
     return [what for what, holds in conditions.items() if holds]
 
 
-def _unjudged(flags: Flags, new: Flags, missing_plugins: list[str]) -> Iterator[UnjudgedSetting]:
+def _unjudged(
+    flags: Flags, new: Flags, missing_plugins: list[str], device: str
+) -> Iterator[UnjudgedSetting]:
     yield from of_swifts_flags(flags)
-    yield from of_the_machine(flags["tuner_type"] != "full", "cpu")
+    yield from of_the_machine(flags["tuner_type"] != "full", device)
     if missing_plugins:
         where = "run the check where the job runs, so that it finds them"
         yield UnjudgedSetting("--external_plugins that are not on this machine", where)

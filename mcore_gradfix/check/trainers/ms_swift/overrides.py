@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ....cpu.ranks import BACKENDS
 from ....harness.layout import Layout
 from ...errors import CheckError
 from ...inputs.layout import EDGE_STAGES, OTHER_SPLITS
-from ...options import declared
+from ...options import ScriptOptions, declared
+from ..megatron import require_half_precision_for_cp
 from ..own_step.options import ModelOptions
 from .arguments import Flags
 
@@ -66,16 +68,13 @@ HOUSEKEEPING: Flags = {
     "adapters": [],
     "model_revision": None,
     "teacher_model_revision": None,
-    # One process a rank, on gloo.
-    "ddp_backend": "gloo",
+    # One process a rank.
     "dataloader_num_workers": 0,
     "dataloader_pin_memory": False,
     "dataloader_multiprocessing_context": None,
     "dataset_num_proc": 1,
     "packing_num_proc": 1,
     "device_map": None,
-    "torch_dtype": "float32",
-    "bf16": False,
     "fp16": False,
     "vllm_mode": "colocate",
     "sleep_level": 0,
@@ -83,8 +82,17 @@ HOUSEKEEPING: Flags = {
 }
 """They are the same in every check, so a report has them in words and not one by one."""
 
+_NEEDS_A_DEVICE: Flags = {
+    "attn_impl": None,
+    "moe_permute_fusion": False,
+    "moe_enable_deepep": False,
+    "apply_dsa_kernel_fusion": False,
+    "use_fused_mhc": False,
+    "cross_entropy_loss_fusion": False,  # it rounds to bf16 in any dtype, which would be noise
+}
+"""And half precision."""
 _CANNOT_RUN: Flags = {
-    # GPU kernels and number formats.
+    # Number formats, and what needs the real size.
     "fp8_format": None,
     "fp8_recipe": "delayed",
     "fp8_param_gather": False,
@@ -93,12 +101,6 @@ _CANNOT_RUN: Flags = {
     "quant_method": None,
     "quant_bits": None,
     "lora_dtype": None,
-    "attn_impl": None,
-    "moe_permute_fusion": False,
-    "moe_enable_deepep": False,
-    "apply_dsa_kernel_fusion": False,
-    "use_fused_mhc": False,
-    "cross_entropy_loss_fusion": False,  # it rounds to bf16 in any dtype, which would be noise
     "tp_comm_overlap": False,
     "te_rng_tracker": False,
     "optimizer_cuda_graph": False,
@@ -121,9 +123,11 @@ _CANNOT_RUN: Flags = {
     "use_gym_env": None,
     "teacher_model_server": None,
 }
-_IN_PLACE_OF = {
+_WITHOUT_A_DEVICE = {
     "attention_backend": dict.fromkeys(("flash_2", "flash_3", "flash_4"), "flash"),
     "moe_token_dispatcher_type": {"flex": "alltoall"},
+}
+_IN_PLACE_OF = {
     "optimizer": {"muon": "adam", "dist_muon": "adam"},
     "router_replay_mode": {"R3": "R2"},
 }
@@ -131,6 +135,7 @@ _REQUIRED = {"use_megatron_fsdp": False, "bridge_backend": "mcore-bridge"}
 LAYOUT_ONLY: Flags = {
     **dict.fromkeys((*EDGE_STAGES, "microbatch_group_size_per_vp_stage", "cp_comm_type")),
     "overlap_param_gather_with_optimizer_step": False,
+    "moe_enable_deepep": False,
 }
 """What one rank has in place of the layout's values."""
 
@@ -144,11 +149,23 @@ def refuse_what_cannot_be_judged(flags: Flags) -> None:
             )
 
 
-def overrides(flags: Flags, layout: Layout, variables: Mapping[str, str]) -> Flags:
+def on_the_device(options: ScriptOptions) -> Flags:
+    dtype = "bfloat16" if options.bf16 else "float32"
+    return {"ddp_backend": BACKENDS[options.device], "torch_dtype": dtype, "bf16": options.bf16}
+
+
+def overrides(
+    flags: Flags, layout: Layout, variables: Mapping[str, str], options: ScriptOptions
+) -> Flags:
     """Beyond `HOUSEKEEPING`, the layout and the files."""
     new = _CANNOT_RUN | _sizes(flags, layout) | _loss_weights(flags) | _stages(flags)
-    for name, replacements in _IN_PLACE_OF.items():
+    has_kernels = options.device != "cpu" and options.bf16
+    new |= {} if has_kernels else _NEEDS_A_DEVICE
+    for name, replacements in (_IN_PLACE_OF | ({} if has_kernels else _WITHOUT_A_DEVICE)).items():
         new[name] = replacements.get(flags.get(name, ""), flags.get(name))
+    if options.device != "cpu" and not options.bf16:
+        require_half_precision_for_cp(layout)
+        new["attention_backend"] = "auto"  # the others refuse fp32
     if "muon" in flags["optimizer"]:
         new["use_distributed_optimizer"] = False  # as ms-swift has it for Muon
     if flags["adapters"] or flags["mcore_adapter"]:

@@ -71,7 +71,13 @@ def read_model(name: str, source: Path, trust_remote_code: bool, scratch: Path) 
 
 
 def write_tiny_model(
-    model: RealModel, real: Layout, layout: Layout, stages: int, vocab_size: int, folder: Path
+    model: RealModel,
+    real: Layout,
+    layout: Layout,
+    stages: int,
+    vocab_size: int,
+    folder: Path,
+    coarse: bool,
 ) -> ShrunkModel:
     """Its layers divide among `stages`."""
     folder.mkdir(parents=True)
@@ -82,7 +88,7 @@ def write_tiny_model(
         new = shrink_layers(text, stages)
         if 1 < (groups := text.get(f.KV_HEADS) or 1) < text[f.HEADS] and real.tp > 1:
             new[f.KV_HEADS] = 1 if groups < real.tp else layout.tp  # shared by ranks, or cut
-        new |= shrink_widths(text | new, layout, coarse=False, vocab_size=vocab_size)
+        new |= shrink_widths(text | new, layout, coarse, vocab_size)
         new = {key: value for key, value in new.items() if not key.endswith("_token_id")}
         shrunk = f.changes_to(text, new)
         real_width = text["hidden_size"]

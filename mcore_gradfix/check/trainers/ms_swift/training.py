@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +16,11 @@ from torch.utils.data import Subset
 from transformers import PretrainedConfig
 
 from ....compare.step import Step
+from ....harness import accelerator
 from ....harness.layout import Layout
 from ....harness.trainer import whole_gradients
 from ....harness.weights import load_shards, random_weights, stacked_sections
+from ...scripts.running import set_variables
 from ..megatron import BUCKET_SIZE, PACKAGES
 from ..one_rank import AgainstOneRank
 from . import rollouts
@@ -44,7 +45,7 @@ class SwiftTraining(AgainstOneRank):
         self._is_set_up = False
 
     def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step:
-        self._set_up(layout)
+        self._set_up()
         self._weights = dict(weights or {})
         pipeline = self._pipeline(layout)
         args = pipeline.args
@@ -56,13 +57,11 @@ class SwiftTraining(AgainstOneRank):
             self._load(getattr(trainer, name, None) or [], prefix)
         return self._train(trainer, dataset)
 
-    def _set_up(self, layout: Layout) -> None:
+    def _set_up(self) -> None:
         if self._is_set_up:
             return
         self._is_set_up = True
-        ours = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
-        os.environ.update({k: v for k, v in self._job.variables.items() if k not in ours})
-        os.environ["LOCAL_WORLD_SIZE"] = str(layout.world_size)
+        set_variables(self._job.variables)
         isolate(self._job.folder)
         if self._job.flags["rlhf_type"] in ("grpo", "gkd"):
             rollouts.install()
@@ -77,8 +76,11 @@ class SwiftTraining(AgainstOneRank):
                 # Only now, so that an adapter is built as the job asks.
                 for dropout in (each for each in model.modules() if isinstance(each, Dropout)):
                     dropout.p = 0.0
-                model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
-            return wrap_model(args, [*map(_InFp32, models)], *more, **options)
+                if not args.bf16:
+                    model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
+            return wrap_model(
+                args, models if args.bf16 else [*map(_InFp32, models)], *more, **options
+            )
 
         base.wrap_model = wrap_with_our_weights
 
@@ -86,7 +88,8 @@ class SwiftTraining(AgainstOneRank):
         flags = copy.deepcopy(self._job.flags_on(layout))
         args = CLASSES[self._job.pipeline](**flags)
         # ms-swift turns it off for want of apex, whose kernel the CPU stack supplies.
-        args.gradient_accumulation_fusion = flags["gradient_accumulation_fusion"]
+        if accelerator.in_use() == "cpu":
+            args.gradient_accumulation_fusion = flags["gradient_accumulation_fusion"]
         vars(args).update(dict.fromkeys(_DROPOUTS, 0.0), bucket_size=BUCKET_SIZE)
         args.dataset_num_proc = None  # with 1, `datasets` starts a pool, which doubles the time
         pipeline = _PIPELINES[self._job.pipeline](args)

@@ -7,7 +7,7 @@ from ....cpu.transformers import preload_transformers
 from ....patching.introspection import installed_version, module_exists
 from ...errors import CheckError
 from ...inputs.launchers import launch_in
-from ...options import BaseOptions, declared
+from ...options import ScriptOptions, declared
 from ...trainer_spec import Order, TrainerSpec, refuse_others
 
 _OFTEN_USED = ("datasets", "peft")
@@ -17,8 +17,7 @@ def _read(words: Sequence[str] | None, given: Mapping[str, Any]) -> Order | None
     if words is None or (launch := launch_in(words)) is None:
         return None
     refuse_others(given, SPEC.flags, "cannot go with a command, whose own flags describe the job")
-    if (options := BaseOptions(**given)).device != "cpu":
-        raise CheckError("a script is checked on the CPU. On a device, `record` and `diff` it")
+    options = ScriptOptions(**given)
     for package in (each for each in ("transformers", "accelerate") if not installed_version(each)):
         raise CheckError(f"check follows a script into Trainer, and {package} is not installed")
     stack = ("transformers.trainer", *filter(module_exists, _OFTEN_USED))
@@ -40,6 +39,6 @@ SPEC: TrainerSpec = TrainerSpec(
         "-- {python,torchrun,accelerate launch,deepspeed} SCRIPT ...",
         "-- {trl,llamafactory-cli,swift} ...",
     ],
-    declared(BaseOptions),
+    declared(ScriptOptions),
     _read,
 )

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ....harness.layout import Layout
@@ -74,6 +75,13 @@ class Task:
     """`None` keeps the real one."""
     order: Sequence[int] = ()
     """Of the samples, to have the micro-batches of another run."""
+    bf16: bool = False
+    """As Trainer has it: the weights stay in fp32, and the forward pass is autocast."""
+    device: str = "cpu"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
 
     @property
     def is_on_one_process(self) -> bool:

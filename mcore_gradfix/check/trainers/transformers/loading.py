@@ -67,7 +67,7 @@ def shrink_models(survey: Survey, task: Task) -> None:
 
     @functools.wraps(init)
     def init_model(model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        if config._attn_implementation not in _ON_THE_CPU:
+        if not _can_run(config._attn_implementation, task):
             survey.left_out[f"{config._attn_implementation}, in whose place torch's ran"] = None
             config._attn_implementation = None
         init(model, shrink(config), *args, **kwargs)
@@ -79,6 +79,10 @@ def shrink_models(survey: Survey, task: Task) -> None:
         lambda cls, *args, **kwargs: _load(load, survey, task, next(depth), cls, *args, **kwargs)
     )
     register_post_import_hook(_load_no_adapter, "peft")
+
+
+def _can_run(attention: Any, task: Task) -> bool:
+    return attention in _ON_THE_CPU or (task.device != "cpu" and task.bf16)
 
 
 def _load(
@@ -106,7 +110,7 @@ def _load(
             config or name, return_unused_kwargs=True, **files, **given
         )
     config = copy.deepcopy(config)
-    if attention in _ON_THE_CPU:
+    if _can_run(attention, task):
         given["attn_implementation"] = attention
     else:
         survey.left_out[f"{attention}, in whose place torch's ran"] = None

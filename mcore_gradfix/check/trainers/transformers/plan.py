@@ -24,14 +24,19 @@ from ....harness.runs import Patches, Run, run_patched
 from ...disclosure import shown_value
 from ...experiment import Plan, Progress
 from ...inputs.launchers import Launch
-from ...options import BaseOptions
+from ...options import ScriptOptions
 from ...results import Change, Description, UnjudgedSetting, Wording
 from ...scripts.launching import resolved
 from ..one_rank import import_for_later_ranks
 from .job import Batching, Survey, Task
 from .script import run_script
 
-_OF_ONE_KIND = 1e-4
+_OF_ONE_KIND = {False: 1e-4, True: 5e-2}
+"""In fp32, and in bf16."""
+_DEEPSPEED_IN_BF16 = (
+    "under DeepSpeed, a script is checked in fp32. For its bf16, check the DeepSpeed config: "
+    "mcore-gradfix check --deepspeed CONFIG"
+)
 _COUPLED = (
     "the weights of the micro-batches' samples: this loss is defined on a micro-batch, so the "
     "reference is a mean over the micro-batches"
@@ -39,16 +44,16 @@ _COUPLED = (
 
 
 @contextlib.contextmanager
-def plan(launch: Launch, options: BaseOptions, folder: Path, _: Progress) -> Iterator[Plan]:
-    yield _Script(resolved(launch, options), folder)
+def plan(launch: Launch, options: ScriptOptions, folder: Path, _: Progress) -> Iterator[Plan]:
+    yield _Script(resolved(launch, options), options, folder)
 
 
 class _Script(Plan):
     packages = ("accelerate", "trl", "peft", "llamafactory", "ms-swift", "deepspeed")
 
-    def __init__(self, launch: Launch, folder: Path) -> None:
+    def __init__(self, launch: Launch, options: ScriptOptions, folder: Path) -> None:
         self._launch, self._folder = launch, folder
-        self._task = Task(Batching.WHOLE, Layout(), {})
+        self._task = Task(Batching.WHOLE, Layout(), {}, bf16=options.bf16, device=options.device)
         self._surveys: list[Survey] = []
         self._patched: tuple[Patches, Run] | None = None
         self._is_coupled, self._order, self._modules = False, list[int](), set[str]()
@@ -62,8 +67,10 @@ class _Script(Plan):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         (cache := self._folder / "cache").mkdir(exist_ok=True)
 
+        launch = self._launch
+
         def work() -> Any:
-            steps, survey = run_script(self._launch, task, folder, cache)
+            steps, survey = run_script(launch, task, folder, cache)
             return steps, status(), survey, [*sys.modules]
 
         # A rank may wait for another that prepares the data.
@@ -78,6 +85,8 @@ class _Script(Plan):
         whole, after_nudge = self._whole_batch(patches, **limits)
         survey = self._surveys[-1]
         self._task = dataclasses.replace(self._task, layout=survey.layout, weights=whole.weights)
+        if self._task.bf16 and survey.sharding.startswith(("ZeRO", "DeepSpeed")):
+            raise CannotJudge(_DEEPSPEED_IN_BF16)
         self.about = self._description(survey)
         judge = self._judge(whole, after_nudge)
         with contextlib.suppress(RankError):  # the experiment meets it again, and reports it
@@ -119,7 +128,7 @@ class _Script(Plan):
     def _judge(self, reference: Step, after_nudge: Step) -> Judge:
         layout = self._task.layout
         count = self._surveys[0].split(layout.dp)[1] * layout.dp
-        return judge_from(reference, after_nudge, layout, count)
+        return judge_from(reference, after_nudge, layout, count, self._task.dtype)
 
     def _judges_of_a_coupled_loss(
         self, whole: Step, patches: Patches, **limits: Any
@@ -134,7 +143,7 @@ class _Script(Plan):
         columns = torch.stack([_flat(each) for each in parts], dim=1)
         nearest = columns @ torch.linalg.lstsq(columns, _flat(whole)[:, None]).solution
         survey, apart = self._surveys[-1], Difference.between(nearest[:, 0], _flat(whole)).error
-        if not (apart > _OF_ONE_KIND or survey.is_balanced):
+        if not (apart > _OF_ONE_KIND[self._task.bf16] or survey.is_balanced):
             return []
         # Beside a balancing loss is a mean over tokens, which equal weights would get wrong.
         choices = [[1] * len(parts)] * (not survey.is_balanced) + [survey.targets[: len(parts)]]
@@ -183,7 +192,8 @@ class _Script(Plan):
         }
         resized = (Change(name, real, tiny) for name, (real, tiny) in sizes.items() if real != tiny)
         spread = survey.sharding or ("DDP" if layout.dp > 1 else "")
-        how = ", ".join(filter(None, (spread, "adapters" * survey.has_adapters, "fp32")))
+        precision = "bf16" if self._task.bf16 else "fp32"
+        how = ", ".join(filter(None, (spread, "adapters" * survey.has_adapters, precision)))
         ranks = {None: "as many ranks as there are devices", 1: "one rank"}
         job = f"{survey.trainer} on {ranks.get(survey.ranks, f'{survey.ranks} ranks')}"
         left_out = dict.fromkeys(each for found in self._surveys for each in found.left_out)
@@ -195,11 +205,20 @@ class _Script(Plan):
             model_type=survey.model_type,
             layout=layout,
             real_layout=Layout(survey.tp, dp=max(replicas, 1), ep=survey.ep),
-            settings={"trainer": survey.trainer, "sharding": spread, "micro_batches": count},
+            settings={
+                "trainer": survey.trainer,
+                "sharding": spread,
+                "micro_batches": count,
+                "bf16": self._task.bf16,
+            },
             wording=Wording(how, f"{job}, against one process with the whole batch"),
             shrunk=tuple(survey.shrunk),
             changed=(*resized, *survey.changed.values()),
-            left_out=("half precision", "the optimizer's own rule", *left_out),
+            left_out=(
+                *["half precision"] * (not self._task.bf16),
+                "the optimizer's own rule",
+                *left_out,
+            ),
             unjudged=tuple(map(UnjudgedSetting, unjudged)),
         )
 

@@ -66,6 +66,7 @@ _REPORTED = {
     "use_transformers_paged": False,
     "use_transformers_continuous_batching": False,
 }
+_KERNELS = ("use_liger_kernel",)
 _FSDP = {"version": 2, "sync_module_states": False, "cpu_ram_efficient_loading": False}
 """The last two need a device."""
 _SPREADING = {"fsdp": None, "fsdp_config": None, "deepspeed": None, "parallelism_config": None}
@@ -95,7 +96,7 @@ def set_variables(survey: Survey, task: Task) -> None:
         spreads = name.startswith(_OF_ACCELERATE) and "ACCUMULATION" not in name
         if is_of_a_device or (spreads and task.is_on_one_process):
             del os.environ[name]
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if task.bf16 else "no"
 
 
 _AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
@@ -181,7 +182,8 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
     args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
     if rule := re.search(r"\w*(muon|lomo|layerwise)\w*", str(args.optim).lower()):
         survey.unjudged[f"the optimizer {rule[0]}, which has a step of its own"] = None
-    assign(_REPORTED, is_reported=True)
+    on_a_device = {name: getattr(args, name, None) for name in _KERNELS if task.device != "cpu"}
+    assign(_REPORTED | {"bf16": task.bf16} | on_a_device, is_reported=True)
     assign(_OF_NO_BEARING | {"output_dir": str(output), "logging_dir": None})
     args.max_grad_norm = _NO_CLIPPING if args.max_grad_norm else 0.0  # the norm is judged by itself
 

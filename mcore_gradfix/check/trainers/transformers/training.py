@@ -95,11 +95,13 @@ class _Steps:
         self._weights = task.weights
         if not self._weights:
             named = draw_weights(self._model).named_parameters()
-            self._weights = {without_wrappers(name): p.detach().clone() for name, p in named}
+            self._weights = {
+                without_wrappers(name): p.detach().to("cpu", copy=True) for name, p in named
+            }
         set_weights(self._model, self._weights)
         self._steps: list[Step] = []
         self._grads: dict[str, Tensor] = {}
-        self._loss = torch.zeros(())
+        self._loss = torch.zeros((), device=trainer.args.device)
         self._count = survey.samples // trainer.args.per_device_train_batch_size
         self._epochs = 2 if task.is_on_one_process else 1
         self._count = self._count if task.is_on_one_process else 1
@@ -137,7 +139,7 @@ class _Steps:
     def _after_a_step(self, _: Any, norm: Any, *__: Any, **___: Any) -> None:
         if not self._grads:
             return  # it is called at the end of an epoch too
-        loss, self._loss = self._loss, torch.zeros(())
+        loss, self._loss = self._loss, torch.zeros_like(self._loss)
         if not self._task.is_on_one_process:
             dist.all_reduce(loss.div_(dist.get_world_size()))
         if not self._trainer.args.max_grad_norm or norm is None:  # then nothing depends on it
@@ -149,5 +151,5 @@ class _Steps:
         if len(self._steps) == self._count * self._epochs:
             raise Finished(self._steps)
         if len(self._steps) == self._count:
-            self._weights = nudged(self._weights, max(2, self._layout.world_size))
+            self._weights = nudged(self._weights, max(2, self._layout.world_size), self._task.dtype)
             set_weights(self._model, self._weights)
