@@ -55,6 +55,9 @@ def _apart(work):
         module.PartialState.set_device = lambda state: setattr(state, "device", DEVICE)
         module.PartialState.default_device = DEVICE
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(DEVICE)
+    for name, module in [*sys.modules.items()]:
+        if name.startswith("swift.") and "get_current_device" in vars(module):
+            module.get_current_device = lambda: DEVICE
     run_backward, save, load = torch.autograd._engine_run_backward, torch.save, torch.load
 
     def backward(*args, **kwargs):

@@ -126,7 +126,7 @@ def test_a_bad_command_is_refused(words, message):
 
 @pytest.mark.full
 def test_bf16_finds_a_fault_and_passes_a_sound_job(command):
-    report = checked(*TORCHRUN, *command("--lora"), flags=["--bf16"])
+    report = checked(*TORCHRUN, *command(), flags=["--bf16"])
     assert report["settings"]["bf16"]
     assert 1e-3 < report["loss"]["patched"]["tolerance"] < 0.2
     checked("python", *command("--loss", "sum_of_means"), flags=["--bf16"], exit_code=1)
