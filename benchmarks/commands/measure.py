@@ -24,9 +24,8 @@ def command(job: Job, folder: Path) -> str:
     model = write_model_folder(folder, model_type)
     # Among text models, a teacher has a larger vocabulary, unless its top tokens are compared.
     is_text = job.family in ("text", "MoE") and "topk" not in job.option
-    teacher = write_model_folder(
-        folder / "teacher", model_type, **{"vocab_size": 152064} if is_text else {}
-    )
+    wider: dict[str, Any] = {"vocab_size": 152064} if is_text else {}
+    teacher = write_model_folder(folder / "teacher", model_type, **wider)
     words = job.words.format(teacher=teacher)
     return f"NPROC_PER_NODE={job.ranks} {words} --model {model} --dataset team/samples"
 

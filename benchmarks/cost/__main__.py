@@ -15,6 +15,7 @@ BENCHMARKS = (
     "model_setup",
     "check_cost",
     "command_cost",
+    "script_cost",
     "guard",
     "selftest",
 )
@@ -23,6 +24,7 @@ STACKS = {
     "deepspeed": ["deepspeed-0.18.5"],
     "ulysses": ["deepspeed-0.14.2"],
     "command_cost": ["swift-4.6.0"],
+    "script_cost": ["mcore-0.21.0"],
     "selftest": ["swift-4.6.0"],
 }
 

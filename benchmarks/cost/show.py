@@ -11,6 +11,7 @@ from .pairs import is_sharp, is_within_noise
 
 _STEPS = ("step", "megatron_bridge", "deepspeed", "ulysses")
 _MEMORY_TARGET = 1.00  # to two decimals
+_SCRIPT_TIME_TARGET = 2
 _COMMAND_TIME_TARGET = 4
 _CHECK_TIME_TARGET, _CHECK_BYTES_TARGET = 2, 3e9
 _GUARD_TIME_TARGET, _GUARD_MEMORY_TARGET = 0.2, 0.01
@@ -269,19 +270,23 @@ def check() -> str:
     return _block(header, rows, "check_cost")
 
 
-def command() -> str:
-    found = _figures("command_cost")
+def script() -> str:
+    return command("script_cost", _SCRIPT_TIME_TARGET)
+
+
+def command(name: str = "command_cost", target: float = _COMMAND_TIME_TARGET) -> str:
+    found = _figures(name)
     rows = (
         (
             row["job"],
             with_range(row["over_import"]),
             f"{row['seconds']['median']:.0f} s",
-            _verdict(row["over_import"]["median"] <= _COMMAND_TIME_TARGET),
+            _verdict(row["over_import"]["median"] <= target),
         )
         for row in found["rows"]
     )
     header = ("Job", f"Over the import, {found['repeats']} runs", "Time", "Target")
-    return _block(header, rows, "command_cost")
+    return _block(header, rows, name)
 
 
 def _guarded_step(row: Any) -> float:

@@ -8,9 +8,13 @@ from ..markdown import table
 
 _NEEDS_MORE = re.compile(
     r"No module named|ImportError|PackageNotFound|on the Hub|snapshot folder|Undefined dataset"
-    r"|couldn't connect"
+    r"|couldn't connect|there is no script|syntax error"
 )
-"""It does not train offline: it needs a server, an environment, a package or a download."""
+"""It needs a server, a package or a download, or is a template or names a file that is gone."""
+_BROKEN_AS_PUBLISHED = {
+    "examples/gpt3/train_gpt3_175b_distributed.sh": "It splits the value of a flag into words",
+    "examples/post_training/modelopt/train.sh": "Its dataset refuses its flags",
+}
 STACKS = {
     "megatron-core": "megatron-bridge-0.6.2+nvidia-training",
     "ms-swift": "swift-4.6.0-mcore-0.19.2",
@@ -25,7 +29,11 @@ def name_of(project: str) -> str:
 
 def _offline(project: str) -> dict[str, dict[str, str]]:
     figures = results.load(name_of(project)).figures
-    return {path: each for path, each in figures.items() if not _NEEDS_MORE.search(each["why"])}
+    return {path: each for path, each in figures.items() if _can_start(path, each["why"])}
+
+
+def _can_start(path: str, why: str) -> bool:
+    return not (_NEEDS_MORE.search(why) or (why and path in _BROKEN_AS_PUBLISHED))
 
 
 def summary() -> str:
@@ -40,15 +48,17 @@ def summary() -> str:
             str(sum(each["verdict"] == "differs" for each in judged)),
         )
 
-    header = "Project", "Examples", "Need nothing more", "Get a verdict", "Differ unpatched"
+    header = "Project", "Examples", "Count", "Get a verdict", "Differ unpatched"
     return table((*header, "Differ patched"), map(row, STACKS))
 
 
 def others() -> str:
     def rows() -> Iterator[tuple[str, str]]:
-        for path, each in (item for project in STACKS for item in _offline(project).items()):
+        listed = [results.load(name_of("megatron-core")).figures, *map(_offline, STACKS)]
+        for path, each in {path: found[path] for found in listed for path in found}.items():
             if each["verdict"] != "matches":
                 why = re.sub(r"^the .*? failed: |[`|*<]", "", each["why"]).partition(". ")[0]
-                yield f"`{path.removeprefix('examples/')}`", f"`{why:.110}`" if why else "Differs"
+                outcome = f"`{why:.110}`" if why else "Differs"
+                yield f"`{path.removeprefix('examples/')}`", _BROKEN_AS_PUBLISHED.get(path, outcome)
 
     return table(("Example", "Outcome with the patches"), rows())

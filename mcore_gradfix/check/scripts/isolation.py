@@ -101,8 +101,8 @@ def _redirect_native_writers(overlay: Overlay) -> None:
 
         setattr(owner, name, call)
 
-    for module, *writer in _NATIVE_WRITERS:
-        register_post_import_hook(functools.partial(redirect, *writer), module)
+    for module, path, place, keyword in _NATIVE_WRITERS:
+        register_post_import_hook(functools.partial(redirect, path, place, keyword), module)
 
 
 def _download_no_weights() -> None:

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, IterableDataset, SequentialSampler
 from transformers import Trainer
 
 from ....compare.errors import CannotJudge
-from .comparable import seed_all
+from ...scripts.running import seed_all
 from .job import Survey, Task
 
 _CANDIDATES = 32

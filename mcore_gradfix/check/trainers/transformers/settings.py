@@ -93,7 +93,9 @@ def set_variables(survey: Survey, task: Task) -> None:
         os.environ.update({sizes[a]: str(n) for a, n in _shrunk_axes(survey, task, real).items()})
     for name in [*os.environ]:
         is_of_a_device = name.startswith(("ACCELERATE_DYNAMO", "ACCELERATE_FP8"))
-        spreads = name.startswith(_OF_ACCELERATE) and not re.search("ACCUMULATION|TORCH_DEVICE", name)
+        spreads = name.startswith(_OF_ACCELERATE) and not re.search(
+            "ACCUMULATION|TORCH_DEVICE", name
+        )
         if is_of_a_device or (spreads and task.is_on_one_process):
             del os.environ[name]
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if task.bf16 else "no"
