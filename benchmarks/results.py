@@ -56,8 +56,16 @@ def _flat_lists(text: str) -> str:
 
 def _command() -> str:
     path = os.environ.get("PYTHONPATH")
-    prefix = [f"PYTHONPATH={os.path.relpath(path, ROOT)}"] if path else []
-    return shlex.join([*prefix, "python", *sys.orig_argv[1:]])
+    folders = os.pathsep.join(map(_portable, path.split(os.pathsep))) if path else ""
+    prefix = [f"PYTHONPATH={folders}"] if folders else []
+    return shlex.join([*prefix, "python", *map(_portable, sys.orig_argv[1:])])
+
+
+def _portable(word: str) -> str:
+    """A folder outside the checkout is named without its place on this machine."""
+    if not os.path.isabs(word):
+        return word
+    return os.path.relpath(word, ROOT) if Path(word).is_relative_to(ROOT) else "FOLDER"
 
 
 def _hardware() -> str:

@@ -1,10 +1,12 @@
 """Local folders with the names of the models and data sets that an example would download."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from mcore_gradfix.rigs.architectures import full_size_config
 from mcore_gradfix.rigs.model_folders import write_model_folder
 
 from . import models
@@ -39,6 +41,17 @@ _MODEL_TYPES = {
     r"GLM-4\.5": "glm4_moe",
     r"Llama-4": "llama4",
 }
+_REAL_SIZES: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {"num_hidden_layers": 48},
+    "qwen3_vl_moe": {
+        "text_config": {
+            **full_size_config("qwen3_vl_moe")["text_config"],
+            "num_experts": 128,
+            "norm_topk_prob": True,
+        }
+    },
+}
+_PROCESSORS = {"gemma4": "Gemma4", "glm4v": "Glm46V", "glm4v_moe": "Glm46V"}
 Row = dict[str, Any]
 
 
@@ -118,4 +131,10 @@ def models_beside(example: str, folder: Path) -> None:
     """For each model that a `megatron` command names. It needs only their configs."""
     for name in re.findall(r"--(?:teacher_)?model +'?([\w-]+/[\w.-]+)'?\s", example):
         if kind := next((each for key, each in _MODEL_TYPES.items() if re.search(key, name)), None):
-            write_model_folder(folder, kind, name)
+            place = write_model_folder(folder, kind, name, **_REAL_SIZES.get(kind, {}))
+            if family := _PROCESSORS.get(kind):
+                processor = {
+                    "processor_class": f"{family}Processor",
+                    "image_processor_type": f"{family}ImageProcessor",
+                }
+                (place / "preprocessor_config.json").write_text(json.dumps(processor))

@@ -17,6 +17,11 @@ class Harm(enum.Enum):
         "Updates went to the wrong elements, or came from another model",
         "Train again from the initial weights",
     )
+    WRONG_UPDATE = (
+        "Another update",
+        "The gradients were right, but the optimizer took steps of another size or direction",
+        "Evaluate the saved weights. Tune the learning rate again before you go on patched",
+    )
     MICRO_BATCHES = (
         "Micro-batches lost or repeated",
         "A step had a part of its batch, or an earlier step's gradient too. With only the last "
@@ -51,6 +56,11 @@ class Harm(enum.Enum):
         "Attention saw more keys than it will in inference, or a few tokens of the MTP layer had "
         "wrong positions",
         "Evaluate the saved weights on long inputs",
+    )
+    FEW_UPDATES_OFF = (
+        "A few updates off",
+        "Some steps, such as the first few, were somewhat larger or smaller than they should be",
+        "Keep the run",
     )
     SMALL_PART_LOST = (
         "A small part lost",

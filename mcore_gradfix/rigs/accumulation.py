@@ -26,6 +26,7 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "overlap": ("zero_optimization", {"overlap_comm": True}),
     "scattered": ("zero_optimization", {"contiguous_gradients": False}),
     "round_robin": ("zero_optimization", {"round_robin_gradients": True}),
+    "fetch_by_sum": ("zero_optimization", {"stage3_use_all_reduce_for_fetch_params": True}),
     "bf16": ("bf16", {"enabled": True}),
     "immediate": ("bf16", {"immediate_grad_update": True}),
     "fp16": ("fp16", {"enabled": True, "initial_scale_power": 8}),

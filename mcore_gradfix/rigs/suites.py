@@ -167,7 +167,7 @@ DEEPSPEED = Suite("deepspeed", (
     Selection(
         "patches/deepspeed/test_catalogue.py patches/deepspeed/test_every_setting.py "
         "patches/deepspeed/test_running_jobs.py patches/deepspeed/test_stops.py "
-        "patches/deepspeed/test_fixes_in_other_words.py "
+        "patches/deepspeed/test_fixes_in_other_words.py patches/deepspeed/test_updates.py "
         "guard/test_deepspeed.py check/test_deepspeed.py",
         spot={"deepspeed-0.17.6": 80, "deepspeed-0.18.5": 60}, matrix=("deepspeed-0.1[78].*",),
     ),

@@ -65,7 +65,6 @@ def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwar
         return wrapped(optimizer, *args, **kwargs)
     sums, final = optimizer.all_grad_tensors, optimizer.averaged_gradients
     earlier = [group for group, held in sums.items() if held is not None]
-    was_at_the_boundary = any(final.get(group) is not None for group in earlier)
     # The older test for an earlier micro-batch looks here.
     placeholders = {group: sums[group] for group in earlier if final.get(group) is None}
     final.update(placeholders)
@@ -81,19 +80,9 @@ def _epilogue(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwar
     final.update(dict.fromkeys(placeholders.keys() - kept.keys()))
     sums.update(kept)  # the partition is views of these, so it costs no memory. `step` drops both
     if earlier:
-        _report(context, optimizer, was_at_the_boundary)
+        parameters = (each for group in optimizer.bit16_groups for each in group)
+        context.changed_in(optimizer, "kept in the sum over a step's backward passes", parameters)
     return result
-
-
-def _report(context: Context, optimizer: Any, was_at_the_boundary: bool) -> None:
-    parameters = (each for group in optimizer.bit16_groups for each in group)
-    context.changed_in(optimizer, "kept in the sum over a step's backward passes", parameters)
-    if was_at_the_boundary and "muon" in type(optimizer.optimizer).__name__.lower():
-        context.stop(
-            "Muon orthogonalises at each backward pass that is at the accumulation boundary, so "
-            "this step is wrong. Call set_gradient_accumulation_boundary(False) before all but "
-            "the last"
-        )
 
 
 PATCH = Patch(

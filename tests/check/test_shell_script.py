@@ -53,6 +53,7 @@ def dry_run(tmp_path, monkeypatch):
         f'timeout 5h bash -c "{LINE} >>log"',
         f"source /opt/absent/set_env.sh\nconda activate x\npip install deepspeed\n{LINE}",
         f"python prepare.py\ntorchrun convert.py\n{LINE}\npython plot.py",
+        f"{LINE}\nmegatron export --to_hf true\nswift infer --model out",
         f"while true; do {LINE}; sleep 60; done",
         '[[ n8 =~ n(.) ]]\ntorchrun --nproc_per_node ${BASH_REMATCH[1]} train.py --name "a b"',
         "N=$(python -c \"open('log', 'w'); print(8)\")\n" + LINE.replace("8", "$N"),

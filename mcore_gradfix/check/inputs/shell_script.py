@@ -19,6 +19,10 @@ _DRY_RUN = Path(__file__).with_name("dry_run.bash")
 _SHELLS = ("bash", "sh", "sbatch")
 _SHEBANG = re.compile(rb"(\xef\xbb\xbf)?#!.*\b(ba)?sh\b")
 _OF_THE_SHELL = re.compile(r"_|__\w+|SHLVL|(OLD)?PWD|PATH|LD_\w+|BASH_FUNC_.*")
+_TRAINS_NOTHING = re.compile(
+    r"(swift|megatron|trl|llamafactory-cli|lmf) (?!(sft|pt|rlhf|train|dpo|grpo|kto|reward|rloo)\b)"
+    r"|accelerate (?!launch)"
+)
 _ONE_PROCESS = re.compile(r"python[\d.]* (?!.*(torch\.distributed|accelerate\.commands))")
 
 
@@ -48,7 +52,8 @@ def command_of(words: Sequence[str], scratch: Path) -> Command:
     if (refusal := scratch / "refusal").exists():
         raise CheckError(refusal.read_text(errors="replace").strip())
     found = [_read(path) for path in sorted(launches.iterdir(), key=lambda each: int(each.name))]
-    # A script may convert a checkpoint first, and plot its losses afterwards.
+    # A script may convert a checkpoint first, and export, infer or plot its losses afterwards.
+    found = [each for each in found if not _TRAINS_NOTHING.match(" ".join(each[1]))]
     of_many_ranks = [each for each in found if not _ONE_PROCESS.match(" ".join(each[1]))]
     if not (of_many_ranks or (found and code == 0)):
         said = (scratch / "said").read_text(errors="replace").strip()

@@ -36,9 +36,9 @@ class _FusedSgd(FusedAdam):  # type: ignore[misc]
 
 
 class Training:
-    def __init__(self, job: EngineJob, threshold: float) -> None:
+    def __init__(self, job: EngineJob, threshold: float, subject: Any = None) -> None:
         deepspeed.init_distributed(dist.get_backend())
-        self.job, self.subject = job, subject_of(job)
+        self.job, self.subject = job, subject or subject_of(job)
         self.replica = dist.get_rank() // job.layout.tp % job.layout.dp
         self.model = on_device(self.subject.build(self.replica))
         self.optimizer_class: Any = _FusedSgd if job.fused else torch.optim.SGD

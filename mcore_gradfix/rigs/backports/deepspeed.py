@@ -1,9 +1,13 @@
 """Fixes for the cases on DeepSpeed."""
 
+import sys
+from typing import Any
+
 from ...patching import target
 from ..rewriting import edit, replace
 
 _ENGINE = "deepspeed.runtime.engine"
+_ZERO3_STEP = "deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3.step"
 
 
 def direct_backward_divides_the_loss() -> None:
@@ -142,3 +146,47 @@ def _edit_zero(method: str, edits: dict[str, str]) -> None:
 def _lend(module: str, owner: str, name: str) -> None:
     """As an import at the top of `module` would."""
     replace(module, name, target(owner, name))
+
+
+def muon_given_the_clipped_gradient() -> None:
+    """In ZeRO-3's own step, which then only takes the loss scale off."""
+    first = """true_norm = combine_grad_norm_groups(self._get_norm_groups())
+for grad in (each for group in self.averaged_gradients.values() for each in group):
+    grad.mul_(self.loss_scale / self._combined_grad_scale(true_norm))
+self._apply_muon_to_accumulated_grads()"""
+    clip = "self.unscale_and_clip_grads(sub_group_id, "
+    edit(*_ZERO3_STEP, {"self._apply_muon_to_accumulated_grads()": first, clip: f"{clip}0 * "})
+
+
+def muon_on_unscaled_gradients() -> None:
+    edits = {"update = muon_update(g,": "update = muon_update(g / self.loss_scale,"}
+    edit(_ZERO3_STEP[0], "DeepSpeedZeroOptimizer_Stage3._muon_update_sub_group", edits)
+
+
+def muon_on_gathered_shards() -> None:
+    """ZeRO-1 and ZeRO-2 gather, in the caller of Muon's update."""
+
+    def on_the_whole(weight: Any, grad: Any, momentum: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch
+        from deepspeed.runtime.zero.muon.original_muon import muon_update
+
+        dim, wholes = weight.ds_autotp_universal_checkpoint_meta["partition_dim"], []
+        for part in (grad, momentum):
+            parts = [torch.empty_like(part) for _ in range(torch.distributed.get_world_size())]
+            torch.distributed.all_gather(parts, part)
+            wholes.append(torch.cat(parts, dim))
+        update, rank = muon_update(*wholes, *args, **kwargs), torch.distributed.get_rank()
+        momentum.copy_(wholes[1].chunk(len(parts), dim)[rank])
+        return update.chunk(len(parts), dim)[rank].contiguous()
+
+    vars(sys.modules["deepspeed.runtime.zero.stage_1_and_2"]).update(on_the_whole=on_the_whole)
+    edits = {"muon_update(grad_accum,": "on_the_whole(tensor, grad_accum,"}
+    _edit_zero("_get_flat_partition_unpadded", edits)
+
+
+def step_counts_reset() -> None:
+    reset = """self.optimizer.step()
+for state in self.optimizer.state.values():
+    state["step"].zero_()"""
+    method = "FP16_UnfusedOptimizer.initialize_optimizer_states"
+    edit("deepspeed.runtime.fp16.unfused_optimizer", method, {"self.optimizer.step()": reset})

@@ -6,12 +6,13 @@ from typing import Any
 from ...harness.layout import Layout
 from ..accumulation import job_of
 from ..backports import deepspeed as backports
-from ..cases import Case, Gradients, Norm, Rig
+from ..cases import Case, Gradients, Norm, Rig, Values
 from ..suites import DEEPSPEED
 from .common import DP2
 
 NEWEST_DEEPSPEED = "deepspeed-0.20.4"
 _ENGINE = "deepspeed.runtime.engine"
+_ZERO = "deepspeed.runtime.zero.stage_1_and_2"
 _BACKWARD = (_ENGINE, "DeepSpeedEngine.backward")
 _CLIP = ("deepspeed.runtime.utils", "clip_grad_norm_")
 _ALL, _EXPERTS = Gradients("*"), Gradients("*.experts.*")
@@ -195,4 +196,56 @@ _NORMS_AND_AXES = (
     ),
 )  # fmt: skip
 
-CASES: tuple[Case, ...] = (*_ULYSSES, *_MICRO_BATCHES, *_SCALES, *_NORMS_AND_AXES)
+
+def _updates(patch: str, title: str, words: str, *wrong: str, on: str, **more: Any) -> Case:
+    """`words` name a job of `rigs.engine_updates`."""
+    rig, layout = Rig(DEEPSPEED, "engine_updates.run", words=words), more.pop("layout", DP2)
+    if "muon" in words:
+        more.setdefault("refused_with", "No module named 'deepspeed.runtime.zero.muon'")
+    values = Values("updates", *wrong)
+    return Case(patch, title, rig, layout, values, faulty_on=f"deepspeed-{on}", **more)
+
+
+def _fill_new_memory() -> None:
+    import torch
+
+    torch.use_deterministic_algorithms(True)
+
+
+_NO_MUON_OR_A_STOP = "No module named 'deepspeed.runtime.zero.muon'|Upgrade to|is not yet"
+_UPDATES = (
+    _updates(
+        "muon_clip_order", "ZeRO-3, Muon, clipping", "muon zero3 clips", "*",
+        on="0.20.4", backport=backports.muon_given_the_clipped_gradient,
+        refused_with=_NO_MUON_OR_A_STOP,
+    ),
+    _updates(
+        "muon_clip_order", "ZeRO-2, Muon, clipping", "muon zero2 clips", "*",
+        on="0.20.4", variant="zero2",
+    ),
+    _updates(
+        "muon_old_releases", "ZeRO-2, Muon", "muon zero2", "*.cut",
+        on="0.18.5", reads=((_ZERO, "DeepSpeedZeroOptimizer.step"),), **_FIXED,
+    ),
+    _updates(
+        "muon_autotp", "Qwen3, Muon, TP=2", "muon zero1 autotp", "*_proj.weight", "step[23].*",
+        on="0.20.4", layout=Layout(tp=2), backport=backports.muon_on_gathered_shards,
+        refused_with=f"{_NO_MUON_OR_A_STOP}|has no attribute 'tp_model_init'",
+    ),
+    _updates(
+        "muon_loss_scale", "ZeRO-3, Muon, a growing loss scale", "muon zero3 fp16 growing",
+        "step3.first", "step3.cut", "step3.last",
+        on="0.20.4", backport=backports.muon_on_unscaled_gradients,
+        state_with_the_fix="unsupported", refused_with=_NO_MUON_OR_A_STOP,
+    ),
+    _updates(
+        "zero0_dummy_step", "ZeRO-0, AdamW, fp16", "fp16", "*",
+        on="0.20.4", backport=backports.step_counts_reset,
+    ),
+    _updates(
+        "zero3_fetch_padding", "ZeRO-3, fetching by an all-reduce", "zero3 fetch_by_sum", "loss",
+        on="0.18.5", prepare=_fill_new_memory, fixed_on=NEWEST_DEEPSPEED,
+    ),
+)  # fmt: skip
+
+CASES: tuple[Case, ...] = (*_ULYSSES, *_MICRO_BATCHES, *_SCALES, *_NORMS_AND_AXES, *_UPDATES)

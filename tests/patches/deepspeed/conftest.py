@@ -7,7 +7,8 @@ _RARE = (
     *("autocast_clip_norm", "backward_prologue", "bf16_uneven_norm", "loss_scale_growth"),
     *("moe_contiguous", "moe_second_reduction", "moe_zero_scale", "pipeline_fp32_norm"),
     *("zero0_fused_step", "zero1_fp32_sum", "zero1_overlap_unused", "gas_direct_backward"),
-    "zero_uneven_parameters",
+    *("zero_uneven_parameters", "muon_autotp", "muon_loss_scale", "muon_old_releases"),
+    "zero3_fetch_padding",
 )
 
 

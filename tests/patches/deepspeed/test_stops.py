@@ -1,10 +1,8 @@
 """Jobs that no patch can mend, each beside the nearest one that is sound."""
 
 import pytest
-import torch
 
 import mcore_gradfix
-from mcore_gradfix.harness.deepspeed.drivers import DRIVERS
 from mcore_gradfix.rigs import accumulation
 from tests.patches.failures import stops_with
 from tests.patches.rows import is_right
@@ -36,20 +34,3 @@ def test_a_late_apply_stops_a_job_only_if_its_experts_are_mixed():
     with stops_with("moe_contiguous", "came too late"):
         accumulation.run(None, None, "zero1 scattered moe", drive=late)
     assert is_right(accumulation.run(None, None, "zero1 moe", drive=late))
-
-
-@pytest.mark.stack("deepspeed-0.18.5")
-def test_muon_stops_only_if_two_backward_passes_are_at_the_boundary():
-    class Muon(torch.optim.SGD):
-        """The patch goes by the name."""
-
-    def driven(driver):
-        def drive(training):
-            training.optimizer_class = Muon
-            DRIVERS[driver](training)
-
-        return accumulation.run(None, {}, "zero2", drive=drive)
-
-    assert is_right(driven("boundaries"))
-    with stops_with("zero2_running_sum", "Muon orthogonalises"):
-        driven("several")

@@ -1,0 +1,46 @@
+"""Zero the padding of ZeRO-3's partitions, if weights are fetched by an all-reduce.
+
+A weight whose size the ranks do not divide is padded, with whatever that memory held. The fetch
+lays the padding over the start of the next weight, and adds the two. Partitions on NVMe are out of
+reach, so they are fetched by an all-gather.
+"""
+
+from typing import Any
+
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+
+from ._engine import UPSTREAM
+
+_MODULE, _OPTION = "deepspeed.runtime.zero.partition_parameters", "use_all_reduce_for_fetch_params"
+
+
+def _partition(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any) -> Any:
+    if not getattr(init, _OPTION, False):
+        return wrapped(init, *args, **kwargs)
+    weight = arguments(wrapped, init, *args, **kwargs)["param"]
+    is_new = weight.ds_tensor is None
+    result = wrapped(init, *args, **kwargs)
+    if not is_new or weight.ds_numel_aligned == weight.ds_numel:
+        return result
+    if init.remote_device == "nvme":
+        setattr(init, _OPTION, False)
+    else:
+        start = weight.ds_process_group.rank() * weight.ds_tensor.ds_numel
+        weight.ds_tensor.data[max(0, weight.ds_numel - start) :].zero_()
+    context.changed("fetched without their padding", 1)
+    return result
+
+
+PATCH = Patch(
+    name="zero3_fetch_padding",
+    fault="Uninitialised memory is added to the start of a weight as it is fetched",
+    trigger="ZeRO-3 with `stage3_use_all_reduce_for_fetch_params`, and a weight whose size the "
+    "ranks do not divide",
+    symptom=Symptom(("direction",), needs=("ZeRO-3",)),
+    harm=Harm.WRONG_GRADIENTS,
+    upstream=(f"{UPSTREAM}/issues/8158",),
+    package="deepspeed",
+    affected=Releases("0.14.3", "0.19.3"),
+    idempotent=True,
+    hooks=(Hook(_MODULE, "Init._partition_param", _partition, takes=("param",)),),
+)
