@@ -47,7 +47,6 @@ _REAL_SIZES: dict[str, dict[str, Any]] = {
         "text_config": {
             **full_size_config("qwen3_vl_moe")["text_config"],
             "num_experts": 128,
-            "norm_topk_prob": True,
         }
     },
 }

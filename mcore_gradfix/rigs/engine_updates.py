@@ -49,7 +49,8 @@ class _Matrices(nn.Module):
             (each.float() * on_device(torch.randint(-3, 4, each.shape, generator=generator))).sum()
             for each in self.parameters()
         ]
-        return 1 + torch.stack(terms).sum() * place.weight / 64
+        total = torch.stack(terms).sum()
+        return 1 + total * (place.weight / 64 + 0 * total.detach())  # a NaN in a weight shows
 
 
 class _Subject:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.extensions.transformer_engine import TEColumnParallelLinear
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -18,6 +19,11 @@ MOE: dict[str, Any] = {
     "num_moe_experts": 4,
     "moe_ffn_hidden_size": 16,
     "moe_token_dispatcher_type": "alltoall",
+}
+RECOMPUTED: dict[str, Any] = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
 }
 
 
@@ -112,6 +118,21 @@ def moe_job(**fields: Any) -> Job:
     return gpt_job(moe_grouped_gemm=True, **MOE, **fields)
 
 
+def frozen_embedding_job(**recomputed: Any) -> Job:
+    """One rank recomputes nothing, since it would have the fault too."""
+
+    def freeze(model: Any) -> Any:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(".mlp.linear_fc2" in name or "output_layer" in name)
+        return model
+
+    def build(layout: Layout) -> Any:
+        fields = (recomputed or RECOMPUTED) if layout.world_size > 1 else {}
+        return gpt_job(then=freeze, **fields).build(layout)
+
+    return Job(build, token_losses)
+
+
 def sinks_alone_job() -> Job:
     return gpt_job(then=training("softmax_offset"), softmax_type="learnable")
 
@@ -140,10 +161,17 @@ def gated_delta_net_job() -> Job:
     )
 
 
-def mla_job(num_layers: int = 2) -> Job:
-    layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+def mla_job(num_layers: int = 2, splits_down_projection: bool = False) -> Job:
+    def layer(_: Any) -> Any:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            multi_latent_attention=True
+        )
+        if splits_down_projection:
+            spec.submodules.self_attention.submodules.linear_kv_down_proj = TEColumnParallelLinear
+        return spec
+
     return gpt_job(
-        lambda _: layer(multi_latent_attention=True),
+        layer,
         config_class=MLATransformerConfig,
         num_layers=num_layers,
         q_lora_rank=16,

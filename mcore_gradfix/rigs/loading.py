@@ -1,5 +1,6 @@
 """A checkpoint that transformers saved, loaded by mcore-bridge: the logits of the two."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,17 @@ def logits_of(model: Any) -> Tensor:
 
 
 def run(
-    layout: Layout, patches: Patches, model_type: str, zero: str | None = None, **fields: Any
+    layout: Layout,
+    patches: Patches,
+    model_type: str,
+    zero: str | None = None,
+    with_saved_config: bool = False,
+    **fields: Any,
 ) -> Run:
+    """Otherwise mcore-bridge reads the config as it is published."""
     config, folder = tiny(model_type, **fields), new_folder()
+    if with_saved_config:
+        (config := copy.deepcopy(config)).name_or_path = str(folder)
     return compared(
         lambda: {"logits": logits_of(loaded(config, folder, layout))},
         lambda: {"logits": saved_by_transformers(config, folder, zero)},

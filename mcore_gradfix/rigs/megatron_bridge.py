@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compare.step import Step
+from ..frameworks.megatron.models import unwrapped
 from ..harness.accelerator import on_device
 from ..harness.batches import Batch, Batches
 from ..harness.jobs import run_on_one_rank
@@ -188,3 +189,30 @@ def mtp_before_the_last_stage(layout: Layout, patches: Patches) -> Run:
         return Trainer(job, layout, reference.weights).step()
 
     return run_step(step, layout.world_size, reference, patches)
+
+
+def gpt_step_job() -> Job:
+    """Qwen3 with MTP. The reference calls it directly, and the ranks through `gpt_step`."""
+    config = hf_config("qwen3")
+    batches, fields = Batches(config.vocab_size), {**_QUIET, "mtp_num_layers": 1}
+    job = bridge_job(config, batches=batches, **fields)
+
+    def token_losses(model: Any, number: int) -> Tensor:
+        from megatron.bridge.training import gpt_step
+
+        if torch.distributed.get_world_size() == 1:
+            return job.token_losses(model, number)
+        batch, state = batches.on_this_rank(number), mock.MagicMock()
+        state.cfg.dataset.skip_getting_attention_mask_from_dataset = True
+        state.cfg.model = unwrapped(model).config
+        sample = {
+            "tokens": batch.input_ids,
+            "position_ids": batch.position_ids,
+            "labels": batch.labels.clamp(min=0),
+            "loss_mask": batch.loss_mask.float(),
+            "attention_mask": None,
+        }
+        losses: Tensor = gpt_step.forward_step(state, iter([sample]), model)[0]
+        return losses[batch.loss_mask]
+
+    return dataclasses.replace(job, token_losses=token_losses)

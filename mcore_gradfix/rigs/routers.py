@@ -132,7 +132,7 @@ class Loss:
         counts = chosen.sum((0, 1))
         if self.kind == "global_aux_loss":
             history.append(counts)
-            counts = torch.stack(history).mean(0)
+            counts = sum(history) * counts.sum() / torch.stack(history).sum()
         return EXPERTS * probs.sum((0, 1)) @ counts / (TOPK * tokens**2)
 
 

@@ -18,7 +18,7 @@ BASE = "bridge-1.6.5-mcore-0.16.1"
 
 ON_PYTHON_3_12 = (
     *("*mcore-0.1[7-9].*", "*mcore-0.2*"),  # megatron-core needs it from 0.17 on
-    *("megatron-bridge-*", "nvidia-*", "verl-*", "peers-3.12"),
+    *("megatron-bridge-*", "nvidia-*", "*verl-*", "peers-3.12"),
     *("swift-*", "llamafactory-*", "examples-*"),  # there torch goes with torchvision
 )
 """Patterns of stacks. The others run on `python3`."""
@@ -81,6 +81,7 @@ _WHOLE_MODELS = "cpu/test_against_transformers.py cpu/test_models.py"
 _ON_DEEPSPEED = "record/test_deepspeed.py record/test_trainer.py"
 _BRIDGE_PACKAGES = ("mcore-bridge", "megatron-core")
 _NEWEST_BRIDGE = "bridge-1.8.0-mcore-0.21.0"
+_BRIDGE_WITH_ITS_TRAINER = "megatron-bridge-0.[68].*+nvidia-training"
 _OLDER_TRANSFORMERS = "transformers-5.12.1"
 
 # fmt: off
@@ -154,11 +155,13 @@ MEGATRON_BRIDGE = Suite("megatron-bridge", (
         "patches/megatron_bridge",
         whole={"megatron-bridge-0.6.2": 170}, matrix=("megatron-bridge-*",),
     ),
+    Selection("patches/megatron_bridge/test_catalogue.py", matrix=(_BRIDGE_WITH_ITS_TRAINER,)),
 ), ("megatron-bridge", "megatron-core"), harness.MEGATRON_BRIDGE,
     base="megatron-bridge-0.6.2", latest="megatron-bridge-0.8.0",
 )
 VERL = Suite("verl", (
     Selection("patches/verl verl", matrix=("verl-*",)),
+    Selection("patches/verl/test_catalogue.py", matrix=("verl-0.9.1+older-verl-*",)),
 ), ("verl",), (*harness.MEGATRON_BRIDGE, "verl.models.mcore.model_forward"),
     base="verl-0.9.1", latest="verl-0.9.1",
 )
@@ -206,7 +209,7 @@ MEGATRON_LM = Suite("megatron-lm", (
         "megatron_lm/test_check.py", whole={"mcore-0.21.0": 30},
         matrix=("bridge-1.6.5-mcore-0.1[7-9].*", "mcore-*"),
     ),
-    Selection("megatron_lm/test_bridge.py", matrix=("megatron-bridge-0.[68].*+nvidia-training",)),
+    Selection("megatron_lm/test_bridge.py", matrix=(_BRIDGE_WITH_ITS_TRAINER,)),
 ))
 # It lists no package, since all of its tags report one version.
 XTUNER = Suite("xtuner", (

@@ -11,9 +11,12 @@ from verl.models.mcore import model_forward
 
 from ..harness.accelerator import on_device
 from ..harness.batches import Batches
+from ..harness.layout import Layout
 from ..harness.megatron_bridge import bridge_job
+from ..harness.runs import Patches, Run
 from ..harness.trainer import Job
 from .megatron_bridge import hf_config
+from .steps import compared, drawn
 
 _SAMPLES = ((5, 10), (7, 3, 4))
 
@@ -67,3 +70,37 @@ def counted_job(model_type: str) -> Job:
 
     job = packed_job(model_type, calculate_per_token_loss=True)
     return dataclasses.replace(job, summed=summed)
+
+
+def critic(layout: Layout, patches: Patches) -> Run:
+    """The gradient of each predicted value, with micro-batches as verl's engines give them."""
+    responses, prompt = (2, 5, 3, 7), 2
+    predicted = [drawn(prompt + length) for length in responses]
+
+    def by_verl() -> dict[str, Tensor]:
+        from tensordict import TensorDict
+        from verl.utils.tensordict_utils import assign_non_tensor
+        from verl.workers.utils import losses
+
+        def nested(tensor: Tensor) -> Tensor:
+            return torch.nested.as_nested_tensor([tensor], layout=torch.jagged)
+
+        config = types.SimpleNamespace(
+            cliprange_value=1e9, loss_agg_mode="token-mean", loss_scale_factor=None
+        )
+        leaves = [each.clone().requires_grad_() for each in predicted]
+        for values, length in zip(leaves, responses, strict=True):
+            fields = dict.fromkeys(("values", "returns", "responses"), nested(torch.zeros(length)))
+            fields |= {"prompts": nested(torch.zeros(prompt))}
+            data = TensorDict(fields | {"response_mask": nested(torch.ones(length))}, [1])
+            sizes = {"batch_num_tokens": sum(responses), "global_batch_size": len(responses)}
+            assign_non_tensor(data, dp_size=1, **sizes)
+            losses.value_loss(config, {"values": nested(values)}, data)[0].backward()
+        return {"values": torch.cat([each.grad for each in leaves])}
+
+    def closed_form() -> dict[str, Tensor]:
+        """The value of a token is predicted at the one before it."""
+        counted = [torch.arange(1, len(each) + 1) % len(each) >= prompt for each in predicted]
+        return {"values": torch.cat(predicted) * torch.cat(counted) / sum(responses)}
+
+    return compared(by_verl, closed_form, layout, patches)

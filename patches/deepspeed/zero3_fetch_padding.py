@@ -14,21 +14,35 @@ from ._engine import UPSTREAM
 _MODULE, _OPTION = "deepspeed.runtime.zero.partition_parameters", "use_all_reduce_for_fetch_params"
 
 
+def _build(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any) -> None:
+    """A model that exists already is partitioned before the option is read."""
+    wrapped(init, *args, **kwargs)
+    model = arguments(wrapped, init, *args, **kwargs).get("module")
+    if model is not None and getattr(init, _OPTION, False):
+        for weight in model.parameters():
+            _clear_padding(context, init, weight)
+
+
 def _partition(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any) -> Any:
     if not getattr(init, _OPTION, False):
         return wrapped(init, *args, **kwargs)
     weight = arguments(wrapped, init, *args, **kwargs)["param"]
     is_new = weight.ds_tensor is None
     result = wrapped(init, *args, **kwargs)
-    if not is_new or weight.ds_numel_aligned == weight.ds_numel:
-        return result
+    if is_new:
+        _clear_padding(context, init, weight)
+    return result
+
+
+def _clear_padding(context: Context, init: Any, weight: Any) -> None:
+    if getattr(weight, "ds_tensor", None) is None or weight.ds_numel_aligned == weight.ds_numel:
+        return
     if init.remote_device == "nvme":
         setattr(init, _OPTION, False)
     else:
         start = weight.ds_process_group.rank() * weight.ds_tensor.ds_numel
         weight.ds_tensor.data[max(0, weight.ds_numel - start) :].zero_()
     context.changed("fetched without their padding", 1)
-    return result
 
 
 PATCH = Patch(
@@ -42,5 +56,8 @@ PATCH = Patch(
     package="deepspeed",
     affected=Releases("0.14.3", "0.19.3"),
     idempotent=True,
-    hooks=(Hook(_MODULE, "Init._partition_param", _partition, takes=("param",)),),
+    hooks=(
+        Hook(_MODULE, "Init.__init__", _build, takes=("module",)),
+        Hook(_MODULE, "Init._partition_param", _partition, takes=("param",)),
+    ),
 )

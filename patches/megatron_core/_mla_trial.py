@@ -1,4 +1,4 @@
-"""Try latent attention's projections on one token, as one of two TP ranks without SP."""
+"""Try latent attention's projections on one token, as one of two TP ranks."""
 
 import functools
 from collections.abc import Iterator
@@ -13,17 +13,18 @@ _CLASS = "MLASelfAttention"
 METHOD = f"{_CLASS}.get_query_key_value_tensors"
 
 
-def finding_for(module: str) -> Examination:
-    return _finding(module, defined(module, METHOD))
+def finding_for(module: str, sp: bool = False) -> Examination:
+    """With SP, it is asked only of a down-projection that TP splits."""
+    return _finding(module, defined(module, METHOD), sp)
 
 
 @functools.cache
-def _finding(module: str, method: Any) -> Examination:
+def _finding(module: str, method: Any, sp: bool) -> Examination:
     # Without SP, mcore-bridge's runs only on a down-projection that TP splits. Its early
     # releases put that in the place of Megatron's.
-    splits = (True,) if method.__module__.startswith("mcore_bridge.") else (True, False)
+    splits = (True,) if sp or method.__module__.startswith("mcore_bridge.") else (True, False)
     try:
-        ranks = {_ranks_in_the_gradient(module, method, is_split) for is_split in splits}
+        ranks = {_ranks_in_the_gradient(module, method, is_split, sp) for is_split in splits}
     except Unsupported as error:
         return unknown(str(error))
     if ranks == {1}:
@@ -33,7 +34,7 @@ def _finding(module: str, method: Any) -> Examination:
     return unknown(f"{module}.{METHOD} reduces the rotary key's gradient in an unknown way")
 
 
-def _ranks_in_the_gradient(module: str, method: Any, is_split: bool) -> float:
+def _ranks_in_the_gradient(module: str, method: Any, is_split: bool, sp: bool) -> float:
     import torch
 
     def same(tensor: Any, *_: Any, **__: Any) -> Any:
@@ -56,6 +57,7 @@ def _ranks_in_the_gradient(module: str, method: Any, is_split: bool) -> float:
             apply_rotary_pos_emb=same,
             copy_to_tensor_model_parallel_region=summed,
             gather_from_tensor_model_parallel_region=lambda *_, **__: latent,
+            scatter_to_sequence_parallel_region=same,
             get_pg_size=lambda group: group.size(),
             tensor_parallel=Blank(copy_to_tensor_model_parallel_region=summed),
         ) as trial,
@@ -65,7 +67,10 @@ def _ranks_in_the_gradient(module: str, method: Any, is_split: bool) -> float:
         attention = trial.instance(
             target(module, _CLASS),
             config=Blank(
-                rope_type="rope", tensor_model_parallel_size=2, **dict.fromkeys(widths, 1)
+                rope_type="rope",
+                sequence_parallel=sp,
+                tensor_model_parallel_size=2,
+                **dict.fromkeys(widths, 1),
             ),
             pg_collection=Blank(tp=tp, cp=cp),
             tp_group=tp,

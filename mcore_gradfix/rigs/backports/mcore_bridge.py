@@ -220,3 +220,8 @@ def lora_is_drawn_whole_from_one_seed() -> None:
     vars(sys.modules[module]).update(draw=draw)
     edits = {"nn.init.kaiming_uniform_(weight_a, a=math.sqrt(5))": "draw(self, weight_a)"}
     edit(module, "LoraParallelLinear.reset_lora_parameters", edits)
+
+
+def the_top_of_the_config_decides_on_tying() -> None:
+    edits = {"if value is not None:": "if tie_word_embeddings is None:"}
+    edit("mcore_bridge.config.parser", "_get_tie_word_embeddings", edits)

@@ -155,3 +155,42 @@ def backward_scatters_the_norms_gradient() -> None:
     )
     module = "transformer_engine.pytorch.module.layernorm_linear"
     edit(module, "_LayerNormLinear.backward", {line: "\n".join((line, *added))})
+
+
+def global_counts_over_all_tokens() -> None:
+    counts = "self.global_tokens_per_expert"
+    edits = {
+        f"{counts} / self.ga_steps": f"{counts} * global_tokens_per_expert.sum() / {counts}.sum()"
+    }
+    edit("megatron.core.transformer.moe.router", "TopKRouter._apply_global_aux_loss", edits)
+
+
+def embedding_output_needs_a_gradient() -> None:
+    module = "megatron.core.models.common.embeddings.language_model_embedding"
+    edits = {"return embeddings": "return embeddings.requires_grad_()"}
+    edit(module, "LanguageModelEmbedding.forward", edits)
+
+
+def activations_are_never_split() -> None:
+    from megatron.core import tensor_parallel
+
+    checkpoint = tensor_parallel.checkpoint
+    tensor_parallel.checkpoint = lambda function, _, *args: checkpoint(function, False, *args)
+
+
+def muon_gathers_a_cut_group() -> None:
+    """It tags every fused weight, and `orthogonalize` gathers those that it cannot split."""
+    import megatron.core.optimizer as optimizers
+
+    tagging = {"if param.shape[0] % sum(qkv_split_shapes) == 0:": "if True:"}
+    edit(optimizers.__name__, "_get_megatron_emerging_optimizer", tagging)
+    line = "grad_shape = grad.shape"
+    gather = f"""rows = len(grad)
+if rows % sum(p.qkv_split_shapes):
+    parts = [torch.empty_like(grad) for _ in range(tp_group.size())]
+    torch.distributed.all_gather(parts, grad, tp_group)
+    grad, partition_dim = torch.cat(parts), None
+{line}"""
+    own = ".view(grad_shape).split(rows)[tp_group.rank() * (rows != grad_shape[0])]"
+    edits = {line: gather, ".view(grad_shape)": own}
+    edit(f"{optimizers.__name__}.emerging_optimizers", "TensorParallelMuon.orthogonalize", edits)

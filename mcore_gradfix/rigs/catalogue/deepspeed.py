@@ -212,7 +212,7 @@ def _fill_new_memory() -> None:
     torch.use_deterministic_algorithms(True)
 
 
-_NO_MUON_OR_A_STOP = "No module named 'deepspeed.runtime.zero.muon'|Upgrade to|is not yet"
+_NO_MUON_OR_A_STOP = "No module named 'deepspeed.runtime.zero.muon'|Upgrade to DeepSpeed|is not yet"
 _UPDATES = (
     _updates(
         "muon_clip_order", "ZeRO-3, Muon, clipping", "muon zero3 clips", "*",
@@ -243,8 +243,9 @@ _UPDATES = (
         on="0.20.4", backport=backports.step_counts_reset,
     ),
     _updates(
-        "zero3_fetch_padding", "ZeRO-3, fetching by an all-reduce", "zero3 fetch_by_sum", "loss",
-        on="0.18.5", prepare=_fill_new_memory, fixed_on=NEWEST_DEEPSPEED,
+        "zero3_fetch_padding", "ZeRO-3, fetching by an all-reduce", "zero3 fetch_by_sum",
+        "loss", "*", on="0.18.5", prepare=_fill_new_memory, fixed_on=NEWEST_DEEPSPEED,
+        refused_with="validation error for DeepSpeedZeroConfig",
     ),
 )  # fmt: skip
 

@@ -7,7 +7,7 @@ from ..backports import mcore_bridge as backports
 from ..cases import Case, Crash, Gradients, Rig, Values, WholeModel
 from ..npu_branch import take_npu_branch
 from ..suites import BRIDGE, GEMMA4
-from .common import CP2, REDUCTION, SP2, TP_SIZES
+from .common import CORE_0_19, CP2, REDUCTION, SP2, TP_SIZES
 
 bridge_model = partial(WholeModel, BRIDGE, "bridge.tiny_job")
 gemma4 = partial(WholeModel, GEMMA4, "bridge.shrunk_job", model_type="gemma4")
@@ -16,7 +16,6 @@ loading = partial(Rig, BRIDGE, "loading.run")
 
 PP2 = Layout(pp=2)
 NEWEST_BRIDGE = "bridge-1.8.0-mcore-0.21.0"
-CORE_0_19 = "bridge-1.6.5-mcore-0.19.2"
 _MODULES = "mcore_bridge.model.modules"
 
 CASES = (
@@ -154,6 +153,11 @@ CASES = (
         "experts_transposed", "Qwen3-VL-MoE, as transformers saves it†",
         loading(model_type="qwen3_vl_moe"), Layout(), Values("the logits"),
         backport=backports.experts_are_loaded_outputs_first,
+    ),
+    Case(
+        "head_tied_by_text", "Qwen3-VL-MoE, with the config that transformers saves†",
+        loading(model_type="qwen3_vl_moe", with_saved_config=True), Layout(), Values("the logits"),
+        backport=backports.the_top_of_the_config_decides_on_tying,
     ),
     Case(
         "nemotron_dense_mlp", "Nemotron-H, as transformers saves it†",

@@ -28,6 +28,10 @@ def _import_the_trainer() -> None:
     importlib.import_module("megatron.bridge.training.initialize")
 
 
+def _import_the_step() -> None:
+    importlib.import_module("megatron.bridge.training.gpt_step")
+
+
 CASES = (
     Case(
         "gathered_norm_grad", "A norm and a linear, TP=2+SP†",
@@ -143,6 +147,12 @@ CASES = (
         faulty_on=_OLDER, fixed_on=_BASE, state_with_the_fix="not_needed",
         reads=((f"{_VL}.utils", "AllGatherVisionEmbeddings.backward"),),
         refused_with="no attribute 'AllGatherVisionEmbeddings'",
+    ),
+    Case(
+        "mtp_loss_mask", "Qwen3 with MTP and prompts, under `gpt_step`, DP=2",
+        WholeModel(MEGATRON_BRIDGE, "megatron_bridge.gpt_step_job"), DP2, Gradients("*"),
+        prepare=_import_the_step, refused_with="No module named",
+        faulty_on=f"{_BASE}+nvidia-training", fixed_on=f"{_NEWEST}+nvidia-training",
     ),
     Case(
         "mtp_stage_embedding", "Qwen3 with MTP on the middle stage, PP=3",

@@ -6,7 +6,7 @@ from ...harness.layout import Layout
 from ..backports import megatron_core as backports
 from ..cases import Case, Crash, Gradients, Norm, Rig, Values, WholeModel
 from ..suites import CORE, ENGINE
-from .common import CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES
+from .common import CORE_0_19, CP2, DP2, NEWEST_CORE, REDUCTION, SP2, TP_SIZES
 
 gpt = partial(WholeModel, CORE, "gpt.gpt_job")
 router = partial(Rig, CORE, "routers.run")
@@ -61,7 +61,7 @@ CASES = (
     Case(
         "moe_aux_loss_tokens", "The same with padding†", router(kind="aux_loss", padded=True), SP2,
         Gradients("*", factor=2), variant="padded",
-        faulty_on="bridge-1.6.5-mcore-0.19.2",
+        faulty_on=CORE_0_19,
         fixed_on=NEWEST_CORE, state_with_the_fix="not_needed",
     ),
     Case(
@@ -144,7 +144,7 @@ CASES = (
         "hybrid_fsdp_scale", "GPT with the optimizer sharded over 2 x 2 ranks, a mean loss",
         optimizer_over_all(model={"calculate_per_token_loss": False}),
         Layout(dp=4), Gradients("*", factor=4),
-        faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
+        faulty_on=CORE_0_19, fixed_on=NEWEST_CORE,
         state_with_the_fix="not_needed", reads=((_FSDP, "_create_hfsdp_helper_buffer"),),
     ),
     Case(
@@ -189,13 +189,13 @@ CASES = (
     Case(
         "mtp_repeated_z_loss", "Router, one of three depths†", router(kind="z_loss", mtp_depths=3),
         Layout(), Gradients("*", factor=3),
-        faulty_on="bridge-1.6.5-mcore-0.19.2", refused_with="cannot repeat an MTP layer",
+        faulty_on=CORE_0_19, refused_with="cannot repeat an MTP layer",
         backport=backports.z_loss_over_mtp_depths, state_with_the_fix="not_needed",
     ),
     Case(
         "mamba_packed_samples", "The layer on three packed samples†",
         Rig(CORE, "single_layers.packed_mamba"), Layout(), Gradients("*"),
-        faulty_on="bridge-1.6.5-mcore-0.19.2", fixed_on=NEWEST_CORE,
+        faulty_on=CORE_0_19, fixed_on=NEWEST_CORE,
     ),
     Case(
         "mtp_embedding_optimizer", "GPT with MTP and `decoupled_lr`, PP=2†",
@@ -212,6 +212,48 @@ CASES = (
         "resumed_group_rates", "The same without the distributed optimizer†",
         Rig(CORE, "optimizers.resumed_rates", distributed=False), Layout(),
         Crash("doesn't match the size of optimizer's group"), variant="plain",
+    ),
+    Case(
+        "global_aux_loss_sizes", "Router, micro-batches of several sizes†",
+        router(kind="global_aux_loss", padded=True), Layout(), Gradients("*"),
+        backport=backports.global_counts_over_all_tokens, state_with_the_fix="not_needed",
+    ),
+    Case(
+        "mla_rotary_key_sum", "The same at TP=2+SP, with a column-parallel down-projection",
+        WholeModel(CORE, "gpt.mla_job", num_layers=1, splits_down_projection=True), SP2,
+        Gradients("*.linear_kv_down_proj.*", "*.input_layernorm.*", "embedding.*"), variant="split",
+    ),
+    Case(
+        "recompute_frozen_input", "GPT with a frozen embedding, full recomputation, DP=2",
+        WholeModel(CORE, "gpt.frozen_embedding_job"), DP2, Gradients("*.mlp.*"),
+        reads=(("megatron.core.transformer.transformer_block", "TransformerBlock.forward"),),
+        backport=backports.embedding_output_needs_a_gradient,
+    ),
+    Case(
+        "own_tp_group", "GPT on single ranks, under a global TP=2†",
+        Rig(CORE, "own_groups.saved_activations"), Layout(2), Gradients("*"),
+        backport=backports.activations_are_never_split,
+    ),
+    Case(
+        "own_tp_group", "TP groups that cross the global ones†",
+        Rig(CORE, "own_groups.padding_mask"), Layout(2, dp=2),
+        Values("the padding mask"), variant="mask",
+    ),
+    Case(
+        "fsdp_dummy_step", "AdamW under `fully_shard`, DP=2†",
+        Rig(CORE, "updates.fully_sharded"), DP2,
+        Values("the updates"), faulty_on=CORE_0_19, fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "offload_stale_grad", "A weight that the second step leaves out†",
+        Rig(CORE, "updates.offloaded"), Layout(), Values("the updates", "step[23]"),
+        fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "muon_qkv_split", "GPT with one query group, Muon, TP=2",
+        Rig(CORE, "updates.muon_with_one_query_group"), SP2, Values("the updates"),
+        faulty_on=CORE_0_19, backport=backports.muon_gathers_a_cut_group,
+        refused_with="builds Muon another way|emerging-optimizers",
     ),
     # PEFT
     Case(

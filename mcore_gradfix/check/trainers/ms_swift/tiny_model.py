@@ -24,6 +24,7 @@ from ...shrink.widths import shrink_widths
 from ..megatron.causes import in_the_stack
 from .model_files import PROCESSOR_FILES
 
+_TIED = "tie_word_embeddings"
 _OF_A_CHECKPOINT = ("model_type", "template", "swift_version")
 _QWEN_PROCESSORS = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"} | dict.fromkeys(
     ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "Qwen3VL"
@@ -64,6 +65,9 @@ def read_model(name: str, source: Path, trust_remote_code: bool, scratch: Path) 
             or f"transformers has no class for {file['model_type']!r:.60}, so ms-swift would run "
             "the model's own code. To allow that, put --trust-remote-code before the --"
         )
+    if _TIED in file and _TIED not in f.language_side(file):
+        # It is written out again, and mcore-bridge would prefer the language side's default.
+        f.language_side(config)[_TIED] = file[_TIED]
     config["architectures"] = file.get("architectures")
     if not trust_remote_code:
         config.pop("auto_map", None)
