@@ -41,6 +41,7 @@ def harms(report: Results) -> dict[Harm, list[str]]:
     if not found and (wrong := report.wrong_rows("unpatched")):  # no one patch is the cause
         agree = all(row.unpatched.replicas_agree for row in wrong if row.unpatched)
         kind = Harm.WRONG_GRADIENTS if agree else Harm.DRIFT
+        kind = Harm.WRONG_UPDATE if all(row in report.updates for row in wrong) else kind
         found[Harm.WRONG_NORM if wrong == [report.grad_norm] else kind] = []
     return {harm: found[harm] for harm in Harm if harm in found}
 

@@ -16,11 +16,12 @@ from ..patching import Harm
 from ..patching.introspection import installed_version
 from .options import BaseOptions
 from .report import Report
-from .results import IN_FP32, CrashedRun, Description, UnjudgedSetting
+from .results import AFTER_A_RESUME, IN_FP32, UPDATE_BY, CrashedRun, Description, UnjudgedSetting
 from .runs import RunCrashed, explaining
 
 Progress = Callable[[str], None]
 
+_OF_UPDATES = UPDATE_BY, AFTER_A_RESUME
 _ONLY_ON_A_DEVICE = "GPU kernels, fused ones included, and NCCL"
 
 
@@ -81,6 +82,7 @@ class Experiment:
             ignored_settings=self._ignored_settings((*rows.values(), *job.against_transformers)),
             loss=rows.pop(LOSS),
             grad_norm=rows.pop(NORM),
+            updates=tuple(map(rows.pop, [n for n in rows if n.startswith(_OF_UPDATES)])),
             gradients=tuple(rows.values()),
             crash=CrashedRun(other, str(crash), needed) if crash else None,
         )

@@ -12,6 +12,8 @@ RECORD = (
     "mcore-gradfix record A --noise-floor -- COMMAND && mcore-gradfix record B -- COMMAND && "
     "mcore-gradfix diff A B"
 )
+UPDATE_BY, AFTER_A_RESUME = "update by", "update after a resume"
+"""How the names of the rows in `Results.updates` begin."""
 IN_FP32 = "check it in fp32 too, with the same command but without --bf16"
 
 
@@ -92,6 +94,8 @@ class Results(Description):
     loss: Row
     grad_norm: Row
     gradients: tuple[Row, ...]
+    updates: tuple[Row, ...] = ()
+    """What the job's own optimizer does to the weights, where the check runs it."""
     crash: CrashedRun | None = None
     """Of the run that is not judged."""
     command: str | None = None
@@ -101,7 +105,8 @@ class Results(Description):
 
     @property
     def rows(self) -> tuple[Row, ...]:
-        return (self.loss, self.grad_norm, *self.gradients, *self.against_transformers)
+        of_the_step = (self.loss, self.grad_norm, *self.gradients, *self.updates)
+        return (*of_the_step, *self.against_transformers)
 
     def wrong_rows(self, run: str) -> list[Row]:
         return [row for row in self.rows if (found := getattr(row, run)) and not found.ok]

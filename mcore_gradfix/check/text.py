@@ -93,7 +93,8 @@ def _table(report: Results) -> Iterator[str]:
     yield f"{'Ratio to one rank, on the worst rank':<{width}}unpatched    patched"
     yield from _grouped([report.loss], width)
     yield from _grouped(wrong, width)
-    yield from _grouped([report.grad_norm], width)
+    for row in (report.grad_norm, *report.updates):
+        yield from _grouped([row], width)
 
     counts, replicas = "", ""
     for run in ("unpatched", "patched"):

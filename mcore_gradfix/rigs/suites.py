@@ -176,7 +176,7 @@ DEEPSPEED = Suite("deepspeed", (
     ),
     Selection(
         f"patches/deepspeed frameworks/test_deepspeed.py {_ON_DEEPSPEED} "
-        "cpu/test_run_on_cpu.py benchmarks/test_generated.py",
+        "cpu/test_run_on_cpu.py benchmarks/test_generated.py check/test_deepspeed_updates.py",
         whole={"deepspeed-0.14.2": 160}, spot={"deepspeed-0.20.4": 120}, matrix=("deepspeed-*",),
     ),
 ), ("deepspeed",), is_on_megatron=False, base="deepspeed-0.14.2", latest="deepspeed-0.20.4")

@@ -44,7 +44,7 @@ class Training:
         self.optimizer_class: Any = _FusedSgd if job.fused else torch.optim.SGD
         self.threshold = threshold
         self.losses: list[float] = []
-        self._weights: list[Tensors] = []
+        self.weights: list[Tensors] = []
 
     def config(self, accumulation: int) -> dict[str, Any]:
         return {
@@ -99,12 +99,12 @@ class Training:
                 found[self.subject.name_in_whole(name, self.replica)] = (
                     weights.cpu().double().clone()
                 )
-        self._weights.append(found)
+        self.weights.append(found)
 
     def applied(self) -> list[Tensors]:
         return [
             {name: (weights - after[name]) / LR for name, weights in before.items()}
-            for before, after in zip(self._weights[:-1], self._weights[1:], strict=True)
+            for before, after in zip(self.weights[:-1], self.weights[1:], strict=True)
         ]
 
 

@@ -184,9 +184,6 @@ def muon_on_gathered_shards() -> None:
     _edit_zero("_get_flat_partition_unpadded", edits)
 
 
-def step_counts_reset() -> None:
-    reset = """self.optimizer.step()
-for state in self.optimizer.state.values():
-    state["step"].zero_()"""
+def state_is_not_allocated_ahead() -> None:
     method = "FP16_UnfusedOptimizer.initialize_optimizer_states"
-    edit("deepspeed.runtime.fp16.unfused_optimizer", method, {"self.optimizer.step()": reset})
+    edit("deepspeed.runtime.fp16.unfused_optimizer", method, {"self.optimizer.step()": "pass"})

@@ -240,11 +240,11 @@ _UPDATES = (
     ),
     _updates(
         "zero0_dummy_step", "ZeRO-0, AdamW, fp16", "fp16", "*",
-        on="0.20.4", backport=backports.step_counts_reset,
+        on="0.20.4", backport=backports.state_is_not_allocated_ahead,
     ),
     _updates(
         "zero3_fetch_padding", "ZeRO-3, fetching by an all-reduce", "zero3 fetch_by_sum",
-        "loss", "*", on="0.18.5", prepare=_fill_new_memory, fixed_on=NEWEST_DEEPSPEED,
+        "*", on="0.18.5", prepare=_fill_new_memory, fixed_on=NEWEST_DEEPSPEED,
         refused_with="validation error for DeepSpeedZeroConfig",
     ),
 )  # fmt: skip

@@ -46,7 +46,8 @@ _NEED_A_GPU_OR_MORE_RANKS = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
     *("zeropp_loco_param", "zero_hpz_partition_size", "mics_shard_size", "zenflow", "reflow"),
 )
-_WITH_THEIR_OWN_REDUCTION = ("muon", "onebitadam", "onebitlamb", "zerooneadam")
+_WITH_THEIR_OWN_REDUCTION = ("onebitadam", "onebitlamb", "zerooneadam")
+_OF_THE_RULE = tuple(f"optimizer.params.{each}" for each in ("momentum", "eps", "weight_decay"))
 _LARGEST = {
     # So that the tiny model has several buckets, and weights that ZeRO-3 has to gather.
     "zero_optimization.reduce_bucket_size": 100,
@@ -150,10 +151,14 @@ class TinyConfig:
         stage = self.get("zero_optimization.stage")
         if stage is not None and (stage not in range(4) or isinstance(stage, bool)):
             raise self._bad("zero_optimization.stage", "0, 1, 2 or 3", stage)
-        for name in (*_READ_HERE[:-1], *_LARGEST, "tensor_parallel.autotp_size"):
+        for name in (*_READ_HERE[:-1], *_LARGEST, *_OF_THE_RULE, "tensor_parallel.autotp_size"):
             value = self.get(name)
-            if value is not None and (type(value) not in (int, float) or not 0 <= value < 1e300):
+            if value is not None and not _is_below(1e300, value):
                 raise self._bad(name, 'a number from 0 up, or "auto"', value)
+        betas = self.get(name := "optimizer.params.betas")
+        is_a_pair = isinstance(betas, list) and len(betas) == 2
+        if betas is not None and not (is_a_pair and all(_is_below(1, each) for each in betas)):
+            raise self._bad(name, 'two numbers from 0 to under 1, or "auto"', betas)
 
     def _micro_batches(self) -> int:
         name = "gradient_accumulation_steps"
@@ -197,8 +202,11 @@ class TinyConfig:
             self.not_run += [name] * _is_on(name, self._fields[name])
         if (rule := str(self.get("optimizer.type"))).lower() in _WITH_THEIR_OWN_REDUCTION:
             self.not_run.append(f"the optimizer {rule}")
-        else:
-            self.left_out.append("the optimizer's own rule, in whose place SGD ran")
+        self.not_run += ["per_head_muon"] * bool(self.get("optimizer.params.per_head_muon"))
+
+
+def _is_below(limit: float, value: Any) -> bool:
+    return type(value) in (int, float) and bool(0 <= value < limit)
 
 
 def _is_on(name: str, value: Any) -> bool:

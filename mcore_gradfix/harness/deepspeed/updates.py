@@ -1,0 +1,132 @@
+"""What DeepSpeed's own Adam or Muon does to the weights in three steps, and after a resume."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+from torch import nn
+
+from ..accelerator import on_device
+from .drivers import DRIVERS
+from .job import LR, STEPS, EngineJob, Place
+from .matrices import THRESHOLD, Matrices
+from .muon import muon_update, use_exact_kernels
+from .reference import Tensors, subject_of
+from .training import Training
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Under Muon, Adam has the weights that are no matrices, and the embeddings."""
+
+    is_muon: bool = False
+    momentum: float = 0.95
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decouples_decay: bool = True
+
+    def gives_to_muon(self, name: str, weight: Any) -> bool:
+        return self.is_muon and weight.dim() > 1 and "embed" not in name and "lm_head" not in name
+
+    @property
+    def adam(self) -> dict[str, Any]:
+        return {"lr": LR, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
+
+    @property
+    def section(self) -> dict[str, Any]:
+        """Of DeepSpeed's config. torch's kernel stands in for the fused ones."""
+        params = {**self.adam, "torch_adam": True, "adam_w_mode": self.decouples_decay}
+        if self.is_muon:
+            return {"type": "Muon", "params": {**params, "momentum": self.momentum}}
+        return {"type": "Adam", "params": params}
+
+
+class Updates(NamedTuple):
+    changes: list[Tensors]
+    """Of each step, over the learning rate."""
+    resumed: Tensors | str | None = None
+    """Where the last step ends if it starts from a checkpoint, as a change from where it began
+    without one. Or the error with which that failed."""
+
+
+def _subject_of(job: EngineJob) -> Any:
+    return subject_of(job) if job.architecture else Matrices()
+
+
+class _Training(Training):
+    def __init__(self, job: EngineJob, rule: Rule) -> None:
+        super().__init__(job, THRESHOLD * job.clips, _subject_of(job))
+        self._rule = rule
+        self.checkpoint: Path | None = None
+
+    def engine(self, accumulation: int) -> Any:
+        self.split_over_tp()
+        if self._rule.is_muon:
+            use_exact_kernels()
+        config = {**self.config(accumulation), "optimizer": self._rule.section}
+        trained = [*self.model.parameters()]
+        return deepspeed.initialize(model=self.model, model_parameters=trained, config=config)[0]
+
+    def note_weights(self, engine: Any) -> None:
+        super().note_weights(engine)
+        if self.checkpoint and len(self.weights) == STEPS:
+            engine.save_checkpoint(self.checkpoint)
+
+    def steps(self, engine: Any) -> Any:
+        if not self.weights:
+            yield from super().steps(engine)
+            return
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # older releases predate that default
+        engine.load_checkpoint(self.checkpoint)
+        yield self.places(STEPS - 1)
+        self.note_weights(engine)
+
+
+def on_this_rank(job: EngineJob, rule: Rule, checkpoint: Path | None = None) -> Updates:
+    """With a folder for a `checkpoint`, a new engine takes the last step again from there."""
+    training = _Training(job, rule)
+    training.checkpoint = checkpoint
+    DRIVERS[job.driver](training)
+    changes = training.applied()
+    if checkpoint is None:
+        return Updates(changes)
+    training.model = on_device(training.subject.build(training.replica))
+    try:
+        DRIVERS[job.driver](training)
+    except Exception as error:
+        return Updates(changes, f"{type(error).__name__}: {error}")
+    began, ended = training.weights[STEPS - 1], training.weights[-1]
+    return Updates(changes, {name: (began[name] - ended[name]) / LR for name in began})
+
+
+def in_plain_torch(job: EngineJob, rule: Rule) -> list[Tensors]:
+    subject, changes = _subject_of(job), []
+    weights = dict(on_device(model := subject.build(None)).named_parameters())
+    offloads = "offload_optimizer" in job.config.get("zero_optimization", {})
+    is_in_fp32 = not job.stage or offloads or "data_types" in job.config
+    dtype = getattr(torch, "float32" if is_in_fp32 else job.dtype)  # as ZeRO keeps the momentum
+    momenta = {
+        name: torch.zeros_like(each, dtype=dtype)
+        for name, each in weights.items()
+        if rule.gives_to_muon(name, each)
+    }
+    others = [each for name, each in weights.items() if name not in momenta]
+    adam = (torch.optim.AdamW if rule.decouples_decay else torch.optim.Adam)(others, **rule.adam)
+    for step in range(STEPS):
+        before = {name: each.detach().clone() for name, each in weights.items()}
+        model.zero_grad()
+        places = [Place(step, n, r) for n in range(job.micro_batches) for r in range(job.layout.dp)]
+        for place in places:
+            (subject.loss(model, model, place) / len(places)).backward()
+        if job.clips:
+            nn.utils.clip_grad_norm_(weights.values(), THRESHOLD)
+        adam.step()
+        for name, momentum in momenta.items():
+            update = muon_update(weights[name].grad.to(dtype), momentum, rule.momentum)
+            weights[name].data.mul_(1 - LR * rule.weight_decay).sub_(update, alpha=LR)
+        changes.append({n: (before[n] - w.data).cpu().double() / LR for n, w in weights.items()})
+    return changes
