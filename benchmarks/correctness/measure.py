@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("suite", choices=[suite.name for suite in MEASURED])
     parser.add_argument("stack")
     parser.add_argument("--new", action="store_true", help="keep the figures that are saved")
+    parser.add_argument("--patch", help="measure only this patch's cases")
     arguments = parser.parse_args()
     suite, stack = SUITES[arguments.suite], arguments.stack
 
@@ -71,7 +72,8 @@ def main() -> None:
     saved = results_of(suite).get(stack) if arguments.new else None
     cases: dict[str, Any] = saved.figures["cases"] if saved else {}
     growth: dict[str, Any] = saved.figures["growth"] if saved else {}
-    for case in [case for case in cases_of(suite) if case.name not in cases]:
+    chosen = [case for case in cases_of(suite) if arguments.patch in (None, case.patch)]
+    for case in [case for case in chosen if case.name not in cases]:
         cases[case.name] = off_and_on(case)
         if case.grows and stack == stacks.BASE:
             growth[case.name] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import stacks
 from benchmarks import results
-from mcore_gradfix.rigs.cases import Case
+from mcore_gradfix.rigs.cases import Case, Crash
 from mcore_gradfix.rigs.catalogue import cases_of
 from mcore_gradfix.rigs.suites import SUITES, Suite
 
@@ -58,6 +58,10 @@ class Pair:
     def cannot_run(self) -> bool:
         """The release turns the case down, whatever the patch."""
         return self.on.crash is not None and self.on.crash == self.off.crash
+
+    @property
+    def is_stopped(self) -> bool:
+        return Crash(self.on.crash or "").asks_for_an_upgrade
 
     @property
     def has_fault(self) -> bool:

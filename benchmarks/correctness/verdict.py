@@ -15,7 +15,7 @@ def problems() -> list[str]:
 
 def wrong_when_on(pairs: Iterable[Pair]) -> Iterator[str]:
     for pair in pairs:
-        if not (pair.on.is_right or pair.cannot_run):
+        if not (pair.on.is_right or pair.cannot_run or pair.is_stopped):
             where = f"{pair.stack} at TP={pair.tp}" if pair.tp else pair.stack
             yield f"{pair.case.name} is wrong with its patch on, on {where}: {pair.on.figures}"
 

@@ -49,6 +49,11 @@ class Crash:
     error: str
     """A regular expression that is found in the error's type and message."""
 
+    @property
+    def asks_for_an_upgrade(self) -> bool:
+        """A patch stops the job so, on a release that is wrong at its root."""
+        return self.error.startswith("Upgrade to")
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

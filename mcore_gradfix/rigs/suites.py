@@ -161,7 +161,7 @@ MEGATRON_BRIDGE = Suite("megatron-bridge", (
 )
 VERL = Suite("verl", (
     Selection("patches/verl verl", matrix=("verl-*",)),
-    Selection("patches/verl/test_catalogue.py", matrix=("verl-0.9.1+older-verl-*",)),
+    Selection("patches/verl/test_catalogue.py", matrix=("verl-0.9.1+older-verl-0.8.0",)),
 ), ("verl",), (*harness.MEGATRON_BRIDGE, "verl.models.mcore.model_forward"),
     base="verl-0.9.1", latest="verl-0.9.1",
 )

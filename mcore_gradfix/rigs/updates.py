@@ -33,13 +33,17 @@ def _joined(parts: Iterable[Tensor]) -> Tensor:
     return torch.cat([each.flatten() for each in parts])
 
 
-def fully_sharded(layout: Layout, patches: Patches) -> Run:
+def fully_sharded(layout: Layout, patches: Patches, has_groups: bool = False) -> Run:
     """AdamW under `fully_shard`. Every rank has the same batch."""
 
     def train(shard: Callable[[Any, Any], Any]) -> dict[str, Tensor]:
-        model = on_device(nn.Linear(8, 4, bias=False))
-        model.weight.data.copy_(drawn(4, 8))
-        model, optimizer = shard(model, torch.optim.AdamW(model.parameters(), **_ADAMW))
+        model = on_device(nn.Sequential(nn.Linear(8, 4)))
+        weight, bias = model.parameters()
+        for each in (weight, bias):
+            each.data.copy_(drawn(*each.shape))
+        groups: Any = [{"params": [weight]}, {"params": [bias], "lr": 0.5, "weight_decay": 0.0}]
+        optimizer = torch.optim.AdamW(groups if has_groups else [weight, bias], **_ADAMW)
+        model, optimizer = shard(model, optimizer)
 
         def step(number: int) -> None:
             optimizer.zero_grad()
@@ -56,7 +60,7 @@ def fully_sharded(layout: Layout, patches: Patches) -> Run:
     def sharded(model: Any, optimizer: Any) -> Any:
         from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard
 
-        device = model.weight.device
+        device = model[0].weight.device
         mesh = dist.init_device_mesh(device.type, (layout.dp, 1), mesh_dim_names=("dp", "tp"))
         return fully_shard(
             model, optimizer, mesh, "dp", tp_dim="tp", zero_dp_strategy="optim", device=device

@@ -35,7 +35,7 @@ PATCH = Patch(
     harm=Harm.ANOTHER_START,
     upstream=(),
     package="megatron-core",
-    affected=Releases("0.16.0", "0.21.0"),
+    affected=Releases("0.16.0", "0.20.1"),
     idempotent=True,
     hooks=(Hook(MODULE, INIT_BUFFERS, _init_buffers, takes=("self",)),),
 )

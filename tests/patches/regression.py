@@ -35,11 +35,6 @@ def assert_has_its_fault(case, run):
         assert found.is_a_multiple, name
 
 
-def _needs_an_upgrade(run):
-    """A patch stops a job on a release that is wrong at its root."""
-    return isinstance(run, Crash) and run.error.startswith("Upgrade to")
-
-
 class Regression(Rows):
     def test_off_exactly_what_the_row_says_is_wrong(self, case):
         assert_has_its_fault(case, off(case))
@@ -75,7 +70,8 @@ class Regression(Rows):
         patch = PATCHES[on_stack[0].patch]
         # A release that cannot run a case crashes alike with the patch and without.
         can_run = [c for c in on_stack if not (c.refused_with and isinstance(off(c), Crash))]
-        assert all(is_right(on(case)) or _needs_an_upgrade(on(case)) for case in can_run)
+        for run in map(on, can_run):
+            assert run.asks_for_an_upgrade if isinstance(run, Crash) else is_right(run)
         shows = any(not is_right(off(case)) for case in can_run)
         is_declared = importlib.metadata.version(patch.package) in patch.affected
         assert shows == (is_declared and bool(can_run))

@@ -1,5 +1,6 @@
 """Fixes for the cases on megatron-core."""
 
+import sys
 from typing import Any
 
 from ..rewriting import edit, replace
@@ -41,12 +42,6 @@ def gpt_fuses_no_weight_gradient() -> None:
         build(model, config, *args, **kwargs)
 
     GPTModel.__init__ = build_unfused
-
-
-def router_resets_its_bias() -> None:
-    line = "if self.config.perform_initialization:"
-    zeroing = f"for each in self.buffers(recurse=False): each.zero_()\n{line}"
-    edit("megatron.core.transformer.moe.router", "Router.reset_parameters", {line: zeroing})
 
 
 def hybrid_fsdp_sums_at_the_end() -> None:
@@ -194,3 +189,18 @@ if rows % sum(p.qkv_split_shapes):
     own = ".view(grad_shape).split(rows)[tp_group.rank() * (rows != grad_shape[0])]"
     edits = {line: gather, ".view(grad_shape)": own}
     edit(f"{optimizers.__name__}.emerging_optimizers", "TensorParallelMuon.orthogonalize", edits)
+
+
+def fully_shard_keeps_the_groups() -> None:
+    """By their sizes, since they are in the model's order here."""
+    package = "megatron.core.distributed.fsdp.src.megatron_fsdp"
+    regroup = """sharded = iter(model.parameters())
+for group in optimizer.param_groups:
+    group["params"] = [next(sharded) for _ in group["params"]]"""
+    adding = 'optimizer.add_param_group({"params": model.parameters()})'
+    edit(
+        f"{package}.fully_shard",
+        "fully_shard",
+        {"optimizer.param_groups.clear()": regroup, adding: ""},
+    )
+    replace(package, "fully_shard", sys.modules[f"{package}.fully_shard"].fully_shard)

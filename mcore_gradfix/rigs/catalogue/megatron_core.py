@@ -123,7 +123,7 @@ CASES = (
     Case(
         "fsdp_meta_buffers", "MoE GPT on Megatron-FSDP, from the meta device†",
         Rig(CORE, "fsdp.router_bias"), Layout(), Values("the router's biases"),
-        backport=backports.router_resets_its_bias,
+        fixed_on=NEWEST_CORE,
     ),
     Case(
         "fsdp_overlap_sum", "GPT on Megatron-FSDP with only the optimizer's state sharded, DP=2",
@@ -243,6 +243,11 @@ CASES = (
         "fsdp_dummy_step", "AdamW under `fully_shard`, DP=2†",
         Rig(CORE, "updates.fully_sharded"), DP2,
         Values("the updates"), faulty_on=CORE_0_19, fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "fsdp_param_groups", "The same with two parameter groups†",
+        Rig(CORE, "updates.fully_sharded", has_groups=True), DP2, Values("the updates"),
+        backport=backports.fully_shard_keeps_the_groups,
     ),
     Case(
         "offload_stale_grad", "A weight that the second step leaves out†",
