@@ -39,10 +39,14 @@ class Row(NamedTuple):
 
 
 def saved() -> list[Row]:
+    """A new case has no row until the benchmark has run."""
     return [
-        Row(case, **results.load(result_name(*process)).figures[case.name])
+        Row(case, **figures[case.name])
         for process, cases in by_process().items()
+        if (results.FOLDER / f"{result_name(*process)}.json").exists()
+        for figures in [results.load(result_name(*process)).figures]
         for case in cases
+        if case.name in figures
     ]
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import optimizer as optimizers
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from ..harness.accelerator import on_device
 from ..harness.layout import Layout
@@ -61,7 +62,7 @@ def fully_sharded(layout: Layout, patches: Patches, has_groups: bool = False) ->
         from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard
 
         device = model[0].weight.device
-        mesh = dist.init_device_mesh(device.type, (layout.dp, 1), mesh_dim_names=("dp", "tp"))
+        mesh = init_device_mesh(device.type, (layout.dp, 1), mesh_dim_names=("dp", "tp"))
         return fully_shard(
             model, optimizer, mesh, "dp", tp_dim="tp", zero_dp_strategy="optim", device=device
         )

@@ -88,7 +88,7 @@ def critic(layout: Layout, patches: Patches) -> Run:
         config = types.SimpleNamespace(
             cliprange_value=1e9, loss_agg_mode="token-mean", loss_scale_factor=None
         )
-        leaves = [each.clone().requires_grad_() for each in predicted]
+        leaves: list[Any] = [each.clone().requires_grad_() for each in predicted]
         for values, length in zip(leaves, responses, strict=True):
             fields = dict.fromkeys(("values", "returns", "responses"), nested(torch.zeros(length)))
             fields |= {"prompts": nested(torch.zeros(prompt))}

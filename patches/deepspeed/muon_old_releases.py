@@ -41,7 +41,7 @@ _PARTLY_REDUCED = Releases(FIRST, "0.19.2")
 def _examine() -> Examination:
     if is_as_measured(ZERO_MODULE, _STEP, *_OLD_STEPS, _STEP_OF_0_19_7):
         return faulty("ZeRO's step is that of a release in which Muon is only partly there")
-    if installed_version("deepspeed") in _AFFECTED:
+    if (installed_version("deepspeed") or "") in _AFFECTED:
         return unknown(f"{_STEP} is not the code in which the fault was measured")
     return fixed("ZeRO's step is from before Muon, or from after its repair")
 
@@ -70,7 +70,7 @@ def _is_partly_reduced(optimizer: Any) -> bool:
         type(optimizer).__name__ == ZERO
         and optimizer.reduce_scatter
         and optimizer.dp_process_group.size() > 1
-        and installed_version("deepspeed") in _PARTLY_REDUCED
+        and (installed_version("deepspeed") or "") in _PARTLY_REDUCED
     )
 
 

@@ -75,6 +75,7 @@ def test_a_sound_config_matches_unpatched():
     assert all(each == [1] * 4 for each in shares(report).values())
 
 
+@pytest.mark.full
 def test_on_a_device(monkeypatch):
     two_devices.emulate(monkeypatch.setattr)
     report = check("--deepspeed", EXAMPLE, "--driver", "loop", "--device", "cuda")

@@ -52,11 +52,7 @@ def both_kinds(inner):
     return plain(with_wraps(inner))
 
 
-_WRAPPERS = [
-    (both_kinds, both_kinds),
-    pytest.param(plain, with_wraps, marks=pytest.mark.full),
-    pytest.param(with_wraps, plain, marks=pytest.mark.full),
-]
+_WRAPPERS = [(both_kinds, both_kinds), (plain, with_wraps), (with_wraps, plain)]
 
 
 def unknown(*args):
@@ -71,6 +67,18 @@ def targets(case):
 def wrap_targets(case, wrap):
     for each, function in targets(case).items():
         replace(*each, wrap(function))
+
+
+def status_under(case, wrap):
+    def work():
+        import_targets(case)
+        if case.prepare:
+            case.prepare()
+        wrap_targets(case, wrap)
+        return apply(only=case.patch, enable=ALL_ON["enable"] & {case.patch})[case.patch]
+
+    case.suite.load()
+    return run_patched(work, 1, None)[0]
 
 
 @functools.cache
@@ -88,7 +96,7 @@ class Contract(Rows):
         found = applied_first(self.suites, cold.faulty_stack, *options)
         assert found[cold.patch] == ["waiting", True]
 
-    @pytest.mark.full  # the test with other people's wrappers applies twice too
+    @pytest.mark.full  # `tests/patching` applies twice too
     def test_applied_twice_after_the_import(self, first):
         assert is_right(outcome_after(first, lambda: (apply(**ALL_ON), apply(**ALL_ON))))
 
@@ -103,6 +111,10 @@ class Contract(Rows):
 
         assert_has_its_fault(first, outcome_after(first, patching, state="off"))
 
+    def test_other_peoples_wrappers_do_not_hide_the_code(self, first):
+        assert status_under(first, both_kinds).state == "active"
+
+    @pytest.mark.full
     @pytest.mark.parametrize(("under", "over"), _WRAPPERS)
     def test_between_other_peoples_wrappers(self, first, under, over):
         def patching():
@@ -138,14 +150,6 @@ class Contract(Rows):
         assert is_right(with_the_fix(fixed, True))
 
     def test_on_code_that_it_does_not_know(self, first):
-        def work():
-            import_targets(first)
-            if first.prepare:
-                first.prepare()
-            wrap_targets(first, lambda _: unknown)
-            return apply(only=first.patch)[first.patch]
-
-        first.suite.load()
-        (found,) = run_patched(work, 1, None)
+        found = status_under(first, lambda _: unknown)
         assert found.state == "unsupported"
         assert "not applied, so the fault may be there" in found.warnings[0]

@@ -63,7 +63,7 @@ def plan(
         left_out=(*config.left_out, own, *unused),
         unjudged=tuple(map(UnjudgedSetting, config.not_run)),
     )
-    yield _AgainstPlainTorch(job, about, options.device, rule and OwnOptimizer(job, rule))
+    yield _AgainstPlainTorch(job, about, options.device, OwnOptimizer(job, rule) if rule else None)
 
 
 def _settings(job: EngineJob) -> dict[str, Any]:
