@@ -3,6 +3,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from mcore_gradfix import cpu, guard, harness, record, status
 from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 from mcore_gradfix.rigs.suites import MAIN, SUITES, TRAINER
 from stacks import ROOT
+from tests.examining import examine_ahead
 from tools.suites.plan import paths
 
 # A bare `pytest` is the main suite. The others cannot share its process, and run only when named.
@@ -80,6 +82,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("device") == "cpu":
+        examine_ahead(len(sys.modules))
 
 
 def pytest_sessionfinish(session, exitstatus):

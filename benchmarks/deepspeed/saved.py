@@ -10,7 +10,8 @@ from stacks.deepspeed_releases import PATCHES, RELEASES
 PACKAGES = ("torch", "deepspeed", "accelerate", "transformers")
 _TOLERANCE = 1e-4
 # These need Ulysses or sparse gradients, which the correctness benchmark has.
-_NOT_TRIED = ("ulysses_", "sparse_")
+_NOT_TRIED = ("ulysses_", "sparse_", "muon_", "zero0_dummy_step", "zero3_fetch_padding")
+"""No setting here has what these need, such as another optimizer than SGD."""
 
 
 def result_name(release: str) -> str:

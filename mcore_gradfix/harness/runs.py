@@ -1,8 +1,6 @@
 """Apply, step and compare: for a step of any framework, against one rank or a closed form."""
 
-import contextlib
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,15 +28,6 @@ def _import_patches() -> None:
             module_exists(module)
 
 
-@functools.cache
-def _examine(imported: int) -> None:
-    """Each patch remembers its answer. It may change once more modules are `imported`."""
-    for patch in discover():
-        if patch.examine and all(map(sys.modules.get, patch.required_modules)):
-            with contextlib.suppress(Exception):  # a rank will then say why
-                patch.examine()
-
-
 def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limits: Any) -> list[T]:
     """`run_ranks`, with exactly these patches on each rank."""
 
@@ -53,8 +42,6 @@ def run_patched(work: Callable[[], T], world_size: int, patches: Patches, **limi
         return work()
 
     _import_patches()  # once here, not once in each rank
-    if patches is not None and accelerator.in_use() == "cpu":
-        _examine(len(sys.modules))
     return accelerator.launch(on_rank, world_size, **limits)
 
 

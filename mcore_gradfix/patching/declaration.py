@@ -94,7 +94,7 @@ class Patch:
     framework: str | None = None
     """Whose models it gets, by its name in `frameworks`. Its folder sets it, as `FRAMEWORK`."""
     symptom: Symptom | None = None
-    """A fault that ends the job has none."""
+    """A fault has none if it ends the job, or if a recording cannot tell who is hit."""
 
     @property
     def harms(self) -> Mapping[Harm, str]:

@@ -20,7 +20,6 @@ from mcore_gradfix.patching import (
     Hook,
     Patch,
     Releases,
-    Symptom,
     arguments,
     overridden,
 )
@@ -143,7 +142,6 @@ PATCH = Patch(
     fault="Muon's update is clipped in place of the gradient, so every step is far too small",
     trigger="Muon under ZeRO with `gradient_clipping`, which is on by default from 0.19.3; or with "
     "several backward calls before one step",
-    symptom=Symptom(("norm",), needs=("ZeRO-1|ZeRO-2|ZeRO-3",)),
     harm=Harm.WRONG_UPDATE,
     upstream=(f"{UPSTREAM}/issues/8439", f"{UPSTREAM}/issues/7776"),
     package="deepspeed",

@@ -9,7 +9,7 @@ The 1-bit optimizers keep the step, which is how they set themselves up.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
 
 from ._engine import FUSED, FUSED_MODULE, NEWEST, OLDEST, UNFUSED, UNFUSED_MODULE
 
@@ -31,7 +31,6 @@ PATCH = Patch(
     name="zero0_dummy_step",
     fault="Adam counts a step that was never taken, so its first updates have the wrong size",
     trigger="ZeRO-0 in fp16, or from 0.17.6 in bf16",
-    symptom=Symptom(("factor",), needs=("ZeRO-0",)),
     harm=Harm.FEW_UPDATES_OFF,
     upstream=(),
     package="deepspeed",

@@ -53,7 +53,7 @@ PATCH = Patch(
     name="mtp_loss_mask",
     fault="The MTP loss counts prompts and padding",
     trigger="Megatron-Bridge's `gpt_step` with multi-token prediction and a loss mask",
-    symptom=Symptom(("direction",)),
+    symptom=Symptom(("direction",), needs=("MTP",)),
     harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/6103",),
     package="megatron-bridge",

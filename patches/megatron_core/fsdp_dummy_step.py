@@ -7,7 +7,7 @@ builds its optimizer another way, and is not hit.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
 
 _PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 _RATES = ("lr", "weight_decay")
@@ -37,7 +37,6 @@ PATCH = Patch(
     name="fsdp_dummy_step",
     fault="Adam counts a step that was never taken, so its first updates have the wrong size",
     trigger="Megatron-FSDP's `fully_shard` or `fully_shard_optimizer`",
-    symptom=Symptom(("factor",)),
     harm=Harm.FEW_UPDATES_OFF,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/5974",),
     package="megatron-core",

@@ -27,7 +27,7 @@ from ._fsdp_trial import BUFFERS, REDUCER, after_a_reduction
 
 
 def _examine() -> Examination:
-    if (total := after_a_reduction(None, is_sharded=False)) == 1:
+    if (total := after_a_reduction(1.0, is_sharded=False)) == 1:
         return fixed("this release puts the reduced gradient in the place of the rank's own")
     if total == 2:
         return faulty("the reduced gradient is added to the rank's own")

@@ -10,7 +10,7 @@ through `load_state_dict`, skip this patch.
 import copy
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
 
 _PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 
@@ -49,7 +49,6 @@ PATCH = Patch(
     name="fsdp_param_groups",
     fault="Every parameter gets the optimizer's default learning rate and weight decay",
     trigger="Megatron-FSDP's `fully_shard`, with an optimizer that has parameter groups",
-    symptom=Symptom(("factor",)),
     harm=Harm.WRONG_UPDATE,
     upstream=(),
     package="megatron-core",

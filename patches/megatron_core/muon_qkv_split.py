@@ -9,7 +9,7 @@ The `blockwise` mode depends on TP by design, and is left alone.
 from types import SimpleNamespace
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments, target
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments, target
 
 _MODULE = "megatron.core.optimizer.emerging_optimizers"
 
@@ -63,7 +63,6 @@ PATCH = Patch(
     name="muon_qkv_split",
     fault="Muon orthogonalises the fused QKV weight as one matrix, so the update depends on TP",
     trigger="Muon with more TP ranks than query groups",
-    symptom=Symptom(("direction",), needs=("TP",), tensors=("*.linear_qkv.weight",)),
     harm=Harm.WRONG_UPDATE,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/6326",),
     package="megatron-core",

@@ -7,7 +7,7 @@ is hit.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases
 
 _MODULE = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer"
 
@@ -28,7 +28,6 @@ PATCH = Patch(
     name="offload_stale_grad",
     fault="A parameter that has no gradient is updated with its last one again",
     trigger="`HybridDeviceOptimizer` without Megatron's DDP, and a parameter that a step skips",
-    symptom=Symptom(("direction",)),
     harm=Harm.MICRO_BATCHES,
     upstream=tuple(f"https://github.com/NVIDIA/Megatron-LM/issues/{n}" for n in (6871, 7551)),
     package="megatron-core",

@@ -8,7 +8,7 @@ each rank keep its whole activations.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, overridden
+from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
 
 _MODULE, _GLOBAL = "megatron.core.models.gpt.gpt_model", "_TENSOR_MODEL_PARALLEL_GROUP"
 
@@ -38,7 +38,6 @@ PATCH = Patch(
     name="own_tp_group",
     fault="Saved activations and the padding mask are split over another group than the model's",
     trigger="A GPT model whose `pg_collection` has another TP group than the global one",
-    symptom=Symptom(("direction",)),
     harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     package="megatron-core",

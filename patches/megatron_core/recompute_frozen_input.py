@@ -68,7 +68,7 @@ PATCH = Patch(
     name="recompute_frozen_input",
     fault="Recomputed layers get no gradient",
     trigger="Activation recomputation with a frozen embedding, as under LoRA with a trained head",
-    symptom=Symptom(("direction",)),
+    symptom=Symptom(("direction", "factor"), needs=("recomputing",)),
     harm=Harm.WRONG_GRADIENTS,
     upstream=("https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/5586",),
     package="megatron-core",

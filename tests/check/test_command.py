@@ -162,7 +162,7 @@ def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_pat
     assert shlex.split(found["command"])[2:] == arguments
     assert found["grad_norm"]["unpatched"]["ratio"] < 0.99  # the variable did not patch that run
     assert set(found) == {
-        *("unjudged", "ignored_settings", "harms", "next_step", "own_layers"),
+        *("unjudged", "ignored_settings", "harms", "next_step", "own_layers", "updates"),
         *("schema_version", "verdict", "model", "model_type", "layout", "settings", "versions"),
         *("judged", "loss", "grad_norm", "gradients", "against_transformers", "crash"),
         *("shrunk", "left_out", "warnings", "command", "real_layout", "changed", "shares"),

@@ -58,7 +58,8 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 @parametrize(
     ("words", "content", "cause"),
     nothing=("", "", "needs a command"),
-    another=("bash train.sh", "", "record --cpu"),
+    another=("make train", "", "record --cpu"),
+    no_script=("bash train.sh", "", "there is no script train.sh"),
     export=("megatron export --model a", "", "not 'export'"),
     no_file=("megatron sft absent.yaml", "", "No such file"),
     broken=("megatron sft job.yaml", "a: [\n", "is not valid YAML"),

@@ -73,5 +73,5 @@ def test_it_gets_the_report_the_json_and_the_exit_codes(capfd):
 def test_its_usage_and_its_flags_are_in_the_help_and_the_errors(capfd):
     help = run_check(capfd, "--help")[1]
     assert "-- toy NAME" in help and "--no-averages" in help
-    assert "toy NAME" in run_check(capfd, "--", "bash", "train.sh")[2]
+    assert "toy NAME" in run_check(capfd, "--", "make", "train")[2]
     assert "--tp cannot go with a toy" in run_check(capfd, "--tp", 2, "--", "toy", "car")[2]

@@ -12,6 +12,7 @@ from mcore_gradfix.rigs.cases import Crash
 from mcore_gradfix.rigs.catalogue import cases_of, first_case
 from mcore_gradfix.rigs.runner import ALL_ON, all_but, new_folder, outcome
 from stacks import BASE
+from tests.examining import forget_examinations
 
 PATCHES = {patch.name: patch for patch in discover()}
 
@@ -105,6 +106,7 @@ def with_the_fix(case, is_on):
     def patching():
         if not case.fixed_on:
             case.backport()
+            forget_examinations()
         apply(**ALL_ON if is_on else all_but(case.patch))
 
     if case.fixed_on and not is_on:

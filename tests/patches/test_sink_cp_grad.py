@@ -7,7 +7,7 @@ from .runs import endings, patched, unpatched
 
 NAME = "sink_cp_grad"
 
-SINKS, NO_SINKS = all_to_all_job("learnable"), all_to_all_job("vanilla")
+SINKS, NO_SINKS = (all_to_all_job(softmax_type=each) for each in ("learnable", "vanilla"))
 
 
 @pytest.mark.full

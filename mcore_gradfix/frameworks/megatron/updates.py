@@ -25,6 +25,7 @@ _MODES = {
     "z-loss": "moe_z_loss_coeff",
     "indexer loss": "dsa_indexer_loss_coeff",
     "MTP": "mtp_num_layers",
+    "recomputing": "recompute_granularity",
 }
 
 

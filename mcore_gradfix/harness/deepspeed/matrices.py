@@ -20,7 +20,7 @@ def _whole_numbers(shape: Any, generator: torch.Generator) -> Tensor:
     return torch.randint(-3, 4, shape, generator=generator).float()
 
 
-class _Model(nn.Module):
+class _MatricesModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(0)
@@ -38,7 +38,7 @@ class _Model(nn.Module):
 
 class Matrices:
     def build(self, replica: int | None) -> nn.Module:
-        return _Model()
+        return _MatricesModel()
 
     def loss(self, call: Callable[..., Tensor], model: Any, place: Place) -> Tensor:
         return call(place)

@@ -45,7 +45,7 @@ class Rule:
         return {"type": "Adam", "params": params}
 
 
-class Updates(NamedTuple):
+class WeightChanges(NamedTuple):
     changes: list[Tensors]
     """Of each step, over the learning rate."""
     resumed: Tensors | str | None = None
@@ -86,21 +86,21 @@ class _Training(Training):
         self.note_weights(engine)
 
 
-def on_this_rank(job: EngineJob, rule: Rule, checkpoint: Path | None = None) -> Updates:
+def on_this_rank(job: EngineJob, rule: Rule, checkpoint: Path | None = None) -> WeightChanges:
     """With a folder for a `checkpoint`, a new engine takes the last step again from there."""
     training = _Training(job, rule)
     training.checkpoint = checkpoint
     DRIVERS[job.driver](training)
     changes = training.applied()
     if checkpoint is None:
-        return Updates(changes)
+        return WeightChanges(changes)
     training.model = on_device(training.subject.build(training.replica))
     try:
         DRIVERS[job.driver](training)
     except Exception as error:
-        return Updates(changes, f"{type(error).__name__}: {error}")
+        return WeightChanges(changes, f"{type(error).__name__}: {error}")
     began, ended = training.weights[STEPS - 1], training.weights[-1]
-    return Updates(changes, {name: (began[name] - ended[name]) / LR for name in began})
+    return WeightChanges(changes, {name: (began[name] - ended[name]) / LR for name in began})
 
 
 def in_plain_torch(job: EngineJob, rule: Rule) -> list[Tensors]:

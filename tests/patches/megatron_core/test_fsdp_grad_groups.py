@@ -16,9 +16,9 @@ EP_ON_ALL_RANKS = Setup(2, ep=2, fsdp=True)
 @pytest.mark.parametrize(
     ("setup", "kind", "in_0_16", "in_0_17"),
     [
-        spot(EP_ON_ALL_RANKS, "expert", 2, 0.75),
+        spot(EP_ON_ALL_RANKS, "expert", 3.75, 0.75),
         (Setup(2, ep=2, fsdp=True, per_token=True), "expert", 3, 1),
-        (Setup(2, instances=2, fsdp=True), "dense", 2, 0.75),
+        (Setup(2, instances=2, fsdp=True), "dense", 3.75, 0.75),
         (Setup(1, fsdp=True), "dense", 3, 1),
     ],
     ids=["experts", "experts, per-token loss", "hybrid", "one rank"],

@@ -73,6 +73,7 @@ def test_ranks_that_differ_in_no_patch_of_this_job_train(options):
     assert run_on_three_ranks(options).is_right
 
 
+@pytest.mark.full
 def test_a_rank_that_is_slow_to_apply_the_patches_is_waited_for(monkeypatch):
     monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0.2)
 

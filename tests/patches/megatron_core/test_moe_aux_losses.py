@@ -84,7 +84,8 @@ def test_ranks_whose_batches_differ_in_length_and_in_having_a_mask(layout):
 
 @pytest.mark.parametrize("layout", [SP2, DP2, *OTHER_LAYOUTS], ids=str)
 def test_with_its_patch_skipped_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
-    before, after = unpatched(layout), run(GLOBAL_LOSSES, layout, {"skip": GLOBAL})
+    before = run(GLOBAL_LOSSES, layout, {"only": "global_aux_loss_sizes"})
+    after = run(GLOBAL_LOSSES, layout, {"skip": GLOBAL})
     for loss in GLOBAL_LOSSES:
         name = str(loss)
         if loss.per_token and loss.padded and layout.dp > 1 and not BEFORE_0_20:

@@ -18,7 +18,7 @@ from ....compare.rows import Measure, Measures
 from ....compare.shards import shard_of
 from ....harness.deepspeed.job import TINY_QWEN3, EngineJob
 from ....harness.deepspeed.reference import Tensors
-from ....harness.deepspeed.updates import Rule, Updates, in_plain_torch, on_this_rank
+from ....harness.deepspeed.updates import Rule, WeightChanges, in_plain_torch, on_this_rank
 from ....harness.layout import Layout
 from ....harness.limits import bounded
 from ....harness.runs import Patches, run_patched
@@ -30,7 +30,7 @@ _PRECISIONS = ("fp16", "bf16", "torch_autocast", "data_types", "communication_da
 
 
 class Updated(NamedTuple):
-    ranks: Sequence[Updates]
+    ranks: Sequence[WeightChanges]
     statuses: Sequence[Any]
 
     @property

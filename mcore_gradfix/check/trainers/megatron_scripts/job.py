@@ -11,7 +11,7 @@ from ...results import Change, UnjudgedSetting
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Assignment:
     ranks: int | None
     """Of the real job."""
     bf16: bool
@@ -30,7 +30,7 @@ class Task:
 
 
 @dataclasses.dataclass
-class Survey:
+class Findings:
     """The real job and the shrunk one, as the settings and the model passed by."""
 
     real_layout: Layout = dataclasses.field(default_factory=Layout)

@@ -13,7 +13,7 @@ from megatron.bridge.training import config, initialize, mixed_precision, setup,
 
 from ....compare.errors import CannotJudge
 from . import samples
-from .job import Survey, Task
+from .job import Assignment, Findings
 from .shrinking import layout_of, shrunk_settings
 from .steps import take_over
 
@@ -35,11 +35,11 @@ _FINE_TUNING = ("FinetuningDatasetConfig", "GPTSFTDatasetConfig", "DirectHFSFTDa
 _OTHER_SIDES = ("vision_config", "audio_config", "vision_transformer_config")
 
 
-def accepted(words: Sequence[str], task: Task) -> list[str]:
+def accepted(words: Sequence[str], task: Assignment) -> list[str]:
     return [*words]
 
 
-def install(task: Task, survey: Survey) -> None:
+def install(task: Assignment, survey: Findings) -> None:
     update, build = config.runtime_config_update, loaders.build_train_valid_test_datasets
 
     def update_the_shrunk(cfg: Any) -> None:
@@ -84,7 +84,7 @@ def _load_no_weights() -> None:
     MegatronModelBridge.load_weights_hf_to_megatron = load
 
 
-def _shrink(cfg: Any, task: Task, survey: Survey) -> None:
+def _shrink(cfg: Any, task: Assignment, survey: Findings) -> None:
     if side := next((name for name in _OTHER_SIDES if getattr(cfg.model, name, None)), None):
         raise CannotJudge(
             f"check shrinks only a language model in a script, and this one has a {side}. "
@@ -105,14 +105,14 @@ def _shrink(cfg: Any, task: Task, survey: Survey) -> None:
     cfg._checkpoint_load_required = False
 
 
-def _apply_the_presets(cfg: Any, task: Task) -> None:
+def _apply_the_presets(cfg: Any, task: Assignment) -> None:
     """They set other fields, some of them by the real layout."""
     if cfg.mixed_precision is not None:
         preset = mixed_precision.get_mixed_precision_config(cfg.mixed_precision)
         preset.finalize()
         preset.setup(cfg.model, cfg.optimizer, cfg.ddp)
     if cfg.comm_overlap is not None:
-        cfg.comm_overlap.data_parallel_size = layout_of(_settings(cfg), task.ranks, Survey()).dp
+        cfg.comm_overlap.data_parallel_size = layout_of(_settings(cfg), task.ranks, Findings()).dp
         cfg.comm_overlap.finalize()
         cfg.comm_overlap.setup(cfg.model, cfg.optimizer, cfg.ddp)
     cfg.mixed_precision = cfg.comm_overlap = None

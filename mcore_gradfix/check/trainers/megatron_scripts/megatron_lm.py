@@ -10,7 +10,7 @@ from megatron.training import arguments, get_args, initialize, training, yaml_ar
 
 from ....compare.errors import CannotJudge
 from . import samples
-from .job import Survey, Task
+from .job import Assignment, Findings
 from .shrinking import shrunk_settings
 from .steps import take_over
 
@@ -23,7 +23,7 @@ _NOT_READ = {
 _LISTS_OF_FILES = ("data_args_path", "per_split_data_args_path")
 
 
-def accepted(words: Sequence[str], task: Task) -> list[str]:
+def accepted(words: Sequence[str], task: Assignment) -> list[str]:
     """A shell script that was given no paths leaves their flags without a value."""
     kept: list[str] = []
     for word, following in itertools.pairwise([*words, "--"]):
@@ -34,7 +34,7 @@ def accepted(words: Sequence[str], task: Task) -> list[str]:
     return kept
 
 
-def install(task: Task, survey: Survey) -> None:
+def install(task: Assignment, survey: Findings) -> None:
     validate, build = arguments.validate_args, training.build_train_valid_test_datasets
 
     def validate_the_shrunk(args: Any, defaults: Any = None) -> Any:

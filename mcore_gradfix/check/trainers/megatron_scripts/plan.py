@@ -26,7 +26,7 @@ from ...scripts.launching import resolved
 from ...scripts.running import join_as_launched, remove_dropout, run_until_finished
 from ..megatron import in_a_few_words, unjudged
 from ..one_rank import import_for_later_ranks
-from .job import Survey, Task
+from .job import Assignment, Findings
 from .shrinking import allow_overlap_in_fp32
 
 
@@ -35,11 +35,13 @@ def plan(
     launch: Launch, hooks: str, options: ScriptOptions, folder: Path, _: Progress
 ) -> Iterator[Plan]:
     """`hooks` is the module that knows the trainer."""
-    yield _Script(resolved(launch, options), hooks, options, folder)
+    yield _MegatronScript(resolved(launch, options), hooks, options, folder)
 
 
-def _run_script(launch: Launch, hooks: str, task: Task, run: Path, cache: Path) -> tuple[Any, ...]:
-    survey, trainer = Survey(), importlib.import_module(hooks)
+def _run_script(
+    launch: Launch, hooks: str, task: Assignment, run: Path, cache: Path
+) -> tuple[Any, ...]:
+    survey, trainer = Findings(), importlib.import_module(hooks)
     join_as_launched(launch.variables)
     megatron_training.install()
     if task.device == "cpu":
@@ -63,11 +65,11 @@ class _NeedsItsData(CheckError):
     pass
 
 
-class _Script(Plan):
+class _MegatronScript(Plan):
     def __init__(self, launch: Launch, hooks: str, options: ScriptOptions, folder: Path) -> None:
         self._launch, self._hooks, self._folder = launch, importlib.import_module(hooks), folder
-        self._task = Task(launch.ranks, options.bf16, options.device)
-        self._survey, self.packages = Survey(), self._hooks.PACKAGES
+        self._task = Assignment(launch.ranks, options.bf16, options.device)
+        self._survey, self.packages = Findings(), self._hooks.PACKAGES
 
     def _take(self, ranks: int, patches: Patches, **limits: Any) -> list[tuple[Any, ...]]:
         """For each rank: its steps, its patches' status, its survey, and what it imported."""
@@ -102,7 +104,7 @@ class _Script(Plan):
             measures[NORM] = Measure(1.0, 0.0, measures[NORM].tolerance, NORM, 0, 0, True, None)
         return measures
 
-    def _description(self, survey: Survey) -> Description:
+    def _description(self, survey: Findings) -> Description:
         task, real = self._task, survey.real_layout
         how = in_a_few_words(survey.has_adapters, survey.is_packed, task.bf16)
         left_out = {

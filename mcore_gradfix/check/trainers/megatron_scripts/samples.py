@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 from ...errors import first_line
 from ...scripts.running import seed_all
 from ...shrink.megatron_widths import LENGTH, VOCABULARY
-from .job import Survey, Task
+from .job import Assignment, Findings
 
 _COUNT = 64
 _ORDINARY_TOKENS = range(1, VOCABULARY - 2)
@@ -30,7 +30,7 @@ _IDS = ("tokens", "labels", "text", "input_ids")
 
 
 def datasets(
-    provide: Callable[[], Any], task: Task, survey: Survey, masks: bool
+    provide: Callable[[], Any], task: Assignment, survey: Findings, masks: bool
 ) -> tuple[Any, ...]:
     """For training, validation and testing. Only the reference reads a sample from them."""
     if task.is_the_reference:
@@ -76,7 +76,7 @@ def packed(samples: Sequence[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
     return [pack(number, sample) for number, sample in enumerate(samples)]
 
 
-def micro_batches(data: Iterator[Any], survey: Survey, weighs_by_tokens: bool) -> list[Any]:
+def micro_batches(data: Iterator[Any], survey: Findings, weighs_by_tokens: bool) -> list[Any]:
     """Those of one step, as the reference takes them."""
     merged = survey.layout.dp if survey.merges_dp else 1
     batches = [next(data) for _ in range(survey.accumulation * survey.layout.dp // merged)]

@@ -22,7 +22,7 @@ from ...shrink.layout import shrunk_layout
 from ...shrink.megatron_layers import Settings
 from ..megatron import BUCKET_SIZE, require_half_precision_for_cp, unjudged
 from . import overrides
-from .job import Survey, Task
+from .job import Assignment, Findings
 
 _PLAIN_TEXT = re.compile(r"[\w.|*(),+-]*(/[A-Z*-]+)*")
 _REQUIRED = ("hidden_size", "num_attention_heads", "micro_batch_size")
@@ -34,7 +34,7 @@ _REFUSED = {
 }
 
 
-def shrunk_settings(real: Settings, task: Task, survey: Survey) -> dict[str, Any]:
+def shrunk_settings(real: Settings, task: Assignment, survey: Findings) -> dict[str, Any]:
     """Only those that the job has. It fills the survey in."""
     _refuse_what_cannot_run(real)
     survey.real_layout = layout_of(real, task.ranks, survey)
@@ -76,7 +76,7 @@ def allow_overlap_in_fp32() -> None:
     TransformerConfig.__post_init__ = validate_as_half
 
 
-def layout_of(real: Settings, ranks: int | None, survey: Survey) -> Layout:
+def layout_of(real: Settings, ranks: int | None, survey: Findings) -> Layout:
     sizes = {**real, "virtual_pipeline_model_parallel_size": layers.virtual_stages(real)}
     if not real.get("num_experts"):
         sizes |= {"expert_model_parallel_size": 1, "expert_tensor_parallel_size": 1}
@@ -116,7 +116,7 @@ def _sharding(real: Settings) -> str:
     return next((title for name, title in names.items() if real.get(name)), "")
 
 
-def _batch(real: Settings, survey: Survey) -> dict[str, Any]:
+def _batch(real: Settings, survey: Findings) -> dict[str, Any]:
     layout, size = survey.layout, min(real["micro_batch_size"], 2)
     at_once = real["micro_batch_size"] * survey.real_layout.dp
     grows = real.get("rampup_batch_size") or real.get("step_batch_size_schedule")
@@ -131,7 +131,7 @@ def _batch(real: Settings, survey: Survey) -> dict[str, Any]:
     return new
 
 
-def _left_out(real: Settings, task: Task, survey: Survey) -> dict[str, Any]:
+def _left_out(real: Settings, task: Assignment, survey: Findings) -> dict[str, Any]:
     off = overrides.BY_CHANCE, overrides.NUMBER_FORMATS, overrides.NEEDS_THE_REAL_SIZE
     new = overrides.turned_off(real, *off, overrides.NEEDS_HALF_PRECISION * (not task.bf16))
     if task.device == "cpu":
@@ -176,7 +176,7 @@ def _balancing(real: Settings) -> list[str]:
     return [kinds] if isinstance(kinds, str) else kinds or []
 
 
-def _without_losses_by_micro_batch(settings: Settings, survey: Survey) -> dict[str, Any]:
+def _without_losses_by_micro_batch(settings: Settings, survey: Findings) -> dict[str, Any]:
     """With `global_aux_loss`, one rank takes the DP ranks' micro-batches as one."""
     survey.merges_dp = "global_aux_loss" in (kinds := _balancing(settings))
     weights = settings.get("moe_aux_loss_coeff")
@@ -186,7 +186,7 @@ def _without_losses_by_micro_batch(settings: Settings, survey: Survey) -> dict[s
     return {"moe_aux_loss_coeff": kept}
 
 
-def _for_the_reference(shrunk: Settings, real: Settings, survey: Survey) -> dict[str, Any]:
+def _for_the_reference(shrunk: Settings, real: Settings, survey: Findings) -> dict[str, Any]:
     new = overrides.turned_off(shrunk, overrides.NOT_IN_THE_REFERENCE)
     new |= layers.shrink_layers(real, survey.layout, False) | _instead_of_flex(shrunk)
     if survey.merges_dp:

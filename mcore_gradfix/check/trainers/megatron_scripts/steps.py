@@ -22,16 +22,16 @@ from ....harness.limits import dirty_memory
 from ....harness.weights import random_weights, stacked_sections
 from ...scripts.running import Finished
 from . import samples
-from .job import Survey, Task
+from .job import Assignment, Findings
 from .own_layers import own_layers
 
 _Turn = tuple[Mapping[str, Tensor] | None, Sequence[Any]]
 """A step's micro-batches, and its weights if they are new."""
 
 
-def take_over(loop: ModuleType, task: Task, survey: Survey) -> None:
+def take_over(loop: ModuleType, task: Assignment, survey: Findings) -> None:
     """`loop` has the `train_step` that the trainer calls in each iteration."""
-    train_step, steps = loop.train_step, _Steps(task, survey)
+    train_step, steps = loop.train_step, _TakenSteps(task, survey)
     signature, building = inspect.signature(train_step), contextlib.ExitStack()
     if task.device == "cpu":  # a GPU's libraries would refuse to be deterministic
         building.enter_context(dirty_memory())
@@ -48,8 +48,8 @@ def take_over(loop: ModuleType, task: Task, survey: Survey) -> None:
     vars(loop)["train_step"] = judged_step
 
 
-class _Steps:
-    def __init__(self, task: Task, survey: Survey) -> None:
+class _TakenSteps:
+    def __init__(self, task: Assignment, survey: Findings) -> None:
         self._task, self._survey = task, survey
         self._turns: list[_Turn] = []
         self._taken: list[tuple[Step, int]] = []
