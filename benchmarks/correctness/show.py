@@ -35,13 +35,17 @@ def _tally() -> tuple[list[Pair], int, int, float]:
     return ran, sum(pair.has_fault for pair in ran), len([*wrong_when_on(ran)]), largest
 
 
+def _stopped(ran: list[Pair]) -> int:
+    return sum(pair.is_stopped for pair in ran)
+
+
 def summary() -> str:
     ran, wrong_off, wrong_on, largest = _tally()
     return (
         f"{len({pair.case.patch for pair in ran})} patches have {len(ran)} results, each of one "
         f"case on one stack. With the patch off, {wrong_off} are wrong or crash. With it on, "
-        f"{wrong_on} are wrong, and the largest relative error of any gradient, norm or loss is "
-        f"{largest:.1e}."
+        f"{wrong_on} are wrong, and {_stopped(ran)} are stopped for an upgrade. The largest "
+        f"relative error of any gradient, norm, loss or update is {largest:.1e}."
     )
 
 
@@ -50,7 +54,8 @@ def headline() -> list[tuple[str, str]]:
     return [
         (
             f"Wrong or crashing, of {len(ran)} runs of a fault's case on a pinned stack",
-            f"{wrong_off} with its patch off; {wrong_on} with it on, errors up to {largest:.1e}",
+            f"{wrong_off} with its patch off; {wrong_on} with it on, but {_stopped(ran)} stopped, "
+            f"errors up to {largest:.1e}",
         )
     ]
 

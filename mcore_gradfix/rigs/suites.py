@@ -88,13 +88,13 @@ _OLDER_TRANSFORMERS = "transformers-5.12.1"
 MAIN = Suite("main", (
     Selection(
         "benchmarks check cpu docs packaging patching record selftest test_*.py",
-        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 600},
+        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 560},
     ),
 ))
 BRIDGE = Suite("bridge", (
     Selection(
         f"patches/mcore_bridge patches/test_*.py {_WHOLE_MODELS}",
-        whole={BASE: 480}, spot={"bridge-1.6.5-mcore-0.19.2": 90}, matrix=("bridge-1.6.5-*",),
+        whole={BASE: 420}, spot={"bridge-1.6.5-mcore-0.19.2": 90}, matrix=("bridge-1.6.5-*",),
     ),
     Selection(
         "matrix patches/mcore_bridge/test_catalogue.py",
@@ -116,7 +116,7 @@ GEMMA4 = Suite("gemma4", (
 CORE = Suite("core", (
     Selection(
         "patches/megatron_core frameworks/test_megatron.py guard", without="guard/matrix",
-        whole={BASE: 350}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 130},
+        whole={BASE: 370}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 165},
         matrix=("bridge-1.6.5-*", "mcore-*"),
     ),
 ), ("megatron-core",), (*MEGATRON, "peft"), latest="mcore-0.21.0")
@@ -141,7 +141,7 @@ CHECK = Suite("check", (
     ),
 ))
 SWIFT = Suite("swift", (
-    Selection("ms_swift patches/ms_swift", whole={"swift-4.6.0": 300}),
+    Selection("ms_swift patches/ms_swift", whole={"swift-4.6.0": 210}),
     Selection(
         "ms_swift/test_check_command.py patches/ms_swift",
         matrix=("swift-4.4.0-bridge-1.6.3", "swift-4.6.0-mcore-0.19.2"),

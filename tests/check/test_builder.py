@@ -148,6 +148,7 @@ def test_ranks_that_wait_for_each_other_are_placed(monkeypatch):
         check(with_faults(wait_for_the_other), SP2)
 
 
+@pytest.mark.full
 def test_a_process_without_the_cpu_stack_is_left_as_it_was():
     run_python(
         """

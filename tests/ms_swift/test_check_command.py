@@ -142,6 +142,7 @@ def test_a_policys_loss_over_the_whole_batchs_tokens(command):
     assert patches_named(report) == where_affected("dapo_micro_batches")
 
 
+@pytest.mark.full
 def test_a_teacher_is_shrunk_too_and_its_larger_vocabulary_is_aligned(command, tmp_path):
     (teacher := tmp_path / "Qwen3-32B").mkdir()
     config_file(teacher, "qwen3", hidden_size=5120, vocab_size=152064)

@@ -211,6 +211,7 @@ def test_an_unpatched_checkpoint_resumes_with_its_moments_and_its_schedule(train
     assert with_the_moments < with_a_new_adam / 4
 
 
+@pytest.mark.full
 def test_an_rslora_adapter_resumes_as_the_model_that_was_saved(train):
     def first_loss(saved, patched):
         return train(

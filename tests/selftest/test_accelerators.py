@@ -51,6 +51,7 @@ def test_the_stand_in_refuses_a_tensor_that_was_left_on_the_host(work, error, mo
         run_patched(work, 1, None)
 
 
+@pytest.mark.full
 def test_check_on_a_device(tmp_path, monkeypatch):
     two_devices.emulate(monkeypatch.setattr, count=2)
     check = ("check", config_file(tmp_path, "qwen3"), "--device", "cuda", "--json")
