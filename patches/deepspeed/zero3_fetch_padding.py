@@ -23,15 +23,10 @@ def _build(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any)
             _clear_padding(context, init, weight)
 
 
-def _partition(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any) -> Any:
-    if not getattr(init, _OPTION, False):
-        return wrapped(init, *args, **kwargs)
-    weight = arguments(wrapped, init, *args, **kwargs)["param"]
-    is_new = weight.ds_tensor is None
-    result = wrapped(init, *args, **kwargs)
-    if is_new:
-        _clear_padding(context, init, weight)
-    return result
+def _partition(context: Context, wrapped: Any, init: Any, *args: Any, **kwargs: Any) -> None:
+    wrapped(init, *args, **kwargs)
+    if getattr(init, _OPTION, False):
+        _clear_padding(context, init, arguments(wrapped, init, *args, **kwargs)["param"])
 
 
 def _clear_padding(context: Context, init: Any, weight: Any) -> None:
@@ -58,6 +53,6 @@ PATCH = Patch(
     idempotent=True,
     hooks=(
         Hook(_MODULE, "Init.__init__", _build, takes=("module",)),
-        Hook(_MODULE, "Init._partition_param", _partition, takes=("param",)),
+        Hook(_MODULE, "Init._zero_init_param", _partition, takes=("param",)),
     ),
 )

@@ -23,6 +23,7 @@ from mcore_gradfix.patching import (
 )
 
 _MODULE = "megatron.core.transformer.transformer_block"
+_EMBEDDING = "embedding.word_embeddings."
 _BLOCKS = {"TransformerBlock", "HybridStack", "MambaStack"}
 _IS_HOOKED, _INPUT = "_gradfix_input_needs_grad", "hidden_states"
 
@@ -33,6 +34,8 @@ def _probe() -> None:
 
 
 def _fix_model(context: Context, model: Any) -> None:
+    if any(p.requires_grad for name, p in model.named_parameters() if _EMBEDDING in name):
+        return
     blocks = (m for m in model.modules() if _BLOCKS & {kind.__name__ for kind in type(m).__mro__})
     for block in blocks:
         if (first := _first_to_recompute(block)) is not None and _IS_HOOKED not in vars(first):
@@ -44,11 +47,16 @@ def _first_to_recompute(block: Any) -> Any:
     """Frozen layers below it stay out of the backward pass, unless whole layers are recomputed."""
     config = block.config
     trained = (each for each in block.layers if any(p.requires_grad for p in each.parameters()))
-    if config.recompute_granularity is None or (first := next(trained, None)) is None:
+    if not (config.recompute_granularity and block.pre_process):
+        return None
+    if (first := next(trained, None)) is None:
         return None
     if config.recompute_granularity == "full":
         return block
-    return first if set(config.recompute_modules or ()) - {"core_attn"} else None
+    if not set(config.recompute_modules or ()) - {"core_attn"}:
+        return None
+    # Transformer Engine refuses to capture a layer that has a hook.
+    return first if getattr(config, "cuda_graph_impl", "none") == "none" else block
 
 
 def _need_a_gradient(context: Context, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ optimizer_over_all = partial(
 
 _ROUTER = "megatron.core.transformer.moe.router"
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
+_RECOMPUTES_MLP = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
 _FUSED = {"gradient_accumulation_fusion": True}
 _ATTACH = (_ROUTER, "TopKRouter.attach_and_log_load_balancing_loss")
 
@@ -228,6 +229,11 @@ CASES = (
         WholeModel(CORE, "gpt.frozen_embedding_job"), DP2, Gradients("*.mlp.*"),
         reads=(("megatron.core.transformer.transformer_block", "TransformerBlock.forward"),),
         backport=backports.embedding_output_needs_a_gradient,
+    ),
+    Case(
+        "recompute_frozen_input", "The same with only the MLP recomputed",
+        WholeModel(CORE, "gpt.frozen_embedding_job", **_RECOMPUTES_MLP), DP2, Gradients("*.mlp.*"),
+        variant="selective",
     ),
     Case(
         "own_tp_group", "GPT on single ranks, under a global TP=2†",
