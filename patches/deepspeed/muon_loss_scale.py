@@ -2,6 +2,8 @@
 
 The momentum is a sum of gradients that still carry the scale. After each change, it counts twice or
 half as much as it should, until it has decayed.
+
+With `torch_autocast` in fp16, ZeRO divides Muon's update by that scale, so the job stops.
 """
 
 from typing import Any
@@ -20,7 +22,7 @@ from mcore_gradfix.patching import (
 )
 
 from ._engine import ENGINE_MODULE, NEWEST, UPDATE, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
-from ._muon import FIRST_SOUND, KERNEL_MODULE, is_muon
+from ._muon import FIRST_SOUND, KERNEL_MODULE, is_muon, matrices
 
 _UNSCALES_AFTERWARDS = f"{ZERO}._muon_update_lacks_loss_scale"
 _ORTHOGONALISING = {
@@ -58,6 +60,14 @@ def _sums_scaled_gradients(optimizer: Any) -> bool:
     return type(optimizer).__name__ in (ZERO, ZERO3) and not is_offloaded
 
 
+def _fix_model(context: Context, engine: Any) -> None:
+    if matrices(engine) and vars(engine.optimizer).get("torch_autocast_gradscaler"):
+        context.stop(
+            "with torch_autocast in fp16, ZeRO divides Muon's update by the loss scale. Use "
+            "bfloat16 there, or DeepSpeed's own fp16"
+        )
+
+
 PATCH = Patch(
     name="muon_loss_scale",
     fault="Muon's momentum counts twice or half as much after each change of the loss scale",
@@ -69,4 +79,5 @@ PATCH = Patch(
     modules=(ZERO_MODULE, ZERO3_MODULE, KERNEL_MODULE),
     examine=_examine,
     hooks=(Hook(ENGINE_MODULE, UPDATE, _update, takes=("lr_kwargs",)),),
+    fix_model=_fix_model,
 )

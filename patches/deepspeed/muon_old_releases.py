@@ -50,7 +50,7 @@ def _fault(engine: Any) -> str | None:
     kind, is_0_19_7 = type(optimizer).__name__, is_as_measured(ZERO_MODULE, _STEP, _STEP_OF_0_19_7)
     if kind not in (ZERO, ZERO3):
         return None if is_0_19_7 else "is plain SGD without ZeRO's own optimizer"
-    if engine.fp16_enabled():
+    if engine.fp16_enabled() or vars(optimizer).get("torch_autocast_gradscaler"):
         return "has its update divided by the loss scale in fp16"
     if kind == ZERO3:
         accumulates = engine.gradient_accumulation_steps() > 1

@@ -60,3 +60,11 @@ def test_an_older_release_stops_exactly_the_jobs_that_it_gets_wrong():
         assert _STOPPED_BEFORE_0_19_8[words] in error
         assert "Upgrade to DeepSpeed 0.19.8" in error
     assert not wrong_among(["muon zero1 clips", "muon zero2 several", "muon zero2 bf16"], {})
+
+
+@newest
+def test_fp16_autocast_stops_muon_under_zero_alone():
+    assert wrong_among(["muon zero2 autocast"], {"skip": "muon_loss_scale"})
+    found = engine_updates.attempts(["muon zero2 autocast", "muon autocast"], {})
+    assert "divides Muon's update by the loss scale" in found["muon zero2 autocast"]
+    assert is_right(found["muon autocast"])
