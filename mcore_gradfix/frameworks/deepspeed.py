@@ -170,11 +170,15 @@ def share_of_the_norm(engine: Any, parameter: Any) -> float:
     return 1 / int(replicas(engine, experts).size()) if keeps_gradients_whole(engine) else 1.0
 
 
+def is_muon(basic_optimizer: Any) -> bool:
+    """By its name, as ZeRO decides."""
+    return "muon" in type(basic_optimizer).__name__.lower()
+
+
 def changed_after_backward(engine: Any) -> set[Any]:
     tied = engine.module.get_tied_weights_and_groups() if engine.pipeline_parallelism else ()
     by_muon = (each for each in engine.module.parameters() if getattr(each, "use_muon", False))
-    is_muon = "muon" in type(engine.basic_optimizer).__name__.lower()
-    return {*(weight for weight, _ in tied), *(by_muon if is_muon else ())}
+    return {*(weight for weight, _ in tied), *(by_muon if is_muon(engine.basic_optimizer) else ())}
 
 
 def coarsest_spacing(engine: Any) -> float:

@@ -2,15 +2,12 @@
 
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import is_muon
+
 KERNEL_MODULE = "deepspeed.runtime.zero.muon.original_muon"
 FIRST, FIRST_SOUND = "0.17.6", "0.19.8"
 """The first release that has Muon, and the first in which every ZeRO stage runs it."""
 UPGRADE = f"Upgrade to DeepSpeed {FIRST_SOUND} or later"
-
-
-def is_muon(basic_optimizer: Any) -> bool:
-    """By its name, as ZeRO decides."""
-    return "muon" in type(basic_optimizer).__name__.lower()
 
 
 def matrices(engine: Any) -> list[Any]:

@@ -14,6 +14,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from mcore_gradfix.frameworks.deepspeed import is_muon
 from mcore_gradfix.patching import (
     Context,
     Harm,
@@ -25,7 +26,7 @@ from mcore_gradfix.patching import (
 )
 
 from ._engine import NEWEST, UPSTREAM, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
-from ._muon import FIRST, UPGRADE, is_muon, matrices
+from ._muon import FIRST, UPGRADE, matrices
 
 _WAITING = "_gradfix_waits_for_muon"
 _ZERO3_RUNS_MUON = "_apply_muon_to_accumulated_grads"

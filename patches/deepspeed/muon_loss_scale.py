@@ -8,6 +8,7 @@ With `torch_autocast` in fp16, ZeRO divides Muon's update by that scale, so the 
 
 from typing import Any
 
+from mcore_gradfix.frameworks.deepspeed import is_muon
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -22,7 +23,7 @@ from mcore_gradfix.patching import (
 )
 
 from ._engine import ENGINE_MODULE, NEWEST, UPDATE, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
-from ._muon import FIRST_SOUND, KERNEL_MODULE, is_muon, matrices
+from ._muon import FIRST_SOUND, KERNEL_MODULE, matrices
 
 _UNSCALES_AFTERWARDS = f"{ZERO}._muon_update_lacks_loss_scale"
 _ORTHOGONALISING = {
