@@ -14,7 +14,8 @@ __readers='^(awk|base64|basename|bc|cat|cut|date|dirname|expr|getconf|getopt|gre
 __max_launches=16
 
 # It looks in a subshell, to leave BASH_REMATCH alone. `! :` skips a command, even under `set -e`.
-__trap='[[ ${BASH_SOURCE[0]-} == "$__dry_run" ]] || eval "$(__look "$BASH_COMMAND" "$@")" || ! :'
+__trap='[[ ${BASH_SOURCE[0]-} == "$__dry_run" ]] ||
+    eval "__shell=$BASHPID; $(__look "$BASH_COMMAND" "$@")" || ! :'
 
 # Prints the code to run before a command, which fails if it has run in the command's place.
 __look() {
@@ -44,10 +45,12 @@ __look() {
     : | alias:* | builtin:* | function:* | keyword:*) ;;
     file:*[![:alnum:]_./+@:-]*) __refuse "check cannot stand in for $__program: its path has unusual characters" ;;
     :*[![:alnum:]_./+@:-]*) ;;
-    *) printf 'function %s { __start %s "$@"; }\n' "$__program" "$__program" ;;
+    *) printf '__stand_in_for %s\n' "$__program" ;;
     esac
     [[ $__writes ]] && printf '(trap "$__trap" DEBUG; eval %q); ! :' "$__instead$__rest"
 }
+
+__stand_in_for() { eval "function $1 { __forked=\$((BASHPID != __shell)) __start $1 \"\$@\"; }"; }
 
 __expanded() {
     local __text=$1
@@ -112,6 +115,7 @@ __start() (
         builtin command "$__python" -m mcore_gradfix.check.scripts.inline "${@:2}"
     elif [[ $name =~ $__launchers ]]; then
         __note $starter "$name" "${@:2}"
+        __drain
     elif [[ $name =~ $__shells ]]; then
         shift
         __in_a_shell "$@"
@@ -119,10 +123,19 @@ __start() (
         builtin command "$@"
     elif [[ $name == scontrol ]]; then
         echo localhost
+    elif [[ $name == tee ]]; then
+        builtin command -p cat
     elif __is_a_shell_script "$1"; then
         __in_a_shell "$@"
+    else
+        __drain
     fi
 )
+
+# What writes into a pipe dies if the reader has left. The bound is for /dev/urandom and the like.
+__drain() {
+    [[ $__forked != 1 || ! -p /dev/stdin ]] || builtin command -p head -c 16777216 >/dev/null
+}
 
 __is_a_shell_script() {
     local first
