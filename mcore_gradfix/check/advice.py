@@ -7,7 +7,7 @@ from ..compare.rows import FORWARD_DIFFERS
 from ..patches import discover
 from ..patching import Harm
 from ..patching.variables import NAME_LISTS, variable_for
-from .results import Results
+from .results import BY_DESIGN, Results
 
 _UPSTREAM = {
     "ms-swift": "https://github.com/modelscope/ms-swift/issues",
@@ -53,7 +53,17 @@ def own_layers(report: Results) -> dict[str, str]:
     return {report.own_layers[m.tensor]: m.tensor for m in causes if m.tensor in report.own_layers}
 
 
+def flag_for_one_ranks_updates(report: Results) -> str | None:
+    """If all that is wrong in the patched run is a dependence on the layout that is intended."""
+    why = [str(row.patched.diagnosis) for row in report.wrong_rows("patched") if row.patched]
+    is_intended = why and all(each.startswith(BY_DESIGN) for each in why)
+    return why[0].removeprefix(f"{BY_DESIGN} ") if is_intended else None
+
+
 def next_step(report: Results) -> str:
+    if flag := flag_for_one_ranks_updates(report):
+        first = "turn the patches on with MCORE_GRADFIX=1, and " * any(r.fixes for r in report.rows)
+        return f"{first}pass {flag} for the updates of one rank, or keep this layout for good"
     if report.outcome("patched") != "matches":
         if layers := own_layers(report):
             is_unsummed = any(

@@ -16,12 +16,14 @@ from ..patching import Harm
 from ..patching.introspection import installed_version
 from .options import BaseOptions
 from .report import Report
-from .results import AFTER_A_RESUME, IN_FP32, UPDATE_BY, CrashedRun, Description, UnjudgedSetting
+from .results import IN_FP32, CrashedRun, Description, UnjudgedSetting
 from .runs import RunCrashed, explaining
+from .updates.experiment import Judged, judge_updates
+from .updates.runs import UpdateRuns
 
 Progress = Callable[[str], None]
 
-_OF_UPDATES = UPDATE_BY, AFTER_A_RESUME
+_NO_UPDATES = Judged(left_out=("the optimizer's update, and a resume",))
 _ONLY_ON_A_DEVICE = "GPU kernels, fused ones included, and NCCL"
 
 
@@ -46,6 +48,10 @@ class Plan(abc.ABC):
 
     def measure(self, judge: Judge, run: Run) -> Measures:
         return judge.measure(run.steps)
+
+    def updates(self) -> UpdateRuns | None:
+        """If the job has an optimizer of its own. It is asked after the other runs."""
+        return None
 
 
 class Experiment:
@@ -74,6 +80,11 @@ class Experiment:
         rows = fold(unpatched, patched, finished)
         needed = tuple(patch for patch, run in without.items() if run is None)
         crash = self._crashes.get(other)
+        runs = None if self._options.gradients_only else self._plan.updates()
+        updates = judge_updates(runs, self._options, self._progress) if runs else _NO_UPDATES
+        job = dataclasses.replace(
+            job, left_out=job.left_out + updates.left_out, unjudged=job.unjudged + updates.unjudged
+        )
         packages = ("mcore-gradfix", *self._plan.packages, "transformers", "torch")
         return Report(
             **vars(self._with_what_holds_for_all(job)),
@@ -82,7 +93,7 @@ class Experiment:
             ignored_settings=self._ignored_settings((*rows.values(), *job.against_transformers)),
             loss=rows.pop(LOSS),
             grad_norm=rows.pop(NORM),
-            updates=tuple(map(rows.pop, [n for n in rows if n.startswith(_OF_UPDATES)])),
+            updates=updates.rows,
             gradients=tuple(rows.values()),
             crash=CrashedRun(other, str(crash), needed) if crash else None,
         )

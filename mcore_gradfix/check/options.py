@@ -127,6 +127,9 @@ class BaseOptions:
     """For every check."""
 
     unpatched: bool = of_the_check(False, "Judge the unpatched run", action="store_true")
+    gradients_only: bool = of_the_check(
+        False, "Leave out the job's optimizer, its loader and a resume", action="store_true"
+    )
     patches: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for `apply()` in the patched runs."""
     timeout: float = of_the_check(120.0, "The limit for each run", type=float, metavar="SECONDS")

@@ -12,8 +12,8 @@ RECORD = (
     "mcore-gradfix record A --noise-floor -- COMMAND && mcore-gradfix record B -- COMMAND && "
     "mcore-gradfix diff A B"
 )
-UPDATE_BY, AFTER_A_RESUME = "update by", "update after a resume"
-"""How the names of the rows in `Results.updates` begin."""
+BY_DESIGN = "depends on the layout by design, unless you pass"
+"""How a diagnosis begins that ends in a flag."""
 IN_FP32 = "check it in fp32 too, with the same command but without --bf16"
 
 

@@ -1,8 +1,10 @@
 """Keep a run quiet and within its limits, and turn a crash into one clear message."""
 
 import contextlib
+import importlib
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..compare.errors import CannotJudge
@@ -16,6 +18,11 @@ T = TypeVar("T")
 
 _MAX_CAUSE = 400
 _IDLE_SECONDS = 8.0
+_LAZY_LIBRARIES = (
+    *("transformers", "torch", "torchvision", "swift", "datasets", "pyarrow", "pandas"),
+    *("accelerate", "peft", "trl", "llamafactory", "sentence_transformers", "deepspeed"),
+    *("megatron", "transformer_engine", "emerging_optimizers"),
+)
 
 
 class RunCrashed(CheckError):
@@ -34,7 +41,7 @@ def explaining(title: str, ranks: int, options: BaseOptions) -> Iterator[dict[st
     except RankError as error:
         if isinstance(raised := error.exception, CheckError | CannotJudge):
             raise CheckError(_on_one_line(raised), str(error)) from None
-        crash = RunCrashed(f"{title} failed: {_cause(error)}", str(error))
+        crash = RunCrashed(f"{title} failed: {cause_of(error)}", str(error))
         crash.ranks = ranks
         raise crash from None
 
@@ -45,11 +52,19 @@ def alone(title: str, work: Callable[[], T], options: BaseOptions, patches: Patc
         return run_patched(work, 1, patches, **limits)[0]
 
 
+def import_for_later_ranks(modules: Iterable[str]) -> None:
+    """Once here, what the libraries import only when it is used, and so again in every run."""
+    for name in modules:
+        if name.partition(".")[0] in _LAZY_LIBRARIES and name not in sys.modules:
+            with contextlib.suppress(Exception):  # a rank will then say why
+                importlib.import_module(name)
+
+
 def _on_one_line(text: object) -> str:
     return " ".join(str(text).split())
 
 
-def _cause(error: RankError) -> str:
+def cause_of(error: RankError) -> str:
     blamed = {rank: _to_blame(stack) for rank, stack in error.stacks.items()}
     if error.raised:
         (frame,) = blamed.values()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..compare.output import labelled, paragraphs, what_next
 from ..compare.rows import FORWARD_DIFFERS, Measure, Row
-from .advice import harms, next_step, own_layers
-from .results import Change, Results
+from .advice import flag_for_one_ranks_updates, harms, next_step, own_layers
+from .results import BY_DESIGN, Change, Results
 
 _LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
@@ -55,6 +55,8 @@ def _label(row: Row) -> str:
 
 
 def _explanations(row: Row) -> tuple[str, ...]:
+    if row.patched and str(row.patched.diagnosis).startswith(BY_DESIGN):
+        return (str(row.patched.diagnosis),)
     if row.patched and not row.patched.ok:
         helping = ", ".join(fix.patch for fix in row.fixes)
         though = f", though closer with {helping}" if helping else ""
@@ -138,7 +140,7 @@ def _against(report: Results) -> Iterator[str]:
 
 
 def _uncovered(report: Results) -> Iterator[str]:
-    if not (wrong := report.wrong_rows("patched")):
+    if not (wrong := report.wrong_rows("patched")) or flag_for_one_ranks_updates(report):
         return
     yield "!!! NO PATCH THAT IS ON COVERS THIS !!!"
     causes = [row for row in wrong if row is not report.grad_norm] or wrong
@@ -188,6 +190,8 @@ def _verdict(report: Results) -> Iterator[str]:
         summary = f"{'AFFECTED, AND ' * (unpatched != 'matches')}NOT JUDGED IN FULL"
     elif patched == "matches":
         summary = "NOT AFFECTED" if unpatched == "matches" else "AFFECTED, AND FIXED BY THE PATCHES"
+    elif flag_for_one_ranks_updates(report):
+        summary = "DEPENDS ON THE LAYOUT BY DESIGN"
     elif wrong and all(row in report.against_transformers for row in wrong):
         summary = "DIFFERS FROM TRANSFORMERS"
     else:

@@ -110,17 +110,25 @@ def _tied_weight(name: str, weights: Mapping[str, Tensor]) -> str:
     return next((other for other in in_use if re.sub(PEFT_COPY, "", other) == plain), name)
 
 
-@torch.no_grad()
-def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
+def shards_of(model: Chunks, wholes: Mapping[str, Tensor]) -> Iterator[tuple[str, Any, Tensor]]:
+    """For each parameter: the name of its whole, itself, and its part of that whole."""
     rank, sections = torch.distributed.get_rank(), stacked_sections(model)
     by_expert = stacked_experts(model)
     for name, parameter in parameters_by_global_name(model).items():
-        if name not in weights and EMBEDDING in name:
-            name = _tied_weight(name, weights)
-        if name not in weights:
+        if name not in wholes and EMBEDDING in name:
+            name = _tied_weight(name, wholes)
+        if name not in wholes:
             raise ValueError(f"{name} is on rank {rank} but not in the one-rank model")
-        whole, stacked = weights[name], sections.get(name, (1,))
-        own = parameter.movedim(0, -1) if name in by_expert else parameter
+        whole, stacked = wholes[name], sections.get(name, (1,))
         if name in by_expert:
             whole = whole.split(len(parameter), -1)[_expert_group().rank()]
-        own.copy_(shard_of(whole, name, own.shape, rank, stacked))
+            part = shard_of(whole, name, parameter.movedim(0, -1).shape, rank, stacked)
+            yield name, parameter, part.movedim(-1, 0)
+        else:
+            yield name, parameter, shard_of(whole, name, parameter.shape, rank, stacked)
+
+
+@torch.no_grad()
+def load_shards(model: Chunks, weights: Mapping[str, Tensor]) -> None:
+    for _, parameter, part in shards_of(model, weights):
+        parameter.copy_(part)

@@ -13,7 +13,7 @@ from ..frameworks.megatron.models import unwrapped
 from ..frameworks.pytorch import local
 from .layout import Layout
 from .trainer import whole_gradients
-from .weights import load_shards, parameters_by_global_name, stacked_sections
+from .weights import parameters_by_global_name, shards_of, stacked_sections
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,37 @@ def _is_ddp(wrapped: Sequence[Any]) -> bool:
     return hasattr(wrapped[0], "bucket_groups")
 
 
-@torch.no_grad()
-def set_weights(wrapped: Sequence[Any], optimizer: Any, weights: Mapping[str, Tensor]) -> None:
-    """FSDP may take them up only with its next update."""
+def held(wrapped: Sequence[Any], wholes: Mapping[str, Tensor]) -> Iterator[tuple[str, Any, Tensor]]:
+    """As `shards_of`. Under FSDP, a parameter is the optimizer's shard, and its part is flat."""
     chunks = [*map(unwrapped, wrapped)]
     if _is_ddp(wrapped):
-        load_shards(chunks, weights)
-        optimizer.reload_model_params()
+        yield from shards_of(chunks, wholes)
         return
     sections = stacked_sections(chunks)
     for each in _shards(wrapped):
-        stacked, own = sections.get(each.name, (1,)), local(each.parameter)
-        part = shard_of(weights[each.name], each.name, each.shape, dist.get_rank(), stacked)
-        own.copy_(part.flatten()[each.start :][: own.numel()].view(own.shape))
+        stacked = sections.get(each.name, (1,))
+        part = shard_of(wholes[each.name], each.name, each.shape, dist.get_rank(), stacked)
+        yield (
+            each.name,
+            each.parameter,
+            part.flatten()[each.start :][: local(each.parameter).numel()],
+        )
+
+
+@torch.no_grad()
+def set_weights(wrapped: Sequence[Any], optimizer: Any, weights: Mapping[str, Tensor]) -> None:
+    """FSDP may take them up only with its next update."""
+    for _, parameter, part in held(wrapped, weights):
+        local(parameter).copy_(part.reshape(local(parameter).shape))
+    if _is_ddp(wrapped):
+        optimizer.reload_model_params()
+
+
+def gradient_of(wrapped: Sequence[Any], parameter: Any) -> Tensor | None:
+    """The memory that the optimizer is about to read, for a parameter that is `held`."""
+    names = ("main_grad",) if _is_ddp(wrapped) else ("decoupled_grad", "grad")
+    found = (getattr(parameter, name, None) for name in names)
+    return next((local(grad) for grad in found if grad is not None), None)
 
 
 def gradients(wrapped: Sequence[Any], layout: Layout) -> dict[str, Tensor]:
@@ -51,7 +69,7 @@ def gradients(wrapped: Sequence[Any], layout: Layout) -> dict[str, Tensor]:
         found = whole_gradients([*wrapped], [*map(unwrapped, wrapped)])
         return {name: grad.cpu() for name, grad in found.items()}
     trained = [each for each in _shards(wrapped) if each.parameter.requires_grad]
-    own = {each.name: (each.start, _gradient(each.parameter)) for each in trained}
+    own = {each.name: (each.start, _flat(gradient_of(wrapped, each.parameter))) for each in trained}
     dist.all_gather_object(of_each_rank := [own] * dist.get_world_size(), own)
     found, rank = {}, dist.get_rank()
     for each in trained:
@@ -63,10 +81,8 @@ def gradients(wrapped: Sequence[Any], layout: Layout) -> dict[str, Tensor]:
     return found
 
 
-def _gradient(parameter: Any) -> Tensor:
-    grad = getattr(parameter, "decoupled_grad", None)
-    grad = parameter.grad if grad is None else grad
-    return torch.zeros(0) if grad is None else local(grad).flatten().float().cpu()
+def _flat(grad: Tensor | None) -> Tensor:
+    return torch.zeros(0) if grad is None else grad.flatten().float().cpu()
 
 
 def _shards(wrapped: Sequence[Any]) -> Iterator[_Shard]:

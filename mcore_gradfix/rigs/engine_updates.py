@@ -17,7 +17,7 @@ from .. import status
 from ..compare.step import Step
 from ..harness.deepspeed.job import EngineJob
 from ..harness.deepspeed.reference import by_step
-from ..harness.deepspeed.updates import Rule, in_plain_torch, on_this_rank
+from ..harness.deepspeed.updates import Course, Rule, in_plain_torch, on_this_rank
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_patched
 from ..patching.context import GradfixError, stops
@@ -44,15 +44,16 @@ def job_of(words: str) -> tuple[EngineJob, Rule]:
 
 
 def _step(words: str, folder: Path) -> Step:
-    changes, resumed = on_this_rank(*job_of(words), folder if "resumes" in words else None)
+    whole, resumed = on_this_rank(*job_of(words), folder if "resumes" in words else None)
     if isinstance(resumed, str):
         raise RuntimeError(resumed)
-    return Step(dist.get_rank(), 0.0, 1.0, by_step([*changes[:-1], resumed or changes[-1]]))
+    course = Course([*whole.weights[:-1], (resumed or whole).weights[-1]])
+    return Step(dist.get_rank(), 0.0, 1.0, by_step(course.changes))
 
 
 @functools.cache
 def _reference(words: str) -> Step:
-    (changes,) = run_patched(lambda: in_plain_torch(*job_of(words)), 1, None)
+    (changes,) = run_patched(lambda: in_plain_torch(*job_of(words)).changes, 1, None)
     return Step(0, 0.0, 1.0, by_step(changes))
 
 

@@ -1,10 +1,8 @@
 """The plan of a trainer that can take its step on any layout, with one rank as the reference."""
 
 import abc
-import contextlib
-import importlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,24 +14,7 @@ from ...harness.layout import Layout
 from ...harness.limits import bounded
 from ...harness.runs import Patches, Run, run_patched, run_step
 from ..experiment import Plan
-
-_LAZY_LIBRARIES = (
-    "transformers",
-    "torch",
-    "torchvision",
-    "swift",
-    "datasets",
-    "pyarrow",
-    "pandas",
-    "accelerate",
-    "peft",
-    "trl",
-    "llamafactory",
-    "sentence_transformers",
-    "deepspeed",
-    "megatron",
-    "transformer_engine",
-)
+from ..runs import import_for_later_ranks
 
 
 class AgainstOneRank(Plan):
@@ -57,11 +38,3 @@ class AgainstOneRank(Plan):
         layout, reference = self.about.layout, judge.reference
         step = bounded(lambda: self.step(layout, reference.weights))
         return run_step(step, layout.world_size, reference, patches, **limits)
-
-
-def import_for_later_ranks(modules: Iterable[str]) -> None:
-    """Once here, what the libraries import only when it is used, and so again in every run."""
-    for name in modules:
-        if name.partition(".")[0] in _LAZY_LIBRARIES and name not in sys.modules:
-            with contextlib.suppress(Exception):  # a rank will then say why
-                importlib.import_module(name)

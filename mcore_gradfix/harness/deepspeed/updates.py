@@ -1,5 +1,6 @@
 """What DeepSpeed's own Adam or Muon does to the weights in three steps, and after a resume."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from ..accelerator import on_device
+from ..optimizer_state import OptimizerState, state_of
 from .drivers import DRIVERS
 from .job import LR, STEPS, EngineJob, Place
 from .matrices import THRESHOLD, Matrices
@@ -45,12 +47,17 @@ class Rule:
         return {"type": "Adam", "params": params}
 
 
-class WeightChanges(NamedTuple):
-    changes: list[Tensors]
-    """Of each step, over the learning rate."""
-    resumed: Tensors | str | None = None
-    """Where the last step ends if it starts from a checkpoint, as a change from where it began
-    without one. Or the error with which that failed."""
+class Course(NamedTuple):
+    weights: list[Tensors]
+    """Before each step, and after the last."""
+    state: OptimizerState | None = None
+    """Before the last step."""
+
+    @property
+    def changes(self) -> list[Tensors]:
+        """Of each step, over the learning rate."""
+        steps = itertools.pairwise(self.weights)
+        return [{name: (a[name] - b[name]) / LR for name in a} for a, b in steps]
 
 
 def _subject_of(job: EngineJob) -> Any:
@@ -62,6 +69,7 @@ class _Training(Training):
         super().__init__(job, THRESHOLD * job.clips, _subject_of(job))
         self._rule = rule
         self.checkpoint: Path | None = None
+        self.states: list[OptimizerState] = []
 
     def engine(self, accumulation: int) -> Any:
         self.split_over_tp()
@@ -73,6 +81,8 @@ class _Training(Training):
 
     def note_weights(self, engine: Any) -> None:
         super().note_weights(engine)
+        if self.checkpoint and len(self.weights) in (STEPS, STEPS + 2):
+            self.states.append(state_of([getattr(engine.optimizer, "optimizer", engine.optimizer)]))
         if self.checkpoint and len(self.weights) == STEPS:
             engine.save_checkpoint(self.checkpoint)
 
@@ -82,29 +92,34 @@ class _Training(Training):
             return
         os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # older releases predate that default
         engine.load_checkpoint(self.checkpoint)
+        self.note_weights(engine)
         yield self.places(STEPS - 1)
         self.note_weights(engine)
 
 
-def on_this_rank(job: EngineJob, rule: Rule, checkpoint: Path | None = None) -> WeightChanges:
-    """With a folder for a `checkpoint`, a new engine takes the last step again from there."""
+def on_this_rank(
+    job: EngineJob, rule: Rule, checkpoint: Path | None = None
+) -> tuple[Course, Course | str | None]:
+    """With a folder for a `checkpoint`, a new engine takes the last step again from there.
+
+    That is the second course, or the error with which it failed.
+    """
     training = _Training(job, rule)
     training.checkpoint = checkpoint
     DRIVERS[job.driver](training)
-    changes = training.applied()
+    whole = Course([*training.weights], *training.states)
     if checkpoint is None:
-        return WeightChanges(changes)
+        return whole, None
     training.model = on_device(training.subject.build(training.replica))
     try:
         DRIVERS[job.driver](training)
     except Exception as error:
-        return WeightChanges(changes, f"{type(error).__name__}: {error}")
-    began, ended = training.weights[STEPS - 1], training.weights[-1]
-    return WeightChanges(changes, {name: (began[name] - ended[name]) / LR for name in began})
+        return whole, f"{type(error).__name__}: {error}"
+    return whole, Course(training.weights[-2:], training.states[-1])
 
 
-def in_plain_torch(job: EngineJob, rule: Rule) -> list[Tensors]:
-    subject, changes = _subject_of(job), []
+def in_plain_torch(job: EngineJob, rule: Rule) -> Course:
+    subject, course = _subject_of(job), Course([])
     weights = dict(on_device(model := subject.build(None)).named_parameters())
     offloads = "offload_optimizer" in job.config.get("zero_optimization", {})
     is_in_fp32 = not job.stage or offloads or "data_types" in job.config
@@ -116,8 +131,14 @@ def in_plain_torch(job: EngineJob, rule: Rule) -> list[Tensors]:
     }
     others = [each for name, each in weights.items() if name not in momenta]
     adam = (torch.optim.AdamW if rule.decouples_decay else torch.optim.Adam)(others, **rule.adam)
+
+    def note_weights() -> None:
+        course.weights.append(
+            {n: w.data.to("cpu", torch.double, copy=True) for n, w in weights.items()}
+        )
+
+    note_weights()
     for step in range(STEPS):
-        before = {name: each.detach().clone() for name, each in weights.items()}
         model.zero_grad()
         places = [Place(step, n, r) for n in range(job.micro_batches) for r in range(job.layout.dp)]
         for place in places:
@@ -128,5 +149,5 @@ def in_plain_torch(job: EngineJob, rule: Rule) -> list[Tensors]:
         for name, momentum in momenta.items():
             update = muon_update(weights[name].grad.to(dtype), momentum, rule.momentum)
             weights[name].data.mul_(1 - LR * rule.weight_decay).sub_(update, alpha=LR)
-        changes.append({n: (before[n] - w.data).cpu().double() / LR for n, w in weights.items()})
-    return changes
+        note_weights()
+    return course

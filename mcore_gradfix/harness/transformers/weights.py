@@ -121,13 +121,21 @@ def _gathered(tensor: Any) -> Tensor:
     return whole
 
 
-def _in_place(grad: Tensor, weights: Tensor, whole: Tensor) -> Tensor:
+def places_in(whole: Tensor, weights: Tensor) -> Tensor:
+    """Where each of these weights is in the whole, both flattened."""
     if weights.shape == whole.shape and weights.equal(whole):
-        return grad.clone()
+        return torch.arange(whole.numel(), device=whole.device)
     ordered, order = whole.flatten().sort()
     places = order[torch.searchsorted(ordered, weights.flatten()).clamp(max=len(order) - 1)]
     if not whole.flatten()[places].equal(weights.flatten()):
         raise ValueError("a rank holds weights that are no part of the reference's")
+    return places
+
+
+def _in_place(grad: Tensor, weights: Tensor, whole: Tensor) -> Tensor:
+    if weights.shape == whole.shape and weights.equal(whole):
+        return grad.clone()
+    places = places_in(whole, weights)
     sums = grad.new_zeros(2, whole.numel())
     sums[0, places], sums[1, places] = grad.flatten(), 1
     if weights.numel() < whole.numel():

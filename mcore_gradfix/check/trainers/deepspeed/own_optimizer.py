@@ -1,41 +1,30 @@
 """Judge what the config's own optimizer does to the weights, also after a resume.
 
-Adam hides a factor on the gradient, so this run stands beside the one under SGD.
+Adam hides a factor on the gradient, so this run stands beside the one under SGD. The reference is
+plain torch, since some releases are wrong on one rank too. The model makes its own gradients.
 """
 
 import dataclasses
-import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .... import status
-from ....compare.difference import Difference
-from ....compare.rows import Measure, Measures
 from ....compare.shards import shard_of
 from ....harness.deepspeed.job import TINY_QWEN3, EngineJob
-from ....harness.deepspeed.reference import Tensors
-from ....harness.deepspeed.updates import Rule, WeightChanges, in_plain_torch, on_this_rank
+from ....harness.deepspeed.updates import Course, Rule, in_plain_torch, on_this_rank
 from ....harness.layout import Layout
 from ....harness.limits import bounded
 from ....harness.runs import Patches, run_patched
-from ...results import AFTER_A_RESUME, UPDATE_BY
+from ...updates.runs import Taken, UpdateRuns
+from ...updates.trajectory import Tensors, Trajectory
 from .config import TinyConfig
 
 _BUILD_THEIR_OWN_ENGINE = ("trainer", "accelerate", "pipeline")
 _PRECISIONS = ("fp16", "bf16", "torch_autocast", "data_types", "communication_data_type")
-
-
-class Updated(NamedTuple):
-    ranks: Sequence[WeightChanges]
-    statuses: Sequence[Any]
-
-    @property
-    def why_not_resumed(self) -> str | None:
-        return next((each.resumed for each in self.ranks if isinstance(each.resumed, str)), None)
 
 
 def rule_of(config: TinyConfig) -> Rule | None:
@@ -52,8 +41,8 @@ def rule_of(config: TinyConfig) -> Rule | None:
     return Rule(kind == "muon", decouples_decay=decouples, **given)
 
 
-class OwnOptimizer:
-    def __init__(self, job: EngineJob, rule: Rule) -> None:
+class OwnOptimizer(UpdateRuns):
+    def __init__(self, job: EngineJob, rule: Rule, tolerance: Callable[[EngineJob], float]) -> None:
         """Only Muon cares for accumulation, which the run under SGD drives as the job does."""
         self._rule, self.job = rule, EngineJob(config=job.config, micro_batches=1, clips=job.clips)
         if rule.is_muon:
@@ -66,49 +55,37 @@ class OwnOptimizer:
             self.job = dataclasses.replace(
                 self.job, config=in_fp32, layout=Layout(tp=2), architecture=TINY_QWEN3
             )
+        self._tolerance = tolerance(self.job)
 
-    def take_reference(self, **limits: Any) -> None:
+    @property
+    def tolerance(self) -> float:
+        return self._tolerance
+
+    def reference(self, patches: Patches, **limits: Any) -> Trajectory:
         work = bounded(lambda: in_plain_torch(self.job, self._rule))
-        (self._expected,) = run_patched(work, 1, None, **limits)
+        (course,) = run_patched(work, 1, None, **limits)
+        start, is_muons = course.weights[0], self._rule.gives_to_muon
+        rules = {name: "Muon" if is_muons(name, each) else "Adam" for name, each in start.items()}
+        return dataclasses.replace(_trajectory(course, start, 0), start=start, rules=rules)
 
-    def run(self, patches: Patches, **limits: Any) -> Updated:
+    def run(self, reference: Trajectory, patches: Patches, **limits: Any) -> Taken:
         with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as folder:
-            work = bounded(lambda: (on_this_rank(self.job, self._rule, Path(folder)), status()))
+            work = bounded(lambda: (*on_this_rank(self.job, self._rule, Path(folder)), status()))
             found = run_patched(work, self.job.layout.world_size, patches, **limits)
-        return Updated(*zip(*found, strict=True))
+        whole, resumed, statuses = zip(*found, strict=True)
 
-    def measure(self, updated: Updated, tolerance: float) -> Measures:
-        by_rule: dict[str, list[_Pair]] = {}
-        for rank, (changes, resumed) in enumerate(updated.ranks):
-            for step, each in enumerate(zip(changes, self._expected, strict=True), start=1):
-                for pair in _pairs(*each, rank, f"step {step}"):
-                    rule = "Muon" if self._rule.gives_to_muon(pair.name, pair.found) else "Adam"
-                    by_rule.setdefault(f"{UPDATE_BY} {rule}", []).append(pair)
-            if isinstance(resumed, dict):
-                pairs = _pairs(resumed, changes[-1], rank, "the resumed step")
-                by_rule.setdefault(AFTER_A_RESUME, []).extend(pairs)
-        return {row: _worst(pairs, tolerance) for row, pairs in by_rule.items()}
+        def trajectories(courses: Any) -> list[Trajectory]:
+            return [_trajectory(each, reference.start, rank) for rank, each in enumerate(courses)]
+
+        error = next((each for each in resumed if isinstance(each, str)), None)
+        return Taken(trajectories(whole), statuses, error or trajectories(resumed))
 
 
-class _Pair(NamedTuple):
-    name: str
-    when: str
-    rank: int
-    found: torch.Tensor
-    expected: torch.Tensor
-
-
-def _pairs(found: Tensors, expected: Tensors, rank: int, when: str) -> Iterator[_Pair]:
-    for name, each in found.items():
-        yield _Pair(name, when, rank, each, shard_of(expected[name], name, each.shape, rank))
-
-
-def _worst(pairs: Iterable[_Pair], tolerance: float) -> Measure:
-    measured = ((Difference.between(pair.found, pair.expected), pair) for pair in pairs)
-    worst, pair = max(measured, key=lambda each: (math.isnan(each[0].error), each[0].error))
-    why = None
-    if not worst.error <= tolerance:
-        is_a_multiple = abs(worst.error - abs(worst.ratio - 1)) <= tolerance  # in 16 bits too
-        why = "a step of another size" if is_a_multiple else "a step in another direction"
-    where = f"{pair.name} in {pair.when}"
-    return Measure(worst.ratio, worst.error, tolerance, where, pair.rank, int(bool(why)), True, why)
+def _trajectory(course: Course, wholes: Tensors, rank: int) -> Trajectory:
+    numbered = {name: torch.arange(each.numel()).view(each.shape) for name, each in wholes.items()}
+    places = {
+        name: shard_of(numbered[name], name, each.shape, rank).flatten()
+        for name, each in course.weights[0].items()
+    }
+    weights: list[Tensors] = [{n: w.flatten() for n, w in each.items()} for each in course.weights]
+    return Trajectory(places, weights, course.state)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,17 +18,18 @@ from ....harness import accelerator
 from ....harness.deepspeed.job import STEPS, EngineJob
 from ....harness.deepspeed.reference import plain_torch
 from ....harness.deepspeed.steps import on_deepspeed, shares
+from ....harness.deepspeed.updates import Rule
 from ....harness.layout import places
 from ....harness.runs import Patches, Run
 from ...experiment import Plan
 from ...results import Change, Description, Shares, UnjudgedSetting, Wording
 from .config import TinyConfig
 from .options import DRIVERS, DeepSpeedOptions
-from .own_optimizer import OwnOptimizer, Updated, rule_of
+from .own_optimizer import OwnOptimizer, rule_of
 
 _ROUNDINGS = 8  # of a gradient, in accumulation and reduction and a second step
 _OF_THE_OPTIMIZER = "the optimizer's kernels, and the learning rate's schedule"
-_RESUME = "save and resume a short run before the long one, or upgrade DeepSpeed"
+_TRY_IT = "compare two short runs with `mcore-gradfix record` and `diff`, or pass --gradients-only"
 _OF_A_REAL_MODEL = 1e-3  # its second step starts from weights that rounding has moved
 
 
@@ -51,7 +53,10 @@ def plan(
     how = ", ".join((f"ZeRO-{job.stage}", *["offload"] * config.offloads, job.dtype))
     trainer = f"{DRIVERS[job.driver]}, with {each}, against plain torch"
     rule = rule_of(config)
-    own = _OF_THE_OPTIMIZER if rule else "the optimizer's own rule, in whose place SGD ran"
+    unjudged = [*map(UnjudgedSetting, config.not_run)]
+    if not (rule or options.gradients_only):
+        what = f"the update by {config.get('optimizer.type')!s:.40}, whose kernel needs a device"
+        unjudged.append(UnjudgedSetting(what, _TRY_IT))
     about = Description(
         model=name,
         model_type=architecture["model_type"] if architecture else None,
@@ -60,10 +65,10 @@ def plan(
         wording=Wording(how, trainer, before_a_change="", config="the DeepSpeed config"),
         shrunk=shrunk,
         changed=tuple(config.changed),
-        left_out=(*config.left_out, own, *unused),
-        unjudged=tuple(map(UnjudgedSetting, config.not_run)),
+        left_out=(*config.left_out, _OF_THE_OPTIMIZER, *unused),
+        unjudged=tuple(unjudged),
     )
-    yield _AgainstPlainTorch(job, about, options.device, OwnOptimizer(job, rule) if rule else None)
+    yield _AgainstPlainTorch(job, about, options.device, rule)
 
 
 def _settings(job: EngineJob) -> dict[str, Any]:
@@ -78,42 +83,30 @@ def _settings(job: EngineJob) -> dict[str, Any]:
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithUpdates(Run):
-    updated: Updated
-
-
 class _AgainstPlainTorch(Plan):
     packages = ("deepspeed", "accelerate")
 
-    def __init__(
-        self, job: EngineJob, about: Description, device: str, own: OwnOptimizer | None
-    ) -> None:
-        self._job, self.about, self._device, self._own = job, about, device, own
+    def __init__(self, job: EngineJob, about: Description, device: str, rule: Rule | None) -> None:
+        self._job, self.about, self._device, self._rule = job, about, device, rule
         self._tolerance = _tolerance(job, device)
 
     def reference(self, patches: Patches, **limits: Any) -> Judge:
         self._plain = plain = plain_torch(self._job, **limits)
-        if self._own:
-            self._own.take_reference(**limits)
         each = {name: self._tolerance + more for name, more in plain.resolution().items()}
         allowed, layout = Tolerances(self._tolerance, each), self._job.layout
         return Judge(plain.as_step(), allowed, layout.axes, places(layout), self._job.micro_batches)
 
     def run(self, judge: Judge, patches: Patches, **limits: Any) -> Run:
-        run = on_deepspeed(self._job, self._plain, patches, **limits)
-        if self._own is None:
-            return run
-        updated = self._own.run(patches, **limits)
-        return _WithUpdates(run.steps, (*run.statuses, *updated.statuses), run.reference, updated)
+        return on_deepspeed(self._job, self._plain, patches, **limits)
+
+    def updates(self) -> OwnOptimizer | None:
+        tolerance = functools.partial(_tolerance, device=self._device)
+        return OwnOptimizer(self._job, self._rule, tolerance) if self._rule else None
 
     def measure(self, judge: Judge, run: Run) -> Measures:
         measures = judge.measure(run.steps)
         are_right = all(found.ok for key, found in measures.items() if key != NORM)
-        measures = {**measures, NORM: self._norm(run, are_right)}
-        if self._own and isinstance(run, _WithUpdates):
-            measures |= self._own.measure(run.updated, _tolerance(self._own.job, self._device))
-        return measures
+        return {**measures, NORM: self._norm(run, are_right)}
 
     def _norm(self, run: Run, gradients_are_right: bool) -> Measure:
         """It is of the last step, which the judge does not see."""
@@ -135,13 +128,7 @@ class _AgainstPlainTorch(Plan):
             for step in range(STEPS - 1)
             for found in [shares(run, self._plain, step)]
         )
-        run = runs.get("patched")
-        error = isinstance(run, _WithUpdates) and run.updated.why_not_resumed
-        failed = (
-            [UnjudgedSetting(f"a resume, which fails with {error:.200}", _RESUME)] if error else []
-        )
-        unjudged = (*self.about.unjudged, *failed)
-        return dataclasses.replace(self.about, shares=each, unjudged=unjudged)
+        return dataclasses.replace(self.about, shares=each)
 
 
 def _tolerance(job: EngineJob, device: str) -> float:

@@ -34,12 +34,16 @@ def of_swifts_flags(flags: Mapping[str, Any]) -> Iterator[UnjudgedSetting]:
     for name in ("moe_expert_capacity_factor", "sequence_packing_scheduler"):
         if flags.get(name):
             yield UnjudgedSetting(f"--{name}")
+
+
+def of_swifts_optimizer(flags: Mapping[str, Any]) -> Iterator[UnjudgedSetting]:
+    """What only ms-swift's own trainer runs."""
+    command = "check the training command: mcore-gradfix check -- COMMAND"
     if "muon" in str(flags.get("optimizer")):
-        yield UnjudgedSetting("Muon, in whose place Adam ran")
+        yield UnjudgedSetting("Muon, in whose place Adam ran", command)
     has_rates = any(flags.get(name) is not None for name in ("vit_lr", "aligner_lr"))
     if has_rates and flags.get("finetune") is False and may_need("resumed_group_rates"):
-        command = "mcore-gradfix selftest resumed_group_rates"
-        yield UnjudgedSetting("resuming with several learning rates", f"test that apart: {command}")
+        yield UnjudgedSetting("resuming with several learning rates", command)
 
 
 def has_a_fault_in_loading(config: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....harness.layout import Layout
 from ...results import Change, UnjudgedSetting
+from ...updates.trajectory import Leg
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +24,17 @@ class Assignment:
     """Of all DP ranks. The reference draws these and the weights, and every other run gets them."""
     loss: float = 0.0
     """The reference's."""
+    leg: Leg | None = None
+    """Of a run that judges the optimizer. It has the job's precision, and weights of its own."""
 
     @property
     def is_the_reference(self) -> bool:
+        """Of the gradients."""
         return not self.weights
+
+    @property
+    def is_on_one_rank(self) -> bool:
+        return not (self.leg.reference if self.leg else self.weights)
 
 
 @dataclasses.dataclass
@@ -45,6 +53,8 @@ class Findings:
     has_adapters: bool = False
     is_packed: bool = False
     clips: bool = True
+    keeps_state: bool = True
+    """Whether its checkpoints have the optimizer's."""
     made_up: str = ""
     """Why the script's own data could not be read."""
     micro_batches: list[Any] = dataclasses.field(default_factory=list)

@@ -64,19 +64,21 @@ def install(task: Assignment, survey: Findings) -> None:
         vars(module)["runtime_config_update"] = update_the_shrunk
     vars(loaders)["build_train_valid_test_datasets"] = build_datasets
     vars(setup)["set_jit_fusion_options"] = initialize.set_jit_fusion_options = _nothing
-    _load_no_weights()
-    take_over(train, task, survey)
+    _load_no_weights(resumes=bool(task.leg and task.leg.resumes))
+    take_over(train, task, survey, "optimizer.muon_tp_mode=")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def _load_no_weights() -> None:
+def _load_no_weights(resumes: bool) -> None:
     """PEFT insists on a checkpoint to start from."""
-    vars(setup).update(_load_checkpoint_from_path=_nothing, load_checkpoint=_nothing)
-    vars(setup)["_should_load_checkpoint"] = _nothing
-    vars(setup)["checkpoint_exists"] = lambda path: str(path).endswith(_NO_WEIGHTS)
+    exists = setup.checkpoint_exists
+    vars(setup)["_load_checkpoint_from_path"] = _nothing
+    vars(setup)["checkpoint_exists"] = lambda path: str(path).endswith(_NO_WEIGHTS) or exists(path)
+    if not resumes:
+        vars(setup).update(load_checkpoint=_nothing, _should_load_checkpoint=_nothing)
 
     def load(self: Any, hf_pretrained: Any, megatron_model: Any, *_: Any, **__: Any) -> Any:
         return megatron_model

@@ -58,7 +58,7 @@ def install(task: Assignment, survey: Findings) -> None:
         _replace(name, lambda *args, **kwargs: None, training)
     if factory := getattr(arguments, "ArgumentGroupFactory", None):
         factory._get_field_docstrings = lambda *_: {}  # for --help, and slower than the steps
-    take_over(training, task, survey)
+    take_over(training, task, survey, "--muon-tp-mode ")
 
 
 def _replace(name: str, function: Callable[..., Any], *modules: ModuleType) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...shrink.megatron_layers import Settings
+from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, visible
 
 OF_NO_BEARING = """
     save load pretrained_checkpoint ckpt_convert_format ckpt_step async_save moe_use_upcycling
@@ -148,6 +149,17 @@ def precision(real: Settings, bf16: bool) -> dict[str, Any]:
     for name in filter(real.get, _OPTIMIZERS_DTYPES + _FSDP_DTYPES * (not bf16)):
         new[name] = "fp32" if isinstance(real[name], str) else torch.float32
     return new
+
+
+def for_updates(real: Settings, leg: Leg) -> dict[str, Any]:
+    """The job's own rates, on a short schedule, and a checkpoint."""
+    rates = (name for name in real if name == "lr" or name.endswith("_lr"))
+    new: dict[str, Any] = {n: visible(real[n]) for n in rates if type(real[n]) is float}
+    new |= {"train_iters": SCHEDULE, "lr_decay_style": "linear"}
+    new |= dict.fromkeys(("finetune", "no_load_optim", "no_load_rng"), False) | {"load_optim": True}
+    if leg.saves:
+        new |= {"save": str(leg.checkpoints), "save_interval": SAVED_AFTER}
+    return new | ({"load": str(leg.checkpoints)} if leg.resumes else {})
 
 
 def loss_weights(real: Settings) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import sys
@@ -22,10 +23,12 @@ from ...experiment import Plan, Progress
 from ...inputs.launchers import Launch
 from ...options import ScriptOptions
 from ...results import Description, Wording
+from ...runs import import_for_later_ranks
 from ...scripts.launching import resolved
 from ...scripts.running import join_as_launched, remove_dropout, run_until_finished
+from ...updates.runs import InLegs
+from ...updates.trajectory import Leg
 from ..megatron import in_a_few_words, unjudged
-from ..one_rank import import_for_later_ranks
 from .job import Assignment, Findings
 from .shrinking import allow_overlap_in_fp32
 
@@ -73,11 +76,21 @@ class _MegatronScript(Plan):
 
     def _take(self, ranks: int, patches: Patches, **limits: Any) -> list[tuple[Any, ...]]:
         """For each rank: its steps, its patches' status, its survey, and what it imported."""
-        launch, hooks, task = self._launch, self._hooks.__name__, self._task
-        run = Path(tempfile.mkdtemp(dir=self._folder))
         (cache := self._folder / "cache").mkdir(exist_ok=True)
-        work = bounded(lambda: _run_script(launch, hooks, task, run, cache))
-        return run_patched(work, ranks, patches, **limits)
+        run = Path(tempfile.mkdtemp(dir=self._folder))
+        work = functools.partial(
+            _run_script, self._launch, self._hooks.__name__, self._task, run, cache
+        )
+        return run_patched(bounded(work), ranks, patches, **limits)
+
+    def updates(self) -> InLegs:
+        launch, hooks, task = self._launch, self._hooks.__name__, self._task
+        cache = self._folder / "cache"
+
+        def on_a_rank(leg: Leg, run: Path) -> Any:
+            return _run_script(launch, hooks, dataclasses.replace(task, leg=leg), run, cache)[0]
+
+        return InLegs(on_a_rank, self._survey.layout.world_size, self._folder)
 
     def reference(self, patches: Patches, **limits: Any) -> Judge:
         try:
@@ -108,7 +121,7 @@ class _MegatronScript(Plan):
         task, real = self._task, survey.real_layout
         how = in_a_few_words(survey.has_adapters, survey.is_packed, task.bf16)
         left_out = {
-            "bf16 and fp16": not task.bf16,
+            "gradients in bf16 and fp16": not task.bf16,
             "the gradient norm, since the job does not clip": not survey.clips,
             f"the job's dataset, which raised {survey.made_up.partition(':')[0]}": survey.made_up,
         }
@@ -132,7 +145,7 @@ class _MegatronScript(Plan):
             ),
             shrunk=tuple(survey.shrunk),
             changed=tuple(survey.changed),
-            left_out=("dropout", "the optimizer's own rule", *filter(left_out.get, left_out)),
+            left_out=("dropout", *filter(left_out.get, left_out)),
             unjudged=(*survey.unjudged, *unjudged.of_the_machine(survey.has_adapters, task.device)),
             warnings=tuple(survey.warnings),
             own_layers=survey.own_layers,

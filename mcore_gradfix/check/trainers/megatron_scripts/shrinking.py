@@ -37,6 +37,9 @@ _REFUSED = {
 def shrunk_settings(real: Settings, task: Assignment, survey: Findings) -> dict[str, Any]:
     """Only those that the job has. It fills the survey in."""
     _refuse_what_cannot_run(real)
+    if task.leg:
+        task = dataclasses.replace(task, bf16=any(map(real.get, ("bf16", "fp16"))))
+    survey.keeps_state = not real.get("no_save_optim") and real.get("save_optim") is not False
     survey.real_layout = layout_of(real, task.ranks, survey)
     survey.layout = layout = _shrunk_layout(real, survey.real_layout)
     survey.real_length, survey.clips = real.get("seq_length") or 0, bool(real.get("clip_grad"))
@@ -50,10 +53,12 @@ def shrunk_settings(real: Settings, task: Assignment, survey: Findings) -> dict[
     new = {**overrides.HOUSEKEEPING, **sizes, **changed, **overrides.precision(real, task.bf16)}
     new |= overrides.turned_off(real, overrides.OF_NO_BEARING)
     new |= {name: 0.0 for name in ("decoupled_lr", "decoupled_min_lr") if real.get(name)}
+    new |= overrides.for_updates(real, task.leg) if task.leg else {}
     new["dataloader_type"] = "external" if real.get("dataloader_type") == "external" else "single"
     if real.get("overlap_grad_reduce") and not real.get("ddp_num_buckets"):
         new |= dict.fromkeys(("ddp_bucket_size", "bucket_size"), BUCKET_SIZE)
-    if task.is_the_reference:
+    if task.is_on_one_rank:
+        survey.merges_dp &= not task.leg
         new, layout = new | _for_the_reference({**real, **new}, real, survey), Layout()
     new |= as_flags(layout) | widths.padding_of_the_vocabulary(layout.tp)
     if not task.keeps_the_tokenizer:
@@ -61,7 +66,8 @@ def shrunk_settings(real: Settings, task: Assignment, survey: Findings) -> dict[
         new |= {"tokenizer_type": "NullTokenizer", "vocab_size": widths.VOCABULARY}
     new["expert_tensor_parallel_size"] = layout.etp if real.get("num_experts") else layout.tp
     # Megatron insists on one or the other, and the job's own shell may not be this one.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if survey.sharding and task.weights else "1"
+    is_sharded = survey.sharding and not task.is_on_one_rank
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if is_sharded else "1"
     return {name: value for name, value in new.items() if name in real}
 
 
@@ -152,9 +158,8 @@ def _left_out(real: Settings, task: Assignment, survey: Findings) -> dict[str, A
         cannot += [what] * bool(found)
     if real.get("hierarchical_context_parallel_sizes"):
         new["cp_comm_type"] = ["p2p"] if isinstance(real["cp_comm_type"], list) else "p2p"
-    if real.get("optimizer") not in ("adam", "sgd"):
+    if real.get("optimizer") not in ("adam", "sgd") and not task.leg:
         new |= {"optimizer": "adam", "use_layer_wise_distributed_optimizer": False}
-        cannot.append(f"the optimizer {real['optimizer']}, in whose place Adam ran")
     if "sinkhorn" in _balancing(real) and (survey.layout.sp or survey.layout.cp > 1):
         new["moe_router_load_balancing_type"] = "none"
         cannot.append("sinkhorn routing, which balances each rank's own tokens")

@@ -21,6 +21,7 @@ from ....harness.layout import places
 from ....harness.limits import dirty_memory
 from ....harness.weights import random_weights, stacked_sections
 from ...scripts.running import Finished
+from ..megatron.updates import follow
 from . import samples
 from .job import Assignment, Findings
 from .own_layers import own_layers
@@ -29,9 +30,10 @@ _Turn = tuple[Mapping[str, Tensor] | None, Sequence[Any]]
 """A step's micro-batches, and its weights if they are new."""
 
 
-def take_over(loop: ModuleType, task: Assignment, survey: Findings) -> None:
-    """`loop` has the `train_step` that the trainer calls in each iteration."""
-    train_step, steps = loop.train_step, _TakenSteps(task, survey)
+def take_over(loop: ModuleType, task: Assignment, survey: Findings, flag: str) -> None:
+    """`loop` has the `train_step` that the trainer calls in each step. `flag` is `follow`'s."""
+    train_step = loop.train_step
+    steps = _Updates(task, survey, flag) if task.leg else _TakenSteps(task, survey)
     signature, building = inspect.signature(train_step), contextlib.ExitStack()
     if task.device == "cpu":  # a GPU's libraries would refuse to be deterministic
         building.enter_context(dirty_memory())
@@ -46,6 +48,31 @@ def take_over(loop: ModuleType, task: Assignment, survey: Findings) -> None:
         return result
 
     vars(loop)["train_step"] = judged_step
+
+
+def _feed(given: dict[str, Any], batches: Sequence[Any]) -> None:
+    data = [RerunDataIterator(iter(copy.deepcopy(batches))) for _ in given["model"]]
+    given["data_iterator"] = data if isinstance(given["data_iterator"], list) else data[0]
+
+
+class _Updates:
+    def __init__(self, task: Assignment, survey: Findings, flag: str) -> None:
+        self._task, self._survey, self._flag, self._has_begun = task, survey, flag, False
+
+    def prepare(self, given: dict[str, Any]) -> None:
+        model, optimizer, leg = given["model"], given["optimizer"], self._task.leg
+        if leg and not self._has_begun:
+            self._has_begun = True
+            start = (
+                leg.reference.start if leg.reference else random_weights([*map(unwrapped, model)])
+            )
+            if not leg.resumes:
+                wrapped.set_weights(model, optimizer, start)
+            follow(leg, model, optimizer, start, self._flag).keeps_state = self._survey.keeps_state
+        _feed(given, self._task.micro_batches)
+
+    def finish(self) -> None:
+        """The optimizer's hook ends the run."""
 
 
 class _TakenSteps:
@@ -64,8 +91,7 @@ class _TakenSteps:
         weights, batches = self._turns[len(self._taken)]
         if weights is not None:
             wrapped.set_weights(model, optimizer, weights)
-        data = [RerunDataIterator(iter(copy.deepcopy(batches))) for _ in model]
-        given["data_iterator"] = data if isinstance(given["data_iterator"], list) else data[0]
+        _feed(given, batches)
         given["forward_step_func"] = self._noting_the_loss(given["forward_step_func"])
 
     def finish(self) -> None:

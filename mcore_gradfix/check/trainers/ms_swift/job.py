@@ -54,6 +54,9 @@ class SwiftJob:
     tiny: ShrunkModel
     folder: Path
     about: Description
+    for_updates: Flags
+    """What the runs that judge the optimizer have in place of `flags`."""
+    loads_safetensors: bool
 
     @property
     def merges_micro_batches(self) -> bool:
@@ -124,7 +127,8 @@ def shrink_job(command: SwiftCommand, options: CommandOptions, folder: Path) -> 
         unjudged=(*_unjudged(given, new, missing, options.device), *[TOP_K_IN_BF16] * chooses),
     )
     variables = {**command.variables, **TABLES_AS_WEIGHTS, **tiles}
-    return SwiftJob(command.pipeline, flags, variables, model, tiny, folder, about)
+    updates = o.for_updates(given), not given["mcore_model"]
+    return SwiftJob(command.pipeline, flags, variables, model, tiny, folder, about, *updates)
 
 
 def _settings(pipeline: str, flags: Flags) -> Flags:
@@ -278,8 +282,7 @@ def _left_out(flags: Flags, model: RealModel, options: CommandOptions) -> list[s
     )
     conditions = {
         "dropout": True,
-        "bf16 and fp16": not options.bf16,
-        "loading, saving and the update: weights are random": True,
+        "gradients in bf16 and fp16": not options.bf16,
         "evaluation, trackers and callbacks": True,
         "the vocabulary: a token is a byte": True,
         "quantization": "quantization_config" in read_settings(model.folder / "config.json"),

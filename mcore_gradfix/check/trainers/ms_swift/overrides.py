@@ -9,6 +9,7 @@ from ....harness.layout import Layout
 from ...errors import CheckError
 from ...inputs.layout import EDGE_STAGES, OTHER_SPLITS
 from ...options import ScriptOptions, declared
+from ...updates.trajectory import SCHEDULE, visible
 from ..megatron import require_half_precision_for_cp
 from ..own_step.options import ModelOptions
 from .arguments import Flags
@@ -177,6 +178,28 @@ def overrides(
     new |= {name: 0.0 for name in ("vit_lr", "aligner_lr") if flags.get(name) is not None}
     new["external_plugins"] = [p for p in flags["external_plugins"] if not p.endswith(_OURS)]
     return {name: value for name, value in new.items() if name in flags}
+
+
+def for_updates(flags: Flags) -> Flags:
+    """The job's own optimizer, rates and precision, on a short schedule."""
+    rates = {
+        n: visible(flags[n]) for n in flags if n.split("_")[-1] == "lr" and flags[n] is not None
+    }
+    is_half = flags["torch_dtype"] != "float32"
+    own = {name: flags[name] for name in ("optimizer", "use_distributed_optimizer")}
+    return (
+        rates
+        | own
+        | {
+            "torch_dtype": "bfloat16" if is_half else "float32",
+            "bf16": is_half,
+            "train_iters": SCHEDULE,
+            "lr_decay_style": "linear",
+            "save_safetensors": False,  # a resume reads Megatron's own format
+            "merge_lora": None if flags["tuner_type"] != "lora_llm" else True,
+            "no_load_optim": False,
+        }
+    )
 
 
 def steps_of(flags: Flags) -> int:

@@ -1,8 +1,11 @@
 """Run ms-swift's trainer on this rank, from given weights, and take its last step's gradients."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -20,13 +23,17 @@ from ....harness import accelerator
 from ....harness.layout import Layout
 from ....harness.trainer import whole_gradients
 from ....harness.weights import load_shards, random_weights, stacked_sections
-from ...scripts.running import set_variables
+from ...scripts.running import Finished, set_variables
+from ...updates.runs import InLegs
+from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, Trajectory
 from ..megatron import BUCKET_SIZE, PACKAGES
+from ..megatron.updates import follow
 from ..one_rank import AgainstOneRank
 from . import rollouts
 from .arguments import CLASSES
 from .isolation import isolate
 from .job import SwiftJob, samples_in_a_run
+from .loading import load_nothing, load_once
 
 _PIPELINES = {"sft": sft.MegatronSft, "pt": pretrain.MegatronPretrain, "rlhf": rlhf.MegatronRLHF}
 _OTHER_MODELS = {"reference.": "ref_models", "teacher.": "teacher_models"}
@@ -45,17 +52,50 @@ class SwiftTraining(AgainstOneRank):
         self._is_set_up = False
 
     def step(self, layout: Layout, weights: Mapping[str, Tensor] | None) -> Step:
-        self._set_up()
         self._weights = dict(weights or {})
+        return self._train(*self._trainer(layout))
+
+    def updates(self) -> InLegs:
+        return InLegs(self._take_leg, self.about.layout.world_size, self._job.folder)
+
+    def _take_leg(self, leg: Leg, run: Path) -> Trajectory:
+        job, loaded = self._job, dict[str, Tensor]()
+        flags = job.flags | job.for_updates | {"output_dir": str(run), "save_steps": SCHEDULE}
+        if leg.saves:
+            flags |= {"output_dir": str(leg.checkpoints), "save_steps": SAVED_AFTER}
+        elif leg.resumes:
+            kind = "mcore_model" if flags["tuner_type"] == "full" else "mcore_adapter"
+            flags |= {kind: f"{leg.checkpoints}/checkpoint-{SAVED_AFTER}", "finetune": False}
+        self._job = dataclasses.replace(job, flags=flags)
+        self._weights = dict(leg.reference.start if leg.reference else {})
+        load_weights = GPTBridge.load_weights
+        self._set_up()
+        if job.loads_safetensors and not leg.resumes:
+            folder = job.folder / "safetensors"
+            load_once(load_weights, folder, self._weights, loaded)
+        trainer, dataset = self._trainer(job.about.layout if leg.reference else Layout())
+        start = self._own("")
+        trajectory = follow(
+            leg, trainer.wrapped_models, trainer.optimizer, start, "--muon_tp_mode "
+        )
+        trajectory.loaded, trajectory.keeps_state = loaded, not flags["no_save_optim"]
+        with contextlib.suppress(Finished):
+            trainer.train(dataset, None)
+        if not leg.reference:
+            trajectory.start = {**self._weights, **start}
+        return trajectory
+
+    def _trainer(self, layout: Layout) -> tuple[Any, Any]:
+        """With its samples."""
+        self._set_up()
         pipeline = self._pipeline(layout)
-        args = pipeline.args
         dataset, _ = pipeline._prepare_dataset()
         dataset = self._in_the_layouts_order(dataset, layout)
-        args.init_iters(dataset, None)
+        pipeline.args.init_iters(dataset, None)
         trainer = pipeline.prepare_trainer()
         for prefix, name in _OTHER_MODELS.items():
             self._load(getattr(trainer, name, None) or [], prefix)
-        return self._train(trainer, dataset)
+        return trainer, dataset
 
     def _set_up(self) -> None:
         if self._is_set_up:
@@ -65,7 +105,7 @@ class SwiftTraining(AgainstOneRank):
         isolate(self._job.folder)
         if self._job.flags["rlhf_type"] in ("grpo", "gkd"):
             rollouts.install()
-        GPTBridge.load_weights = _load_nothing
+        GPTBridge.load_weights = load_nothing
         # transformers spells a config out for a log line that is off: for Omni, half the run.
         PretrainedConfig.__repr__ = object.__repr__
         wrap_model = base.wrap_model
@@ -106,10 +146,11 @@ class SwiftTraining(AgainstOneRank):
         if not any(name.startswith(f"{prefix}/") for name in self._weights):
             drawn = random_weights(models, salt=prefix)
             self._weights |= {f"{prefix}/{name}": weight for name, weight in drawn.items()}
-        own = {
-            n.partition("/")[2]: w for n, w in self._weights.items() if n.startswith(f"{prefix}/")
-        }
-        load_shards(models, own)
+        load_shards(models, self._own(prefix))
+
+    def _own(self, prefix: str) -> dict[str, Tensor]:
+        named = ((name.partition("/"), weight) for name, weight in self._weights.items())
+        return {name: weight for (first, mark, name), weight in named if mark and first == prefix}
 
     def _in_the_layouts_order(self, dataset: Any, layout: Layout) -> Any:
         """ms-swift deals samples out to DP ranks in turn. One rank gets the same micro-batches."""
@@ -152,12 +193,6 @@ class _InFp32(Float16Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
-
-
-def _load_nothing(
-    self: Any, mg_models: Any, hf_model_dir: Any, peft_format: Any = False, *_: Any, **__: Any
-) -> None:
-    """The patches know that method by these names."""
 
 
 def _widen_pixels(_: Any, args: Any, inputs: dict[str, Any]) -> None:

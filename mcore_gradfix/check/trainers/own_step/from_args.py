@@ -11,7 +11,7 @@ from ...inputs.layout import AXES, EDGE_STAGES, edge_stages
 from ...inputs.saved_run import SavedRun
 from ...options import UNSET, Option
 from ...results import UnjudgedSetting
-from ..megatron.unjudged import of_swifts_flags
+from ..megatron.unjudged import of_swifts_flags, of_swifts_optimizer
 
 _TYPES = {bool: (bool,), int: (int,), float: (float, int), str: (str, list)}
 # They have no flag, but choose a path that gradients take. The Megatron config has the same names.
@@ -99,7 +99,7 @@ def sizes_and_options(
         {**args.values, **{k: args.get(k, int) for k in EDGE_STAGES}}
     )
     options["config"], options["left_out"] = _config(args), _left_out(args)
-    options["unjudged"] = [*of_swifts_flags(args.values)]
+    options["unjudged"] = [*of_swifts_flags(args.values), *of_swifts_optimizer(args.values)]
     if keys := _only_in_the_trainer(args.values):
         how = f"where ms-swift is installed, run its own trainer: {command}"
         options["unjudged"].append(UnjudgedSetting(f"the job's {', '.join(keys)}", how))

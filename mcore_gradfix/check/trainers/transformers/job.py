@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....harness.layout import Layout
 from ...results import Change
+from ...updates.trajectory import Leg
 
 VOCABULARY = 1000
 
@@ -34,6 +35,8 @@ class Survey:
     model_type: str | None = None
     trainer: str = ""
     has_adapters: bool = False
+    keeps_state: bool = True
+    """Whether it saves checkpoints that have the optimizer's."""
     is_balanced: bool = False
     """Whether a balancing loss was computed."""
     order: list[int] = dataclasses.field(default_factory=list)
@@ -78,6 +81,8 @@ class Task:
     bf16: bool = False
     """As Trainer has it: the weights stay in fp32, and the forward pass is autocast."""
     device: str = "cpu"
+    leg: Leg | None = None
+    """Of a run that judges the optimizer."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,6 +93,8 @@ class Task:
         return self.batching is not Batching.AS_THE_JOB
 
     def split(self, survey: Survey, data_ranks: int) -> tuple[int, int]:
+        if self.leg:
+            return survey.split(data_ranks)[0], 1
         if self.batching is Batching.WHOLE:
             return survey.samples, 1
         if self.batching is Batching.APART:

@@ -78,7 +78,7 @@ def shrink_models(survey: Survey, task: Task) -> None:
     model_class.from_pretrained = classmethod(
         lambda cls, *args, **kwargs: _load(load, survey, task, next(depth), cls, *args, **kwargs)
     )
-    register_post_import_hook(_load_no_adapter, "peft")
+    register_post_import_hook(functools.partial(_load_no_adapter, survey), "peft")
 
 
 def _can_run(attention: Any, task: Task) -> bool:
@@ -175,13 +175,15 @@ def _sharding(given: dict[str, Any], survey: Survey, task: Task) -> dict[str, An
     return given | ({"tp_size": tp} if given.get("tp_size") and mesh is None else {})
 
 
-def _load_no_adapter(peft: ModuleType) -> None:
+def _load_no_adapter(survey: Survey, peft: ModuleType) -> None:
     """Its config has built it, and its weights are of the real model's size."""
     from torch.nn.modules.module import _IncompatibleKeys
 
-    def load(model: Any, model_id: str, adapter_name: str, *_: Any, **__: Any) -> Any:
+    def load(model: Any, model_id: str, adapter_name: str, *args: Any, **more: Any) -> Any:
+        if survey.trainer:  # it resumes from what it has saved
+            return load_adapter(model, model_id, adapter_name, *args, **more)
         if adapter_name not in model.peft_config:
             model.add_adapter(adapter_name, peft.PeftConfig.from_pretrained(model_id))
         return _IncompatibleKeys([], [])
 
-    peft.PeftModel.load_adapter = load
+    load_adapter, peft.PeftModel.load_adapter = peft.PeftModel.load_adapter, load

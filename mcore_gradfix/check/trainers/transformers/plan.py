@@ -26,8 +26,10 @@ from ...experiment import Plan, Progress
 from ...inputs.launchers import Launch
 from ...options import ScriptOptions
 from ...results import Change, Description, UnjudgedSetting, Wording
+from ...runs import import_for_later_ranks
 from ...scripts.launching import resolved
-from ..one_rank import import_for_later_ranks
+from ...updates.runs import InLegs
+from ...updates.trajectory import Leg
 from .job import Batching, Survey, Task
 from .script import run_script
 
@@ -160,6 +162,20 @@ class _Script(Plan):
         ranks = self._take(Batching.AS_THE_JOB, patches, **limits)
         return Run([each[0][0] for each in ranks], [each[1] for each in ranks], judge.reference)
 
+    def updates(self) -> InLegs:
+        """DeepSpeed builds the optimizer, so its reference is DeepSpeed on one rank."""
+        launch, cache = self._launch, self._folder / "cache"
+        task = dataclasses.replace(self._task, batching=Batching.AS_THE_JOB, bf16=False)
+        has_engine = any("ZeRO" in each.sharding for each in self._surveys)
+        batching = Batching.AS_THE_JOB if has_engine else Batching.WHOLE
+        alone = dataclasses.replace(task, batching=batching, layout=Layout())
+
+        def on_a_rank(leg: Leg, run: Path) -> Any:
+            own = dataclasses.replace(task if leg.reference else alone, leg=leg)
+            return run_script(launch, own, run, cache)[0]
+
+        return InLegs(on_a_rank, task.layout.world_size, self._folder)
+
     def measure(self, judge: Judge, run: Run) -> Measures:
         """The loss is as the trainer weighted it, so a wrong one is no other forward pass."""
         steps = [dataclasses.replace(each, loss=judge.reference.loss) for each in run.steps]
@@ -216,7 +232,7 @@ class _Script(Plan):
             changed=(*resized, *survey.changed.values()),
             left_out=(
                 *["half precision"] * (not self._task.bf16),
-                "the optimizer's own rule",
+                "an optimizer's state in 8 bits or fewer",
                 *left_out,
             ),
             unjudged=tuple(map(UnjudgedSetting, unjudged)),

@@ -71,6 +71,8 @@ def keep_one_step(trainer: Any, survey: Survey, task: Task) -> None:
         raise CannotJudge("train_dataset is empty")
     copies = getattr(trainer.args, "num_generations", None) or 1
     chosen = _chosen(rows, survey.samples // copies)
+    if task.leg:  # so that every rank uses the same weights
+        chosen = chosen[:1] * len(chosen)
     cut = _Rows([chosen[number] for number in task.order] or chosen, survey.order)
     vars(cut).update(column_names=getattr(data, "column_names", None))
     if is_arrow and has_own_loader and hasattr(data, "select") and _needs_arrow(trainer):

@@ -13,7 +13,6 @@ from transformers import Trainer
 from wrapt import register_post_import_hook
 
 from ....compare.errors import CannotJudge
-from ....compare.step import Step
 from ...inputs.launchers import Launch
 from ...scripts.running import NO_TRAINER, join_as_launched, run_until_finished
 from .comparable import remove_chance
@@ -24,15 +23,15 @@ from .training import take_over
 from .vocabulary import fold_ids
 
 
-def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[list[Step], Survey]:
-    """`run` is a folder that this run's ranks share."""
+def run_script(launch: Launch, task: Task, run: Path, cache: Path) -> tuple[Any, Survey]:
+    """It gives the steps, or a leg's trajectory. `run` is a folder that this run's ranks share."""
     survey = Survey(launch.ranks)
     join_as_launched(launch.variables)
     _keep_one_process_undistributed(task)
     set_variables(survey, task)
     change_settings(survey, task, run / "output")
     register_post_import_hook(
-        functools.partial(_shrink_plugin, survey), "accelerate.utils.deepspeed"
+        functools.partial(_shrink_plugin, survey, task), "accelerate.utils.deepspeed"
     )
     shrink_models(survey, task)
     if task.vocabulary:
@@ -62,13 +61,13 @@ def _keep_one_process_undistributed(task: Task) -> None:
         state.PartialState._prepare_backend = lambda *_, **__: (None, state.DistributedType.NO)
 
 
-def _shrink_plugin(survey: Survey, module: ModuleType) -> None:
+def _shrink_plugin(survey: Survey, task: Task, module: ModuleType) -> None:
     """For a DeepSpeed config that comes from accelerate's."""
     init = module.HfDeepSpeedConfig.__init__
 
     def init_config(config: Any, given: Any) -> None:
         init(config, given)
         if "zero_force_ds_cpu_optimizer" not in config.config:
-            init(config, tiny_deepspeed(config.config, survey))
+            init(config, tiny_deepspeed(config.config, survey, task))
 
     module.HfDeepSpeedConfig.__init__ = init_config

@@ -11,6 +11,7 @@ import transformers
 
 from ...inputs.deepspeed_config import Source
 from ...results import Change
+from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, visible
 from ..deepspeed.config import TinyConfig
 from .job import Survey, Task
 
@@ -39,20 +40,22 @@ _OF_NO_BEARING = {
     "dataset_num_proc": None,
     "log_completions": False,
     "tf32": None,
-    "optim_args": None,
     "bf16_full_eval": False,
     "fp16_full_eval": False,
-    "optim_target_modules": None,
-    "optim": "sgd",
-    "learning_rate": 0.0,
-    "lr_scheduler_type": "constant",
-    "lr_scheduler_kwargs": {},
     "max_steps": 1,
     "generation_batch_size": None,
     "steps_per_generation": None,
     "activation_offloading": False,
     "check_model": False,
 }
+_WITHOUT_AN_UPDATE = {
+    **dict.fromkeys(("optim_args", "optim_target_modules")),
+    "optim": "sgd",
+    "learning_rate": 0.0,
+    "lr_scheduler_type": "constant",
+    "lr_scheduler_kwargs": {},
+}
+_ADAMW_OF_A_DEVICE = r"paged_adamw\w*|adamw_(?!torch$|torch_fused$)\w+"
 _REPORTED = {
     "bf16": False,
     "fp16": False,
@@ -122,6 +125,8 @@ def change_settings(survey: Survey, task: Task, output: Path) -> None:
     """A subclass reads its fields before and after it calls the one that it extends."""
     done: list[Any] = []
     built: list[Any] = []
+    own = _of_a_leg(task.leg, output) if task.leg else (*_WITHOUT_AN_UPDATE, "max_grad_norm")
+    kept = {*_REPORTED, *_OF_NO_BEARING, *own}
 
     def hook(cls: Any) -> None:
         if (original := vars(cls).get("__post_init__")) is None:
@@ -148,7 +153,7 @@ def change_settings(survey: Survey, task: Task, output: Path) -> None:
             object.__setattr__(args, name, value)
         elif name in _OF_THE_BATCH:
             setattr(survey, _OF_THE_BATCH[name], value)
-        elif name not in _REPORTED and name not in _OF_NO_BEARING and name != "max_grad_norm":
+        elif name not in kept:
             object.__setattr__(args, name, value)
 
     transformers.TrainingArguments.__setattr__ = set_later
@@ -162,6 +167,7 @@ def change_settings(survey: Survey, task: Task, output: Path) -> None:
 
 def _read_batch(args: Any, survey: Survey) -> None:
     survey.micro_batch = args.per_device_train_batch_size
+    survey.keeps_state = args.save_strategy != "no" and not args.save_only_model
     if getattr(args, "num_generations", None):
         survey.micro_batch = 2  # a rank then has all the answers to a prompt
     survey.accumulation = args.gradient_accumulation_steps or 2  # ms-swift leaves it open
@@ -182,12 +188,19 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
         assign({"num_generations": 2, "num_iterations": 1}, is_reported=True)
     size, count = task.split(survey, 1 if survey.ranks == 1 else 2)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
-    if rule := re.search(r"\w*(muon|lomo|layerwise)\w*", str(args.optim).lower()):
+    if rule := re.search(r"\w*(lomo|layerwise)\w*", str(args.optim).lower()):
         survey.unjudged[f"the optimizer {rule[0]}, which has a step of its own"] = None
     on_a_device = {name: getattr(args, name, None) for name in _KERNELS if task.device != "cpu"}
     assign(_REPORTED | {"bf16": task.bf16} | on_a_device, is_reported=True)
     assign(_OF_NO_BEARING | {"output_dir": str(output), "logging_dir": None})
-    args.max_grad_norm = _NO_CLIPPING if args.max_grad_norm else 0.0  # the norm is judged by itself
+    if task.leg:
+        assign(_of_a_leg(task.leg, output) | {"learning_rate": visible(args.learning_rate)})
+        if task.device == "cpu" and re.fullmatch(
+            _ADAMW_OF_A_DEVICE, getattr(args.optim, "value", args.optim)
+        ):
+            args.optim, args.optim_args = "adamw_torch", None
+    else:  # the norm is judged by itself
+        assign(_WITHOUT_AN_UPDATE | {"max_grad_norm": _NO_CLIPPING if args.max_grad_norm else 0.0})
 
     if getattr(args, "fsdp", None):
         config = {k.removeprefix("fsdp_"): v for k, v in _as_mapping(args.fsdp_config).items()}
@@ -201,9 +214,20 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
             **{f"{a}_size": n for a, n in sizes.items() if n > 1}
         )
     if args.deepspeed:
-        args.deepspeed = tiny_deepspeed(_as_mapping(args.deepspeed), survey)
+        args.deepspeed = tiny_deepspeed(_as_mapping(args.deepspeed), survey, task)
     if task.is_on_one_process or (task.layout.world_size == 1 and not args.deepspeed):
         assign(_SPREADING)
+
+
+def _of_a_leg(leg: Leg, output: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(leg.checkpoints if leg.saves else output),
+        "save_strategy": "steps" if leg.saves else "no",
+        "save_steps": SAVED_AFTER,
+        "max_steps": SCHEDULE,
+        "warmup_steps": 0,
+        "warmup_ratio": 0.0,
+    }
 
 
 def _as_mapping(given: Any) -> Any:
@@ -212,7 +236,7 @@ def _as_mapping(given: Any) -> Any:
     return json.loads(Path(given).read_bytes() if os.path.exists(given) else str(given))
 
 
-def tiny_deepspeed(fields: Any, survey: Survey) -> dict[str, Any]:
+def tiny_deepspeed(fields: Any, survey: Survey, task: Task) -> dict[str, Any]:
     in_fp32 = {"bf16.enabled": False, "fp16.enabled": False, "torch_autocast.enabled": False}
     config = TinyConfig(Source("the DeepSpeed config", fields), in_fp32)
     survey.sharding = f"ZeRO-{config.get('zero_optimization.stage') or 0}"
@@ -220,8 +244,16 @@ def tiny_deepspeed(fields: Any, survey: Survey) -> dict[str, Any]:
     survey.unjudged |= dict.fromkeys(config.not_run)
     survey.left_out["DeepSpeed's half precision, which `check --deepspeed` runs"] = None
     sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    kept = {name: value for name, value in config.passed_on.items() if "data_type" not in name}
+    if task.leg:
+        kept |= {name: fields[name] for name in ("optimizer", "scheduler") if fields.get(name)}
+        if section := kept.get("optimizer"):  # torch's kernel stands in for the fused ones
+            params = {**section.get("params", {}), "lr": "auto", "torch_adam": True}
+            kept["optimizer"] = {**section, "params": params}
+        if not task.leg.reference:
+            kept.pop("tensor_parallel", None)
     return {
-        **{name: value for name, value in config.passed_on.items() if "data_type" not in name},
+        **kept,
         **dict.fromkeys((*sizes, "gradient_clipping"), "auto"),
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

@@ -13,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ....compare.errors import CannotJudge
 from ....compare.rounding import nudged
 from ....compare.step import Step
-from ....frameworks.pytorch import without_wrappers
 from ....frameworks.transformers.items import IGNORED, labels_in
 from ....frameworks.transformers.trainer import data_ranks, pretrained_model
 from ....harness.transformers.weights import draw_weights, set_weights, whole_gradients
@@ -21,6 +20,7 @@ from ...scripts.running import NO_TRAINER, Finished
 from .comparable import balance_each_sample, vary_rewards
 from .job import Survey, Task
 from .samples import keep_one_step
+from .updates import follow
 
 _NEEDS_A_WHOLE_RUN = ("transformers.integrations", "swanlab", "wandb", "trackio", "mlflow")
 
@@ -37,8 +37,14 @@ def take_over(survey: Survey, task: Task) -> None:
     def train_one_step(trainer: Any, *_: Any, **__: Any) -> NoReturn:
         transformers.Trainer.train = train
         _prepare(trainer, survey, task)
-        _Steps(trainer, task, survey)
-        train(trainer)
+        checkpoint = None
+        if task.leg:
+            checkpoint = follow(trainer, task.leg, task.weights, survey)
+        else:
+            _hold_the_weights(trainer)
+            _Steps(trainer, task, survey)
+        _drop_empty_groups(trainer)
+        train(trainer, checkpoint)
         raise CannotJudge("the trainer ended without taking a step")
 
     vars(init_trainer)["__wrapped__"] = init
@@ -63,21 +69,28 @@ def _prepare(trainer: Any, survey: Survey, task: Task) -> None:
     vary_rewards(trainer)
     if isinstance(model, transformers.PreTrainedModel):
         balance_each_sample(model, survey)
-    # The gradients are judged, so the optimizer only has to leave the weights as they are.
+    handler = trainer.callback_handler
+    handler.callbacks = [each for each in handler.callbacks if not _needs_a_whole_run(each)]
+
+
+def _drop_empty_groups(trainer: Any) -> None:
+    """DeepSpeed drops them, and torch's scheduler then fails."""
+    create = trainer.create_optimizer
+
+    def create_without(*args: Any, **kwargs: Any) -> Any:
+        found = create(*args, **kwargs)
+        groups = (found or trainer.optimizer).param_groups
+        groups[:] = [each for each in groups if each["params"]]
+        return found
+
+    trainer.create_optimizer = create_without
+
+
+def _hold_the_weights(trainer: Any) -> None:
+    """Where the gradients are judged, the optimizer only has to leave them as they are."""
     trainer.optimizer = trainer.lr_scheduler = trainer.optimizer_cls_and_kwargs = None
     for name in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
         setattr(trainer, name, types.MethodType(getattr(transformers.Trainer, name), trainer))
-    create = trainer.create_optimizer
-
-    def without_empty_groups(*args: Any) -> Any:
-        """DeepSpeed drops them, and torch's scheduler then fails."""
-        optimizer = create(*args)
-        optimizer.param_groups[:] = [each for each in optimizer.param_groups if each["params"]]
-        return optimizer
-
-    trainer.create_optimizer = without_empty_groups
-    handler = trainer.callback_handler
-    handler.callbacks = [each for each in handler.callbacks if not _needs_a_whole_run(each)]
 
 
 def _needs_a_whole_run(callback: Any) -> bool:
