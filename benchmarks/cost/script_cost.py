@@ -12,7 +12,7 @@ from .options import repeats
 
 _MODULES = "'transformer_engine.pytorch', 'megatron.training', 'megatron.core.tokenizers.text'"
 IMPORT = [sys.executable, "-c", f"from mcore_gradfix import cpu; cpu.preload({_MODULES})"]
-_LAUNCH = "torchrun", "--nproc-per-node", "8", str(ROOT / "tests" / "megatron_lm" / "pretrain.py")
+_LAUNCH = "torchrun", "--nproc-per-node", "8", str(ROOT / "examples" / "pretrain.py")
 _JOB = (
     "--num-attention-heads 64 --seq-length 8192 --max-position-embeddings 8192 --bf16 "
     "--micro-batch-size 1 --global-batch-size 1024 --tensor-model-parallel-size 8 "

@@ -5,7 +5,7 @@ import argparse
 import stacks
 
 from .. import results
-from .plan import SEEDS, generator
+from .plan import SEEDS, job_on
 from .verdict import verdict_of
 
 
@@ -14,9 +14,9 @@ def main() -> None:
     parser.add_argument("stack", choices=SEEDS)
     parser.add_argument("seeds", nargs="*", type=int, help="only these, and save nothing")
     given = parser.parse_args()
-    job_from, found = generator(given.stack), {}
+    found = {}
     for seed in given.seeds or SEEDS[given.stack]:
-        job = job_from(seed)
+        job = job_on(given.stack, seed)
         found[seed] = {"job": str(job), **verdict_of(job)._asdict()}
         print(f"seed {seed}: {found[seed]}", flush=True)
     if not given.seeds:

@@ -1,35 +1,39 @@
 """Which seeds run on which stack. It imports no framework."""
 
 import importlib
-from collections.abc import Callable
 
 import stacks
 
 from .verdict import Job
 
+_OPTIMIZERS = 1000
+"""A seed from here on draws an optimizer, its precision, its groups and a resume."""
 SEEDS = {
-    stacks.BASE: range(100),
-    "bridge-1.6.5-mcore-0.19.2": range(100, 130),
-    "deepspeed-0.14.2": range(50),
-    "deepspeed-0.17.6": range(50, 90),
-    "deepspeed-0.18.5": range(90, 130),
-    "deepspeed-0.20.4": range(130, 190),
+    stacks.BASE: [*range(100)],
+    "bridge-1.6.5-mcore-0.19.2": [*range(100, 130), *range(1000, 1024)],
+    "mcore-0.21.0": [*range(1024, 1040)],
+    "deepspeed-0.14.2": [*range(50), *range(1000, 1040)],
+    "deepspeed-0.17.6": [*range(50, 90), *range(1040, 1080)],
+    "deepspeed-0.18.5": [*range(90, 130), *range(1080, 1120)],
+    "deepspeed-0.20.4": [*range(130, 190), *range(1120, 1180)],
 }
 
 
-def generator(stack: str) -> Callable[[int], Job]:
+def job_on(stack: str, seed: int) -> Job:
     """It loads the stack, which must be on the path, so that no rank has to."""
     from mcore_gradfix import cpu, harness
     from mcore_gradfix.cpu.deepspeed import preload_deepspeed
 
     stacks.require(pins := stacks.pinned_in(stack))
-    if "deepspeed" not in pins:
+    if "deepspeed" in pins:
+        preload_deepspeed()
+        importlib.import_module("transformers.trainer")
+    elif seed < _OPTIMIZERS:
         cpu.preload(*harness.STACK)
-        from .megatron import job_from
-
-        return job_from
-    preload_deepspeed()
-    importlib.import_module("transformers.trainer")
-    from . import deepspeed
-
-    return deepspeed.job_from
+    else:
+        cpu.preload("megatron.training.training", "megatron.core.tokenizers.text")
+    name = ("deepspeed" if "deepspeed" in pins else "megatron") + "_optimizers" * (
+        seed >= _OPTIMIZERS
+    )
+    job: Job = importlib.import_module(f"{__package__}.{name}").job_from(seed)
+    return job

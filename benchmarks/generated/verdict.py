@@ -26,13 +26,17 @@ FAILS = {
 class Finished:
     off: dict[str, float]
     """The relative errors that are past the tolerance, by step and name."""
-    report: GuardReport
-    """The guard's."""
+    report: GuardReport | None = None
+    """The guard's, unless the job has no gradients for it to judge."""
+
+
+class CannotRun(Exception):
+    pass
 
 
 class Job(Protocol):
     def run(self, patches: Patches) -> Finished:
-        """All its steps, on real ranks, against one rank. Raises `RankError`."""
+        """All its steps, on real ranks, against one rank. Raises `RankError` or `CannotRun`."""
 
 
 class Verdict(NamedTuple):
@@ -47,12 +51,16 @@ def verdict_of(job: Job, **options: object) -> Verdict:
     kind, why = "matches", ""
     for guard in ({}, {"guard": "warn", "guard_every": 1}):
         found = _attempt(job, {**options, **guard})
-        if isinstance(found, RankError):
+        if isinstance(found, CannotRun):
+            kind, why = "cannot run", str(found)
+        elif isinstance(found, RankError):
             is_stop = isinstance(found.exception, GradfixError)
             kind, why = "stops" if is_stop else "cannot run", str(found.raised or found.summary)
         elif found.off:
             name = max(found.off, key=found.off.__getitem__)
             kind, why = "wrong", f"{len(found.off)} are off, {name} by {found.off[name]:.2g}"
+        elif found.report is None:
+            break
         elif found.report.findings:
             kind, why = "blamed", str(found.report.findings[0])
         if kind != "matches":
@@ -67,8 +75,8 @@ def verdict_of(job: Job, **options: object) -> Verdict:
     return Verdict(kind, why)
 
 
-def _attempt(job: Job, patches: Patches) -> Finished | RankError:
+def _attempt(job: Job, patches: Patches) -> Finished | RankError | CannotRun:
     try:
         return job.run(patches)
-    except RankError as error:
+    except (RankError, CannotRun) as error:
         return error

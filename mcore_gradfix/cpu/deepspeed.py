@@ -70,6 +70,13 @@ def _leave_reductions_to_gloo(comm: ModuleType) -> None:
     vars(comm).update(build_shm_op=lambda: None)
     for name in _COLLECTIVES:
         setattr(comm.TorchBackend, name, _in_order(getattr(comm.TorchBackend, name)))
+    comm.TorchBackend.all_gather_coalesced = _gather_each
+
+
+def _gather_each(backend: Any, outputs: Any, inputs: Any, group: Any = None, **_: Any) -> Any:
+    """gloo cannot coalesce gathers, as MiCS does."""
+    pairs = zip(outputs, inputs, strict=True)
+    return [backend.all_gather_into_tensor(*each, group=group, async_op=True) for each in pairs][-1]
 
 
 def _in_order(collective: Callable[..., Any]) -> Callable[..., Any]:

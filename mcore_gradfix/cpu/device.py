@@ -74,8 +74,10 @@ def _caller_refuses_cpu() -> bool:
 
 
 def _caller_wants_the_host() -> bool:
-    """Whether that code is Megatron-Bridge's check that a batch's lengths are not on the GPU."""
-    return _asker().f_code.co_name == "_trim_padded_cu_seqlens_for_cp"
+    """Whether it asks of a batch's lengths in Megatron-Bridge, or of an offloaded weight's copy."""
+    name = (frame := _asker()).f_code.co_name
+    is_offloaded = name == "_get_sub_optimizer_param_groups" and frame.f_locals.get("cpu_copy")
+    return bool(is_offloaded) or name == "_trim_padded_cu_seqlens_for_cp"
 
 
 def on_cpu(device: Any) -> Any:

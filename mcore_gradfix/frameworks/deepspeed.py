@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..patching import Context, Hook, Patch
+from ..patching.context import own_rank
 from ..patching.declaration import service
 from ..patching.framework import (
     Axis,
@@ -28,10 +29,15 @@ _EXPERT = re.compile(r"(.*\bdeepspeed_experts)\.(\d+)")
 
 
 def _lifecycle(stages: Lifecycle) -> Patch:
-    def on_init(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+    def on_init(context: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
         stages.before_building()
         wrapped(engine, *args, **kwargs)
         stages.when_ready(engine)
+        for mode in _inexact_modes(engine):
+            what = (
+                f"with {mode}, the updates are not those of one rank, with or without the patches"
+            )
+            context.warn(what, log=own_rank() == 0, may_raise=False)
 
     def on_update(_: Context, wrapped: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
         stages.in_step([engine])
@@ -45,6 +51,19 @@ def _lifecycle(stages: Lifecycle) -> Patch:
     methods = {"__init__": on_init, "forward": on_forward, "_take_model_step": on_update}
     hooks = tuple(Hook(_MODULE, f"{_ENGINE}.{method}", hook) for method, hook in methods.items())
     return service("all patches", "deepspeed", hooks=hooks)
+
+
+def _inexact_modes(engine: Any) -> list[str]:
+    """By design, these delay a part of each update, or round what the ranks send each other."""
+    own = vars(engine)
+    zero = getattr(own.get("_config"), "zero_config", None)
+    quantised = ("zero_quantized_weights", "zero_quantized_gradients")
+    modes = {
+        "ZenFlow": own.get("zenflow"),
+        "ZeRO++'s quantisation": any(getattr(zero, name, False) for name in quantised),
+        "a 1-bit optimizer": hasattr(own.get("basic_optimizer"), "comm_backend_name"),
+    }
+    return [mode for mode, is_on in modes.items() if is_on]
 
 
 def _synchronize() -> None:

@@ -17,14 +17,17 @@ class OptimizerState(NamedTuple):
 
 def state_of(optimizers: Iterable[Any]) -> OptimizerState:
     found = OptimizerState(rates := dict[str, Tensor](), rest := dict[str, Tensor]())
-    groups = ((each, group) for each in optimizers for group in each.param_groups)
-    for number, (optimizer, group) in enumerate(groups):
-        settings = {key: each for key, each in group.items() if key != "params" and group["params"]}
-        for key, value in _numbers(settings):
-            (rates if "lr" in key.split("_") else rest)[f"{key} of group {number}"] = value
-        for place, weight in enumerate(group["params"]):
+    for number, optimizer in enumerate(optimizers):
+        groups = [*enumerate(optimizer.param_groups)]
+        weights = [weight for _, group in groups for weight in group["params"]]
+        # ZeRO-3 fills a group only while it steps it. Elsewhere, an empty one is never stepped.
+        for place, group in (each for each in groups if each[1]["params"] or not weights):
+            for key, value in _numbers(group):
+                kind = rates if "lr" in key.split("_") else rest
+                kind[f"{key} of group {number}.{place}"] = value
+        for place, weight in enumerate(weights or optimizer.state):
             for key, value in _numbers({"master": weight, **optimizer.state.get(weight, {})}):
-                rest[f"{key} of weight {place} in group {number}"] = value
+                rest[f"{key} of weight {number}.{place}"] = value
     return found
 
 

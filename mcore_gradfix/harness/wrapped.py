@@ -52,7 +52,7 @@ def set_weights(wrapped: Sequence[Any], optimizer: Any, weights: Mapping[str, Te
     """FSDP may take them up only with its next update."""
     for _, parameter, part in held(wrapped, weights):
         local(parameter).copy_(part.reshape(local(parameter).shape))
-    if _is_ddp(wrapped):
+    if not hasattr(wrapped[0], "param_and_grad_buffer"):  # Megatron-FSDP's shards are the masters
         optimizer.reload_model_params()
 
 

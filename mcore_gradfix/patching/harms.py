@@ -64,7 +64,7 @@ class Harm(enum.Enum):
     )
     SMALL_PART_LOST = (
         "A small part lost",
-        "A few tokens of each sequence sent no MTP gradient to the embedding",
+        "The embedding missed some of its gradient from MTP",
         "Keep the run",
     )
     ANOTHER_START = (

@@ -27,6 +27,12 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "scattered": ("zero_optimization", {"contiguous_gradients": False}),
     "round_robin": ("zero_optimization", {"round_robin_gradients": True}),
     "fetch_by_sum": ("zero_optimization", {"stage3_use_all_reduce_for_fetch_params": True}),
+    "hpz": ("zero_optimization", {"zero_hpz_partition_size": 2}),
+    "mics": ("zero_optimization", {"mics_shard_size": 2}),
+    "partitioned": (
+        "zero_optimization",
+        {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
+    ),
     "bf16": ("bf16", {"enabled": True}),
     "immediate": ("bf16", {"immediate_grad_update": True}),
     "fp16": ("fp16", {"enabled": True, "initial_scale_power": 8}),
@@ -48,6 +54,7 @@ def job_of(words: str, layout: Layout | None = None) -> EngineJob:
     for section, fields in (_SETTINGS[word] for word in given if word in _SETTINGS):
         config[section] = config.get(section, {}) | fields
     axes = {"moe": Layout(dp=2, ep=2), "autotp": Layout(tp=2), "pipeline": Layout(pp=2)}
+    axes |= dict.fromkeys(("hpz", "mics"), Layout(dp=4))  # two groups of two
     layout = layout or next((axes[word] for word in given if word in axes), Layout(dp=2))
     if layout.tp > 1:
         config["tensor_parallel"] = {"autotp_size": layout.tp}

@@ -1,8 +1,8 @@
 """Three updates of DeepSpeed's Muon or AdamW against plain torch.
 
 A job has the words of `accumulation`, and these: "muon", "clips", "single" for no accumulation,
-"all_reduce" for no reduce-scatter, and "resumes" for a last step from a checkpoint. In place of
-gradients, a run has each step's change of the weights.
+"all_reduce" for no reduce-scatter, "groups" for two of Adam's, and "resumes" for a last step from a
+checkpoint. In place of gradients, a run has each step's change of the weights.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from ..patching.context import GradfixError, stops
 from . import accumulation
 from .runner import new_folder
 
-_OWN_WORDS = {"muon", "clips", "single", "all_reduce", "resumes"}
+_OWN_WORDS = {"muon", "clips", "single", "all_reduce", "groups", "resumes"}
 
 
 def job_of(words: str) -> tuple[EngineJob, Rule]:
@@ -40,7 +40,7 @@ def job_of(words: str) -> tuple[EngineJob, Rule]:
         micro_batches=1 if "single" in given else 4,
     )
     # With so large an epsilon, Adam shows a factor on its gradient.
-    return job, Rule("muon" in given, 0.75, (0.5, 0.75), eps=0.25, weight_decay=0.125)
+    return job, Rule("muon" in given, 0.75, (0.5, 0.75), 0.25, 0.125, has_groups="groups" in given)
 
 
 def _step(words: str, folder: Path) -> Step:
@@ -79,6 +79,7 @@ def run(_: Layout | None, patches: Patches, words: str) -> Run:
     if job_of(words)[0].architecture:  # once here, not once in each rank
         importlib.import_module("transformers.models.qwen3.modeling_qwen3")
     folder = new_folder()
-    ranks = run_patched(lambda: (_step(words, folder), status()), 2, patches, idle=10)
+    size = job_of(words)[0].layout.world_size
+    ranks = run_patched(lambda: (_step(words, folder), status()), size, patches, idle=10)
     steps, statuses = zip(*ranks, strict=True)
     return Run(steps, statuses, _reference(words))

@@ -17,8 +17,9 @@ from .gpt import LENGTH, VOCABULARY, gpt_config, gpt_job, te_layer
 from .steps import compared
 
 
-def _staged_mtp(layout: Layout) -> Any:
-    config = gpt_config(layout, num_layers=2, mtp_num_layers=1, pipeline_dtype=torch.float32)
+def _staged_mtp(layout: Layout, is_tied: bool) -> Any:
+    fields = {"pipeline_dtype": torch.float32, "gradient_accumulation_fusion": is_tied}
+    config = gpt_config(layout, num_layers=2, mtp_num_layers=1, **fields)
     layer = te_layer(config)
     return GPTModel(
         config,
@@ -27,19 +28,24 @@ def _staged_mtp(layout: Layout) -> Any:
         LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=is_tied,
         position_embedding_type="rope",
         mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, True),
     )
 
 
-def staged_mtp_trainer(layout: Layout, decoupled_lr: float | None = None) -> Trainer:
+def staged_mtp_job(is_tied: bool = False) -> Job:
     def token_losses(model: Any, number: int) -> Any:
         text = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=torch.manual_seed(number))
         tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
         positions, counted = torch.arange(LENGTH).expand(2, -1), torch.ones(2, LENGTH)
         return model(tokens, positions, None, labels=labels, loss_mask=counted)
 
-    trainer = Trainer(Job(_staged_mtp, token_losses, batch_shape=(2, LENGTH)), layout, None)
+    return Job(lambda layout: _staged_mtp(layout, is_tied), token_losses, batch_shape=(2, LENGTH))
+
+
+def staged_mtp_trainer(layout: Layout, decoupled_lr: float | None = None) -> Trainer:
+    trainer = Trainer(staged_mtp_job(), layout, None)
     config = optimizers.OptimizerConfig(lr=1e-3, decoupled_lr=decoupled_lr, weight_decay=0.0)
     overrides = optimizers.get_standard_config_overrides(config)
     trainer.optimizer = optimizers.get_megatron_optimizer(

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -88,9 +87,7 @@ def offloaded(layout: Layout, patches: Patches) -> Run:
         from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
         adam, unpinned = torch.optim.AdamW, {"pin_cpu_grads": False, "pin_cpu_params": False}
-        # On the CPU stack its host copies would pass for a GPU's too.
-        with mock.patch.object(Tensor, "is_cuda", property(lambda t: isinstance(t, nn.Parameter))):
-            return HybridDeviceOptimizer(weights, 1.0, adam, adam, **unpinned, **_ADAMW)
+        return HybridDeviceOptimizer(weights, 1.0, adam, adam, **unpinned, **_ADAMW)
 
     def plain(weights: list[Any]) -> Any:
         return torch.optim.AdamW(weights, **_ADAMW)

@@ -9,9 +9,20 @@ The 1-bit optimizers keep the step, which is how they set themselves up.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, overridden
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    live_instances,
+    overridden,
+    target,
+)
 
 from ._engine import FUSED, FUSED_MODULE, NEWEST, OLDEST, UNFUSED, UNFUSED_MODULE
+
+_WRAPPERS = (FUSED_MODULE, FUSED), (UNFUSED_MODULE, UNFUSED)
 
 
 def _allocate(context: Context, wrapped: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,6 +38,19 @@ def _allocate(context: Context, wrapped: Any, wrapper: Any, *args: Any, **kwargs
         return wrapped(wrapper, *args, **kwargs)
 
 
+def _catch_up(context: Context) -> None:
+    """The count can still be taken back, but not that one step of weight decay."""
+    for wrapper in (each for place in _WRAPPERS for each in live_instances(target(*place))):
+        optimizer = wrapper.optimizer
+        if not getattr(wrapper, "loss_scale_config", wrapper).cur_iter and not hasattr(
+            optimizer, "comm_backend_name"
+        ):
+            for counter in (*optimizer.state.values(), *optimizer.param_groups):
+                if counter.get("step") == 1:
+                    counter["step"] = 0 * counter["step"]
+                    context.note("the optimizer counts no step before the first real one", log=True)
+
+
 PATCH = Patch(
     name="zero0_dummy_step",
     fault="Adam counts a step that was never taken, so its first updates have the wrong size",
@@ -38,6 +62,7 @@ PATCH = Patch(
     idempotent=True,
     hooks=tuple(
         Hook(module, f"{wrapper}.initialize_optimizer_states", _allocate, takes=("self",))
-        for module, wrapper in ((FUSED_MODULE, FUSED), (UNFUSED_MODULE, UNFUSED))
+        for module, wrapper in _WRAPPERS
     ),
+    catch_up=_catch_up,
 )

@@ -7,7 +7,17 @@ reach, so they are fetched by an all-gather.
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, Symptom, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    Symptom,
+    arguments,
+    live_instances,
+    target,
+)
 
 from ._engine import UPSTREAM
 
@@ -40,6 +50,14 @@ def _clear_padding(context: Context, init: Any, weight: Any) -> None:
     context.changed("fetched without their padding", 1)
 
 
+def _catch_up(context: Context) -> None:
+    """The optimizer may have copied the padding by now. An all-gather leaves it out."""
+    for init in live_instances(target(_MODULE, "Init")):
+        if getattr(init, _OPTION, False):
+            setattr(init, _OPTION, False)
+            context.note("apply() came late, so weights are fetched by an all-gather", log=True)
+
+
 PATCH = Patch(
     name="zero3_fetch_padding",
     fault="Uninitialised memory is added to the start of a weight as it is fetched",
@@ -55,4 +73,5 @@ PATCH = Patch(
         Hook(_MODULE, "Init.__init__", _build, takes=("module",)),
         Hook(_MODULE, "Init._zero_init_param", _partition, takes=("param",)),
     ),
+    catch_up=_catch_up,
 )

@@ -8,7 +8,16 @@ A run that had the fault has no output layer in its checkpoints. To go on with i
 
 from typing import Any
 
-from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
+from mcore_gradfix.patching import (
+    Context,
+    Harm,
+    Hook,
+    Patch,
+    Releases,
+    arguments,
+    live_instances,
+    target,
+)
 
 _MODULE, _KEY = "mcore_bridge.config.parser", "tie_word_embeddings"
 
@@ -21,6 +30,16 @@ def _is_tied(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     return False
 
 
+def _catch_up(context: Context) -> None:
+    for config in live_instances(target("mcore_bridge.config.model_config", "ModelConfig")):
+        given = getattr(config, "hf_config", None)
+        is_apart = getattr(given, "model_type", "") == "qwen3_vl_moe" and not getattr(
+            given, _KEY, 1
+        )
+        if is_apart and not config.untie_embeddings_and_output_weights:
+            context.too_late("the output layer is tied to the embedding", "the config is built")
+
+
 PATCH = Patch(
     name="head_tied_by_text",
     fault="The output layer is replaced by the embedding, on any layout",
@@ -31,4 +50,5 @@ PATCH = Patch(
     affected=(_AFFECTED := Releases("1.6.2", "1.8.0")),
     idempotent=True,
     hooks=(Hook(_MODULE, f"_get_{_KEY}", _is_tied, takes=("config_dict",), releases=_AFFECTED),),
+    catch_up=_catch_up,
 )

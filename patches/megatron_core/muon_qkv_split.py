@@ -6,12 +6,17 @@ which a job with less TP does not. The patch gathers the weight's momentum over 
 The `blockwise` mode depends on TP by design, and is left alone.
 """
 
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments, target
 
 _MODULE = "megatron.core.optimizer.emerging_optimizers"
+_SHARDED_FURTHER = (
+    "Muon cannot take Q, K and V apart where TP exceeds the query groups and the weights are "
+    "sharded beyond TP. Lower TP, or turn muon_split_qkv off"
+)
 
 
 def _build(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -22,6 +27,9 @@ def _build(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     if splits and config.muon_tp_mode != "blockwise":
         for chunk in given["model_chunks"]:
             for weight in _cut_inside_a_group(chunk, shapes := _split_shapes(config, chunk)):
+                if getattr(weight, "is_gtp_weight_remat", False):
+                    context.stop(_SHARDED_FURTHER)
+                    continue
                 weight.is_qkv, weight.qkv_split_shapes = True, shapes
                 context.changed("split into Q, K and V for Muon", 1)
     return wrapped(*args, **kwargs)
@@ -32,15 +40,14 @@ def _split_shapes(config: Any, chunk: Any) -> list[int]:
     return [*target(_MODULE, "_get_qkv_split_shapes")(chunk.config, *per_head)]
 
 
-def _cut_inside_a_group(chunk: Any, shapes: list[int]) -> list[Any]:
+def _cut_inside_a_group(chunk: Any, shapes: list[int]) -> Iterator[Any]:
     tp, rows = chunk.config.tensor_model_parallel_size, sum(shapes)
-    return [
-        weight
-        for name, weight in chunk.named_parameters()
-        if name.endswith("linear_qkv.weight") and weight.requires_grad
-        if not getattr(weight, "is_gtp_weight_remat", False)
-        if len(weight) % rows and not len(weight) * tp % rows
-    ]
+    for name, weight in chunk.named_parameters():
+        is_cut = len(weight) % rows and not len(weight) * tp % rows if weight.dim() else False
+        if getattr(weight, "is_gtp_weight_remat", False):  # its rows are cut further
+            is_cut = chunk.config.num_query_groups % tp
+        if is_cut and name.endswith("linear_qkv.weight") and weight.requires_grad:
+            yield weight
 
 
 def _orthogonalize(

@@ -40,7 +40,10 @@ def _value_loss(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> An
     if "batch_num_tokens" not in sizes:  # no engine has called it
         return own, metrics
     if given["config"].loss_agg_mode != "token-mean" and sizes.get("global_batch_size") is None:
-        context.give_up("the batch does not say how many sequences it has")
+        context.stop(
+            "the critic's batch does not say how many sequences it has, so its loss cannot be "
+            "normalised. Set the critic's loss_agg_mode to token-mean, or upgrade to verl 0.9"
+        )
         return own, metrics
     sizes["loss_scale_factor"] = getattr(given["config"], "loss_scale_factor", None)
     algorithms = target(_ALGORITHMS, "")

@@ -1,15 +1,12 @@
 """A few generated jobs, with what each once found. `make bench-generated` runs hundreds."""
 
-import functools
-
 import pytest
 
-from benchmarks.generated.plan import generator
+from benchmarks.generated.plan import job_on
 from benchmarks.generated.verdict import verdict_of
 from stacks import BASE
 
 OLDEST = "deepspeed-0.14.2"
-generator = functools.cache(generator)
 
 
 def seed(stack, number, *values, id):
@@ -27,7 +24,7 @@ def seed(stack, number, *values, id):
     ],
 )
 def test_the_property_holds(stack, number, kind):
-    assert verdict_of(generator(stack)(number)).kind == kind
+    assert verdict_of(job_on(stack, number)).kind == kind
 
 
 @pytest.mark.parametrize(
@@ -38,4 +35,4 @@ def test_the_property_holds(stack, number, kind):
     ],
 )
 def test_it_fails_without_the_patch_that_the_job_needs(stack, number, patch):
-    assert verdict_of(generator(stack)(number), skip=patch).kind == "wrong"
+    assert verdict_of(job_on(stack, number), skip=patch).kind == "wrong"

@@ -12,6 +12,7 @@ from tests.support import ROOT
 pytestmark = pytest.mark.stack("deepspeed-0.20.4")
 
 MUON, RESUMED = "examples/ds_muon.json", "update after a resume"
+STATE = "optimizer's state after a resume"
 
 
 def check(*settings, exit_code=0):
@@ -42,7 +43,7 @@ def loading(monkeypatch, load):
 def test_a_resume_that_loses_the_optimizers_state_fails_the_check(monkeypatch):
     loading(monkeypatch, lambda theirs, *args: theirs(*args, load_optimizer_states=False))
     _, rows = check("optimizer.type=AdamW", exit_code=1)
-    assert [name for name, row in rows.items() if row["patched"]["diagnosis"]] == [RESUMED]
+    assert [name for name, row in rows.items() if row["patched"]["diagnosis"]] == [STATE, RESUMED]
 
 
 @pytest.mark.full
@@ -65,3 +66,18 @@ def test_a_resume_that_crashes_is_not_a_pass(monkeypatch):
 def test_each_fault_of_muon_is_named(settings, patch):
     _, rows = check(*settings)
     assert patch in [each["patch"] for each in rows["update by Muon"]["fixes"]]
+
+
+@pytest.mark.full
+def test_an_optimizer_that_cannot_run_is_not_a_pass():
+    report, _ = check("optimizer.type=Lamb", exit_code=2)
+    assert "the update by Lamb" in report["error"]
+
+
+@pytest.mark.full
+def test_zero_plus_plus_runs_in_two_groups():
+    zero = "zero_optimization"
+    report, _ = check(
+        "optimizer.type=AdamW", f"{zero}.stage=3", f"{zero}.zero_hpz_partition_size=8"
+    )
+    assert (report["layout"]["dp"], len(report["updates"])) == (4, 5)

@@ -39,6 +39,6 @@ def beside_the_models_config(tmp_path, monkeypatch):
 def test_a_recipe_gets_a_verdict_and_nothing_is_written(words, layout, patches, tmp_path):
     report = check_command(f"torchrun --nproc-per-node 2 {SCRIPT} {words}")
     assert report.ok, str(report)
-    assert report.layout == layout
+    assert (report.layout, len(report.updates)) == (layout, 5)
     assert {fix.patch for row in report.gradients for fix in row.fixes} == patches
     assert [each.name for each in tmp_path.iterdir()] == ["meta-llama"]

@@ -1,5 +1,6 @@
 """`check -- torchrun SCRIPT` on `megatron.training`, which is in the wheel from 0.17.1 on."""
 
+import functools
 import json
 import random
 import sys
@@ -7,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from mcore_gradfix import cpu
-from mcore_gradfix.check import CheckError, Layout, check_command
+from mcore_gradfix import check, cpu, status
+from mcore_gradfix.check import CheckError, Layout
 from tests import two_devices
 from tests.check.inputs import parametrize
 from tests.forked import mcore_gradfix_command
-from tests.support import run
+from tests.support import ROOT, run
 
-SCRIPT = Path(__file__).with_name("pretrain.py")
+SCRIPT = ROOT / "examples" / "pretrain.py"
 LARGE = (
     "--num-layers 80 --hidden-size 8192 --num-attention-heads 64 --seq-length 4096 --bf16 "
     "--max-position-embeddings 4096 --micro-batch-size 4 --global-batch-size 1024 --lr 1e-4 "
@@ -25,6 +26,9 @@ TP = "--tensor-model-parallel-size 8 --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
 MOE = "--num-experts 64 --moe-aux-loss-coeff 1e-3 --disable-bias-linear --swiglu"
 FSDP = "--use-megatron-fsdp --ckpt-format fsdp_dtensor --use-distributed-optimizer"
+OFFLOAD = "--use-distributed-optimizer --use-precision-aware-optimizer --optimizer-cpu-offload"
+WITH_MUON = pytest.mark.stack("bridge-1.6.5-mcore-0.19.2")
+check_command = functools.partial(check.check_command, gradients_only=True)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +55,44 @@ def test_a_shell_script_gets_a_verdict_and_nothing_is_written(tmp_path):
     assert {"field": "num_layers", "real": 80, "tiny": 2} in report["shrunk"]
     assert not any("dataset" in each for each in report["left_out"])
     assert [each.name for each in tmp_path.iterdir()] == ["train.sh"]
+    assert len(report["updates"]) == 5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("flags", "row", "patch"),
+    [
+        (
+            f"{OFFLOAD} --optimizer-offload-fraction 0.5",
+            "update after a resume",
+            "offload_step_count",
+        ),
+        ("--decoupled-lr 1e-2", "learning rates after a resume", "resumed_group_rates"),
+        pytest.param(
+            "--tensor-model-parallel-size 2 --optimizer muon --muon-tp-mode duplicated "
+            "--group-query-attention --num-query-groups 1",
+            "update by Muon",
+            "muon_qkv_split",
+            marks=WITH_MUON,
+        ),
+    ],
+)
+def test_a_fault_of_the_optimizer_is_named_with_its_patch(flags, row, patch):
+    report = check.check_command(command(flags, ranks=2))
+    assert report.ok, str(report)
+    (found,) = (each for each in report.updates if each.name == row)
+    assert [fix.patch for fix in found.fixes] == [patch] * status()[patch].known_affected
+
+
+@pytest.mark.full
+@WITH_MUON
+def test_blockwise_muon_is_named_as_intended_with_the_flag_that_ends_it():
+    text = mcore_gradfix_command(
+        "check", "--", *command(f"{TP} --optimizer muon").split(), exit_code=1
+    )
+    assert "DEPENDS ON THE LAYOUT BY DESIGN" in text
+    assert "Next      pass --muon-tp-mode duplicated" in text
+    assert "github.com" not in text
 
 
 @pytest.mark.full

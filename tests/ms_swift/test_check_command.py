@@ -1,12 +1,13 @@
 """`check -- COMMAND`, with ms-swift's own trainers."""
 
+import functools
 import json
 import sys
 
 import pytest
 
-from mcore_gradfix import cpu, status
-from mcore_gradfix.check import CheckError, Layout, check_command
+from mcore_gradfix import check, cpu, status
+from mcore_gradfix.check import CheckError, Layout
 from mcore_gradfix.rigs.model_folders import NAMES, write_model_folder
 from tests import two_devices
 from tests.check.inputs import config_file, fixes, parametrize, row
@@ -19,6 +20,7 @@ CP2 = "--context_parallel_size 2"
 DP2 = ""
 LORA = "--tuner_type lora --lora_dropout 0"
 SINCE_4_6 = [pytest.mark.stack("swift-4.6.0", "swift-4.6.0-mcore-0.19.2")]
+check_command = functools.partial(check.check_command, gradients_only=True)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -62,7 +64,9 @@ def test_a_fault_is_named_with_its_patch_and_the_report_says_what_changed(comman
     words = "sft --tensor_model_parallel_size 4 --sequence_parallel true --language_model_only true"
     words += " --packing true --max_length 8192 --fp8_format e4m3 --report_to wandb --hub_token abc"
     arguments = command(words, "qwen3_5", ranks=4).split()
-    output = mcore_gradfix_command("check", "--unpatched", "--json", "--", *arguments, exit_code=1)
+    output = mcore_gradfix_command(
+        "check", "--gradients-only", "--unpatched", "--json", "--", *arguments, exit_code=1
+    )
     found = json.loads(output)
     assert (found["real_layout"]["tp"], found["layout"]["tp"]) == (4, 2)
     named = {(fix["patch"], fix["diagnosis"]) for r in found["gradients"] for fix in r["fixes"]}
@@ -96,7 +100,7 @@ dpo_trainer.MegatronDPOTrainer.loss_func = times_dp
 
 def test_a_setting_that_cannot_run_keeps_the_job_from_passing(command):
     words = command("sft --moe_expert_capacity_factor 2 --external_plugins absent.py", "qwen3_moe")
-    output = mcore_gradfix_command("check", "--", *words.split(), exit_code=2)
+    output = mcore_gradfix_command("check", "--gradients-only", "--", *words.split(), exit_code=2)
     assert "Unjudged  --moe_expert_capacity_factor; --external_plugins that" in output
     assert "NOT JUDGED IN FULL" in output
 
@@ -159,10 +163,46 @@ def test_an_odd_number_of_heads_is_fitted_to_the_smaller_layout(command, tmp_pat
     assert check_command(words).ok
 
 
-def test_images_reach_a_tower_that_is_trained(command):
-    report = check_command(command("sft --freeze_vit false --freeze_aligner false", "qwen2_5_vl"))
+def test_a_tower_is_trained_on_images_and_resumed_at_its_own_rate(command):
+    words = "sft --freeze_vit false --freeze_aligner false --lr 1e-4 --vit_lr 1e-6"
+    report = check.check_command(command(words, "qwen2_5_vl"))
     assert report.ok and row(report, "patch_embed.proj.weight")
     assert not any("zero or mostly rounding" in line for line in report.left_out)
+    (rates,) = (each for each in report.updates if each.name == "learning rates after a resume")
+    assert {*fixes(rates)} == where_affected("resumed_group_rates")
+
+
+@pytest.mark.full
+def test_a_loader_that_is_wrong_on_the_layout_fails_the_check(command, monkeypatch):
+    from mcore_bridge import GPTBridge
+
+    split = GPTBridge._split_tp
+    monkeypatch.setattr(GPTBridge, "_split_tp", lambda *a, **k: split(*a, **k).roll(a[0].tp_rank))
+    report = check.check_command(command(f"sft {TP2} --no_save_optim true"))
+    assert [each.name for each in report.wrong_rows("patched")] == ["weights as loaded"]
+    assert any("saves no state" in each for each in report.left_out)
+
+
+@pytest.mark.full
+@parametrize(
+    ("words", "family"),
+    lora=(f"sft {LORA} {TP2}", "qwen3_moe"),
+    stages=(
+        "sft --pipeline_model_parallel_size 2 --overlap_param_gather true --overlap_grad_reduce true",
+        "qwen3",
+    ),
+    hybrid=(f"sft {TP2}", "qwen3_5"),
+    experts=("sft --expert_model_parallel_size 2", "qwen3_vl_moe"),
+    fp16=("sft --fp16 true", "qwen3"),
+    offload=("sft --optimizer_cpu_offload true --use_precision_aware_optimizer true", "qwen3"),
+    dpo=(f"rlhf --rlhf_type dpo {LORA}", "qwen3"),
+    grpo=("rlhf --rlhf_type grpo --reward_funcs accuracy --use_vllm true", "qwen3"),
+    classes=("sft --task_type seq_cls --num_labels 3", "qwen3"),
+)
+def test_the_loader_the_optimizer_and_a_resume_match(words, family, command):
+    report = check.check_command(command(words, family))
+    assert report.ok, str(report)
+    assert len(report.updates) == 6
 
 
 @pytest.mark.stack("swift-4.4.0-bridge-1.6.3", "swift-4.6.0-mcore-0.19.2")  # they have librosa

@@ -23,7 +23,8 @@ def chat(question, answer):
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
 
 
-def checked(*command, exit_code=0, flags=()):
+def checked(*command, exit_code=0, flags=(), updates=False):
+    flags = (*flags, *["--gradients-only"] * (not updates))
     printed = mcore_gradfix_command("check", "--json", *flags, "--", *command, exit_code=exit_code)
     return json.loads(printed)
 

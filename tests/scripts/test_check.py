@@ -24,7 +24,8 @@ fsdp_config:
 
 
 def test_a_sound_job_is_not_affected(command):
-    report = checked(*TORCHRUN, *command("--lora"))
+    report = checked(*TORCHRUN, *command("--lora"), updates=True)
+    assert len(report["updates"]) == 5
     assert is_right(report, "unpatched")
     assert (report["layout"]["dp"], report["real_layout"]["dp"]) == (2, 8)
     assert all("lora_" in row["name"] for row in report["gradients"])
@@ -49,6 +50,47 @@ def test_accelerates_config_shards_the_model(command, tmp_path):
     report = checked("accelerate", "launch", "--config_file", config, *command("--first", first))
     assert is_right(report, "unpatched")
     assert report["settings"]["sharding"] == "FSDP2"
+
+
+OWN_OPTIMIZER = """
+class Own(torch.optim.SGD):
+    def step(self, closure=None):
+        {step}
+        super().step()
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        {load}
+trainer.optimizer = None
+trainer.optimizer_cls_and_kwargs = Own, dict(lr=0.5, momentum=0.9)
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "load", "wrong"),
+    [
+        full(
+            "pass",
+            "self.state.clear()",
+            ["optimizer's state after a resume", "update after a resume"],
+        ),
+        full(
+            "model.lm_head.weight.grad *= int(os.environ['WORLD_SIZE'])", "pass", ["update by Own"]
+        ),
+    ],
+)
+def test_a_fault_in_the_users_optimizer_is_found(step, load, wrong, command):
+    first = "import os" + OWN_OPTIMIZER.format(step=step, load=load)
+    report = checked(*TORCHRUN, *command("--first", first), updates=True, exit_code=1)
+    assert is_right(report, "patched")
+    assert [row["name"] for row in report["updates"] if row["patched"]["diagnosis"]] == wrong
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_cannot_be_written_keeps_the_job_from_passing(command):
+    first = "trainer._save_optimizer_and_scheduler = lambda _: 1 / 0"
+    report = checked("python", *command("--first", first), updates=True, exit_code=2)
+    assert "a resume, which fails with ZeroDivisionError" in report["error"]
+    assert [row["name"] for row in report["updates"]] == ["update by Adam"]
 
 
 @pytest.mark.full

@@ -15,3 +15,12 @@ def test_a_balancing_loss_is_mended_once(stage, command):
     report = checked("deepspeed", "--num_gpus", "8", *words)
     assert report["settings"]["sharding"] == f"ZeRO-{stage}"
     assert "trainer_loss_weight" in fixes_in(report)
+
+
+@pytest.mark.full
+def test_the_configs_muon_is_run_and_resumed(command):
+    config = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "Muon", "params": {}}}
+    words = command("--settings", json.dumps({"deepspeed": config}))
+    report = checked("deepspeed", "--num_gpus", "8", *words, updates=True)
+    fixes = {row["name"]: [fix["patch"] for fix in row["fixes"]] for row in report["updates"]}
+    assert (fixes["update by Muon"], fixes["update after a resume"]) == (["muon_clip_order"], [])

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ...compare.rows import Measure, Row, fold
 from ...harness.attribution import leaving_out_each
 from ...harness.runs import Patches
+from ...patches import discover
+from ...patching import Harm
 from ..errors import CheckError
 from ..options import BaseOptions
 from ..results import UnjudgedSetting
@@ -13,6 +15,7 @@ from ..runs import explaining
 from . import measure
 from .runs import Taken, UpdateRuns
 
+_OF_UPDATES = {Harm.WRONG_UPDATE, Harm.FEW_UPDATES_OFF, Harm.ANOTHER_START, Harm.WRONG_NORM}
 _OR_LEAVE_IT = "or judge the gradients alone, with --gradients-only"
 _SEE_WHY = f"see why with --verbose, {_OR_LEAVE_IT}"
 _TRY_A_RESUME = f"save and resume a short run before the long one, {_OR_LEAVE_IT}"
@@ -64,18 +67,30 @@ def judge_updates(
     if len(failures) == len(both):
         del unpatched[measure.RESUMED_STEP], patched[measure.RESUMED_STEP]
         what = f"a resume, which fails with {failures[0]:.300}"
-        judged = judged._replace(unjudged=(UnjudgedSetting(what, _TRY_A_RESUME),))
+        judged = Judged(left_out=(what,))
+        if reference.has_checkpoints:
+            judged = Judged(unjudged=(UnjudgedSetting(what, _TRY_A_RESUME),))
     without = {}
-    is_mended = any(n in patched and _is_closer(patched[n], m) for n, m in unpatched.items())
-    if isinstance(both[1], Taken) and is_mended:
-        statuses = (each for rank in both[1].statuses for each in rank.values())
-        others = leaving_out_each(statuses, options.patches)
-        without = {n: measures(attempt(f"without {n}", rest)) for n, rest in others.items()}
+    mended = {row for row, found in patched.items() if _is_closer(found, unpatched.get(row))}
+    for name, others in _suspects(both[1], options) if mended else ():
+        found = without[name] = measures(attempt(f"without {name}", others))
+        if all(row in found and not _is_closer(found[row], unpatched[row]) for row in mended):
+            break  # it alone is the cause
     return judged._replace(rows=tuple(fold(unpatched, patched, without).values()))
 
 
-def _is_closer(patched: Measure, unpatched: Measure) -> bool:
-    return not unpatched.ok and (patched.ok or patched.error + patched.tolerance < unpatched.error)
+def _suspects(patched: Taken | CheckError, options: BaseOptions) -> list[tuple[str, Patches]]:
+    """The patches that acted, each with the others. Those for gradients alone come last."""
+    ranks = patched.statuses if isinstance(patched, Taken) else ()
+    others = leaving_out_each((each for rank in ranks for each in rank.values()), options.patches)
+    likely = {patch.name for patch in discover() if _OF_UPDATES & {*patch.harms}}
+    return sorted(others.items(), key=lambda each: each[0] not in likely)
+
+
+def _is_closer(found: Measure, before: Measure | None) -> bool:
+    if before is None or before.ok:
+        return False
+    return found.ok or found.error + found.tolerance < before.error
 
 
 def _unjudged(error: CheckError) -> Judged:

@@ -35,8 +35,8 @@ def of_the_updates(
         for name, places in found.places.items():
             if len(places):
                 at = reference.places[name].argsort()[places]
-                own = [each[name] for each in found.weights]
                 expected = [each[name][at] for each in reference.weights]
+                own = [each[name].to(expected[0].dtype) for each in found.weights]  # FSDP's masters
                 pairs = _changes(name, rank, own, expected, tolerance)
                 by_rule[reference.rules.get(name, usual)] += pairs
     flags = ranks[0].by_design

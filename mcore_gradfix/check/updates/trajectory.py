@@ -39,6 +39,8 @@ class Trajectory:
     """Of the reference: the whole weights, for the other runs."""
     keeps_state: bool = True
     """Whether the job's checkpoints have the optimizer's state."""
+    has_checkpoints: bool = True
+    """If its command names none, a resume that fails does not count."""
     by_design: Mapping[str, str] = field(default_factory=dict)
     """For a rule that is meant to depend on the layout, the flag that ends that."""
 
@@ -86,9 +88,9 @@ class Recorder:
         if self._step == STEPS:
             raise Finished(self._trajectory)
 
-    def gradient(self, name: str, like: Tensor) -> Tensor:
+    def gradient(self, name: str, like: Tensor, loss_scale: float = 1.0) -> Tensor:
         """Of this step. Its values fit any dtype that a gradient may be kept in."""
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._step}{name}".encode()))
         noise = torch.randn(self._reference.start[name].numel(), generator=generator, device="cpu")
         whole = (_NORMS[self._step] * self._spread * noise).bfloat16()
-        return whole[self._trajectory.places[name]].view(like.shape).to(like)
+        return (loss_scale * whole[self._trajectory.places[name]]).view(like.shape).to(like)

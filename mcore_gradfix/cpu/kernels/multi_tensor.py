@@ -1,6 +1,7 @@
 """The optimizer's kernels. Each takes parallel lists of tensors and works in place."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,4 +58,45 @@ def multi_tensor_adam(
             update += weight_decay * weight
         stepped = weight - lr * update
         for target in (param, *master):
+            target.copy_(stepped)
+
+
+@torch.no_grad()
+def multi_tensor_adam_param_remainder(
+    chunk_size: int, overflow: Tensor, lists: TensorLists, *settings: Any
+) -> None:
+    """In place of master weights, it has the signed 16 bits that each bf16 parameter lacks."""
+    grads, params, means, variances, remainders = lists
+    pairs = [(p.view(torch.int16), rest) for p, rest in zip(params, remainders, strict=True)]
+    bits = [(high.int() << 16) + low for high, low in pairs]
+    masters = [each.view(torch.float32) for each in bits]
+    multi_tensor_adam(chunk_size, overflow, (grads, masters, means, variances), *settings)
+    for (high, low), each in zip(pairs, bits, strict=True):
+        low.copy_(each.to(torch.int16))
+        high.copy_((each - low) >> 16)
+
+
+@torch.no_grad()
+def multi_tensor_sgd(
+    chunk_size: int,
+    overflow: Tensor,
+    lists: TensorLists,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    lr: float,
+    nesterov: bool,
+    is_first_step: bool,
+    decays_after_momentum: bool,
+    scale: float,
+) -> None:
+    """`lists` holds gradients, parameters, momenta and, optionally, copies in half precision."""
+    for grad, param, velocity, *copies in zip(*lists, strict=True):
+        decay = weight_decay * widened(param)
+        step = scale * widened(grad) + (0 if decays_after_momentum else decay)
+        if momentum:
+            velocity.copy_(step if is_first_step else momentum * velocity + (1 - dampening) * step)
+            step = step + momentum * velocity if nesterov else velocity
+        stepped = widened(param) - lr * (step + (decay if decays_after_momentum else 0))
+        for target in (param, *copies):
             target.copy_(stepped)

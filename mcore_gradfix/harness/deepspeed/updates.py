@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,18 @@ class Rule:
     eps: float = 1e-8
     weight_decay: float = 0.0
     decouples_decay: bool = True
+    has_groups: bool = False
+    """The bias and the last weight then have a group of their own, with half the rate."""
+
+    def groups(self, named: Iterable[tuple[str, Any]]) -> list[Any]:
+        weights = dict(named)
+        if not self.has_groups:
+            return [*weights.values()]
+        slower = [weights.pop("bias"), weights.pop("last")]
+        return [
+            {"params": [*weights.values()]},
+            {"params": slower, "lr": LR / 2, "weight_decay": 0},
+        ]
 
     def gives_to_muon(self, name: str, weight: Any) -> bool:
         return self.is_muon and weight.dim() > 1 and "embed" not in name and "lm_head" not in name
@@ -76,7 +89,7 @@ class _Training(Training):
         if self._rule.is_muon:
             use_exact_kernels()
         config = {**self.config(accumulation), "optimizer": self._rule.section}
-        trained = [*self.model.parameters()]
+        trained = self._rule.groups(self.model.named_parameters())
         return deepspeed.initialize(model=self.model, model_parameters=trained, config=config)[0]
 
     def note_weights(self, engine: Any) -> None:
@@ -129,7 +142,7 @@ def in_plain_torch(job: EngineJob, rule: Rule) -> Course:
         for name, each in weights.items()
         if rule.gives_to_muon(name, each)
     }
-    others = [each for name, each in weights.items() if name not in momenta]
+    others = rule.groups(each for each in weights.items() if each[0] not in momenta)
     adam = (torch.optim.AdamW if rule.decouples_decay else torch.optim.Adam)(others, **rule.adam)
 
     def note_weights() -> None:

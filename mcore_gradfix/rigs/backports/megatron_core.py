@@ -204,3 +204,17 @@ for group in optimizer.param_groups:
         {"optimizer.param_groups.clear()": regroup, adding: ""},
     )
     replace(package, "fully_shard", sys.modules[f"{package}.fully_shard"].fully_shard)
+
+
+_HYBRID = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer"
+_DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer"
+
+
+def offloading_optimizer_copies_before_its_first_step() -> None:
+    line = "if isinstance(self.optimizer, HybridDeviceOptimizer):"
+    edit(
+        _DISTRIBUTED, "DistributedOptimizer._copy_model_params_to_main_params", {line: "if False:"}
+    )
+    line = "self._sync_hdo_param_groups_to_sub_optimizers()"
+    copies = "[c.data.copy_(p) for p, c in self.param_to_inner_param.items() if not self.state]"
+    edit(_HYBRID, "HybridDeviceOptimizer.step", {line: f"{copies}\n{line}"})

@@ -204,6 +204,11 @@ CASES = (
         Values("the embedding's updates"), fixed_on=NEWEST_CORE,
     ),
     Case(
+        "mtp_tied_lookup", "GPT with MTP and tied embeddings, PP=2",
+        WholeModel(CORE, "optimizers.staged_mtp_job", is_tied=True), Layout(pp=2),
+        Gradients("embedding.*"), fixed_on=NEWEST_CORE,
+    ),
+    Case(
         "resumed_group_rates", "GPT with two rates, saved and loaded†",
         Rig(CORE, "optimizers.resumed_rates"), Layout(),
         Values("the learning rates"),
@@ -259,6 +264,17 @@ CASES = (
         "offload_stale_grad", "A weight that the second step leaves out†",
         Rig(CORE, "updates.offloaded"), Layout(), Values("the updates", "step[23]"),
         fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "offload_step_count", "GPT with half of its optimizer offloaded, resumed†",
+        Rig(CORE, "offload.resumed", fraction=0.5), Layout(), Values("the updates"),
+        fixed_on=NEWEST_CORE,
+    ),
+    Case(
+        "offload_loaded_weights", "GPT with half of its optimizer offloaded, fine-tuned†",
+        Rig(CORE, "offload.fine_tuned"), Layout(), Values("the updates"),
+        backport=backports.offloading_optimizer_copies_before_its_first_step,
+        refused_with="must be used in conjunction with",
     ),
     Case(
         "muon_qkv_split", "GPT with one query group, Muon, TP=2",

@@ -1,8 +1,12 @@
 """Muon and AdamW over ZeRO's stages, precisions, offload and a resume: right, or stopped."""
 
+import dataclasses
+
+import deepspeed
 import pytest
 import torch
 
+from mcore_gradfix import apply
 from mcore_gradfix.rigs import engine_updates
 from tests.patches.rows import is_right
 
@@ -68,3 +72,17 @@ def test_fp16_autocast_stops_muon_under_zero_alone():
     found = engine_updates.attempts(["muon zero2 autocast", "muon autocast"], {})
     assert "divides Muon's update by the loss scale" in found["muon zero2 autocast"]
     assert is_right(found["muon autocast"])
+
+
+@pytest.mark.stack("deepspeed-0.20.4")
+def test_a_late_apply_takes_the_dummy_step_back(monkeypatch):
+    initialize = deepspeed.initialize
+
+    def then_apply(*args, **kwargs):
+        return initialize(*args, **kwargs), apply()
+
+    monkeypatch.setattr(deepspeed, "initialize", lambda *a, **k: then_apply(*a, **k)[0])
+    job, rule = engine_updates.job_of("zero0 fp16")
+    without_decay = job, dataclasses.replace(rule, weight_decay=0.0)
+    monkeypatch.setattr(engine_updates, "job_of", lambda _: without_decay)
+    assert not engine_updates.run(None, None, "late").wrong

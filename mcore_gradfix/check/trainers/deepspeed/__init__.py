@@ -60,7 +60,8 @@ def tiny_job(
     if type(options.ep) is not int or options.ep < 1:
         raise CheckError(f"EP must be a whole number above 0, not {options.ep!r}")
     tp = int(config.get("tensor_parallel.autotp_size") or 1)
-    layout = Layout(tp, dp=2, ep=min(options.ep, 2), pp=2 if driver == "pipeline" else 1)
+    dp = 4 if config.sharded_in_groups else 2
+    layout = Layout(tp, dp=dp, ep=min(options.ep, 2), pp=2 if driver == "pipeline" else 1)
     given = {
         "MODEL or AutoTP": has_model or tp > 1,
         "the pipeline engine": layout.pp > 1,

@@ -42,10 +42,11 @@ _NO_BEARING = (
         "dataloader_drop_last",
     ),
 )
-_NEED_A_GPU_OR_MORE_RANKS = (
+_NEED_A_GPU = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
-    *("zeropp_loco_param", "zero_hpz_partition_size", "mics_shard_size", "zenflow", "reflow"),
+    *("zeropp_loco_param", "zenflow", "reflow", "mics_hierarchical_params_gather"),
 )
+_GROUP_SIZES = ("zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size")
 _WITH_THEIR_OWN_REDUCTION = ("onebitadam", "onebitlamb", "zerooneadam")
 _OF_THE_RULE = tuple(f"optimizer.params.{each}" for each in ("momentum", "eps", "weight_decay"))
 _LARGEST = {
@@ -90,6 +91,11 @@ class TinyConfig:
     def offloads(self) -> bool:
         zero = "zero_optimization"
         return bool(self.get(f"{zero}.offload_optimizer.device") or self.get(f"{zero}.cpu_offload"))
+
+    @property
+    def sharded_in_groups(self) -> list[str]:
+        """The settings of ZeRO++ and MiCS that are on. Two groups take four ranks."""
+        return [name for name in _GROUP_SIZES if (self.get(name) or 0) > 1]
 
     @property
     def is_fused(self) -> bool:
@@ -155,6 +161,8 @@ class TinyConfig:
             value = self.get(name)
             if value is not None and not _is_below(1e300, value):
                 raise self._bad(name, 'a number from 0 up, or "auto"', value)
+        for name in (each for each in _GROUP_SIZES if not isinstance(self.get(each), int | None)):
+            raise self._bad(name, "a whole number", self.get(name))
         betas = self.get(name := "optimizer.params.betas")
         is_a_pair = isinstance(betas, list) and len(betas) == 2
         if betas is not None and not (is_a_pair and all(_is_below(1, each) for each in betas)):
@@ -190,9 +198,11 @@ class TinyConfig:
                 self._set(f"{name}.device", device)
             if device == "nvme":
                 self._change(f"{name}.device", "cpu")
-        for name in (f"zero_optimization.{each}" for each in _NEED_A_GPU_OR_MORE_RANKS):
+        for name in (f"zero_optimization.{each}" for each in _NEED_A_GPU):
             if (value := self._remove(name)) and (value is True or value not in (1, -1)):
                 self.not_run.append(name)
+        for name in (each for each in self.sharded_in_groups if self.get(each) > 2):
+            self._change(name, 2)
         if (self.get("tensor_parallel.autotp_size") or 0) > 2:
             self._change("tensor_parallel.autotp_size", 2)
             self._remove("tensor_parallel.tp.tp_size")

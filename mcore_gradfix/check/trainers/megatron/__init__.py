@@ -4,6 +4,10 @@ from ....harness.layout import Layout
 from ...errors import CheckError
 
 PACKAGES = ("megatron-core", "mcore-bridge", "transformer-engine", "peft")
+OF_THE_OPTIMIZERS_MEMORY = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
+"""The runs that judge the optimizer keep these, but for the reference."""
+GROWING_SCALE = {"initial_loss_scale": 64.0, "loss_scale_window": 1}
+"""Of fp16's loss. No step is skipped for an overflow, and each has another."""
 BUCKET_SIZE = 4096
 """So that a tiny model has several buckets to overlap."""
 

@@ -1,9 +1,7 @@
 """Give Megatron's optimizer drawn gradients in the trainer's own loop, and note the weights."""
 
 import functools
-import queue
 from collections.abc import Iterator, Mapping, Sequence
-from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from ....frameworks.pytorch import local
 from ....harness import wrapped
+from ....harness.checkpoints import collect_results_here
 from ...updates.trajectory import Leg, Recorder, Trajectory, rule_of
 from .muon import step_in_plain_torch
 
@@ -41,12 +40,11 @@ def follow(
         for name, parameter, _ in held:
             grad = wrapped.gradient_of(model, parameter) if parameter.requires_grad else None
             if grad is not None:
-                grad.copy_(recorder.gradient(name, grad))
+                grad.copy_(recorder.gradient(name, grad, float(optimizer.get_loss_scale())))
         return update(*args, **kwargs)
 
     optimizer.step = give_and_update
-    # For a checkpoint's results, Megatron spawns a process, which would run the script again.
-    BaseContext.Manager = lambda _: queue  # type: ignore[method-assign, assignment, return-value]
+    collect_results_here()
     return trajectory
 
 

@@ -55,6 +55,7 @@ class Findings:
     clips: bool = True
     keeps_state: bool = True
     """Whether its checkpoints have the optimizer's."""
+    has_checkpoints: bool = True
     made_up: str = ""
     """Why the script's own data could not be read."""
     micro_batches: list[Any] = dataclasses.field(default_factory=list)

@@ -9,6 +9,7 @@ import torch
 
 from ...shrink.megatron_layers import Settings
 from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, visible
+from ..megatron import GROWING_SCALE, OF_THE_OPTIMIZERS_MEMORY
 
 OF_NO_BEARING = """
     save load pretrained_checkpoint ckpt_convert_format ckpt_step async_save moe_use_upcycling
@@ -157,6 +158,11 @@ def for_updates(real: Settings, leg: Leg) -> dict[str, Any]:
     new: dict[str, Any] = {n: visible(real[n]) for n in rates if type(real[n]) is float}
     new |= {"train_iters": SCHEDULE, "lr_decay_style": "linear"}
     new |= dict.fromkeys(("finetune", "no_load_optim", "no_load_rng"), False) | {"load_optim": True}
+    if leg.reference:
+        new |= {name: real[name] for name in OF_THE_OPTIMIZERS_MEMORY if name in real}
+    if real.get("fp16"):
+        new |= {"fp16": True, "bf16": False, "loss_scale": real.get("loss_scale"), **GROWING_SCALE}
+        new |= dict.fromkeys(("params_dtype", "pipeline_dtype"), torch.float16)
     if leg.saves:
         new |= {"save": str(leg.checkpoints), "save_interval": SAVED_AFTER}
     return new | ({"load": str(leg.checkpoints)} if leg.resumes else {})

@@ -39,6 +39,7 @@ def shrunk_settings(real: Settings, task: Assignment, survey: Findings) -> dict[
     _refuse_what_cannot_run(real)
     if task.leg:
         task = dataclasses.replace(task, bf16=any(map(real.get, ("bf16", "fp16"))))
+    survey.has_checkpoints = any(map(real.get, ("save", "load", "save_interval")))
     survey.keeps_state = not real.get("no_save_optim") and real.get("save_optim") is not False
     survey.real_layout = layout_of(real, task.ranks, survey)
     survey.layout = layout = _shrunk_layout(real, survey.real_layout)

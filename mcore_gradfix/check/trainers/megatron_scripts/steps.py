@@ -68,7 +68,9 @@ class _Updates:
             )
             if not leg.resumes:
                 wrapped.set_weights(model, optimizer, start)
-            follow(leg, model, optimizer, start, self._flag).keeps_state = self._survey.keeps_state
+            trajectory = follow(leg, model, optimizer, start, self._flag)
+            trajectory.keeps_state = self._survey.keeps_state
+            trajectory.has_checkpoints = self._survey.has_checkpoints
         _feed(given, self._task.micro_batches)
 
     def finish(self) -> None:

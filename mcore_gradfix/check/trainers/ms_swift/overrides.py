@@ -10,7 +10,7 @@ from ...errors import CheckError
 from ...inputs.layout import EDGE_STAGES, OTHER_SPLITS
 from ...options import ScriptOptions, declared
 from ...updates.trajectory import SCHEDULE, visible
-from ..megatron import require_half_precision_for_cp
+from ..megatron import GROWING_SCALE, OF_THE_OPTIMIZERS_MEMORY, require_half_precision_for_cp
 from ..own_step.options import ModelOptions
 from .arguments import Flags
 
@@ -185,14 +185,16 @@ def for_updates(flags: Flags) -> Flags:
     rates = {
         n: visible(flags[n]) for n in flags if n.split("_")[-1] == "lr" and flags[n] is not None
     }
-    is_half = flags["torch_dtype"] != "float32"
-    own = {name: flags[name] for name in ("optimizer", "use_distributed_optimizer")}
+    dtype = flags["torch_dtype"] or ("float16" if flags["fp16"] else "bfloat16")
+    own = ("optimizer", "use_distributed_optimizer", *OF_THE_OPTIMIZERS_MEMORY)
     return (
         rates
-        | own
+        | {name: flags[name] for name in own}
+        | GROWING_SCALE
         | {
-            "torch_dtype": "bfloat16" if is_half else "float32",
-            "bf16": is_half,
+            "torch_dtype": dtype,
+            "bf16": dtype == "bfloat16",
+            "fp16": dtype == "float16",
             "train_iters": SCHEDULE,
             "lr_decay_style": "linear",
             "save_safetensors": False,  # a resume reads Megatron's own format

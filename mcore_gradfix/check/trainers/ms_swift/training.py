@@ -26,7 +26,7 @@ from ....harness.weights import load_shards, random_weights, stacked_sections
 from ...scripts.running import Finished, set_variables
 from ...updates.runs import InLegs
 from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, Trajectory
-from ..megatron import BUCKET_SIZE, PACKAGES
+from ..megatron import BUCKET_SIZE, OF_THE_OPTIMIZERS_MEMORY, PACKAGES
 from ..megatron.updates import follow
 from ..one_rank import AgainstOneRank
 from . import rollouts
@@ -61,7 +61,9 @@ class SwiftTraining(AgainstOneRank):
     def _take_leg(self, leg: Leg, run: Path) -> Trajectory:
         job, loaded = self._job, dict[str, Tensor]()
         flags = job.flags | job.for_updates | {"output_dir": str(run), "save_steps": SCHEDULE}
-        if leg.saves:
+        if not leg.reference:
+            flags |= dict.fromkeys(OF_THE_OPTIMIZERS_MEMORY, False)
+        elif leg.saves:
             flags |= {"output_dir": str(leg.checkpoints), "save_steps": SAVED_AFTER}
         elif leg.resumes:
             kind = "mcore_model" if flags["tuner_type"] == "full" else "mcore_adapter"
@@ -112,14 +114,15 @@ class SwiftTraining(AgainstOneRank):
 
         def wrap_with_our_weights(args: Any, models: list[Any], *more: Any, **options: Any) -> Any:
             self._load(models, "")
+            is_half = args.bf16 or args.fp16
             for model in models:
                 # Only now, so that an adapter is built as the job asks.
                 for dropout in (each for each in model.modules() if isinstance(each, Dropout)):
                     dropout.p = 0.0
-                if not args.bf16:
+                if not is_half:
                     model.register_forward_pre_hook(_widen_pixels, with_kwargs=True)
             return wrap_model(
-                args, models if args.bf16 else [*map(_InFp32, models)], *more, **options
+                args, models if is_half else [*map(_InFp32, models)], *more, **options
             )
 
         base.wrap_model = wrap_with_our_weights

@@ -241,7 +241,7 @@ def tiny_deepspeed(fields: Any, survey: Survey, task: Task) -> dict[str, Any]:
     config = TinyConfig(Source("the DeepSpeed config", fields), in_fp32)
     survey.sharding = f"ZeRO-{config.get('zero_optimization.stage') or 0}"
     survey.tp = max(survey.tp, config.get("tensor_parallel.autotp_size") or 1)
-    survey.unjudged |= dict.fromkeys(config.not_run)
+    survey.unjudged |= dict.fromkeys((*config.not_run, *config.sharded_in_groups))
     survey.left_out["DeepSpeed's half precision, which `check --deepspeed` runs"] = None
     sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     kept = {name: value for name, value in config.passed_on.items() if "data_type" not in name}

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ....compare.errors import CannotJudge
 from ....compare.rounding import nudged
 from ....compare.step import Step
+from ....frameworks.pytorch import without_wrappers
 from ....frameworks.transformers.items import IGNORED, labels_in
 from ....frameworks.transformers.trainer import data_ranks, pretrained_model
 from ....harness.transformers.weights import draw_weights, set_weights, whole_gradients
@@ -79,7 +80,7 @@ def _drop_empty_groups(trainer: Any) -> None:
 
     def create_without(*args: Any, **kwargs: Any) -> Any:
         found = create(*args, **kwargs)
-        groups = (found or trainer.optimizer).param_groups
+        groups = getattr(trainer.optimizer, "param_groups", [])  # none if DeepSpeed is to build it
         groups[:] = [each for each in groups if each["params"]]
         return found
 
