@@ -4,15 +4,15 @@ import argparse
 import sys
 
 from ..processes import install_all, run_module
-from .plan import SEEDS
+from .plan import PARTS
 from .show import failures
 
 
 def main() -> None:
     argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__).parse_args()
-    install_all(SEEDS)
-    for stack in SEEDS:
-        if not run_module(f"{__package__}.measure", stack, stacks=[stack]):
+    install_all(stack for _, stack in PARTS)
+    for kind, stack in PARTS:
+        if not run_module(f"{__package__}.measure", kind, stack, stacks=[stack]):
             sys.exit(f"FAILED: the jobs did not finish on {stack}")
     if found := failures():
         sys.exit("FAILED:\n" + "\n".join(found))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import stacks
+from mcore_gradfix.check.options import ScriptOptions
 from mcore_gradfix.check.trainers import megatron_scripts
 from mcore_gradfix.check.trainers.megatron_scripts.plan import plan
 from mcore_gradfix.check.updates.measure import of_the_resume, of_the_updates
@@ -57,16 +58,18 @@ class OptimizerJob:
         words = f"torchrun --nproc-per-node 2 {_SCRIPT} {_MODEL} {self.flags}".split()
         order = megatron_scripts.SPEC.read(words, {})
         assert order
+        launch, hooks = order.arguments
         with (
             tempfile.TemporaryDirectory() as folder,
-            plan(*order.arguments, order.options, Path(folder), print) as job,
+            plan(launch, hooks, ScriptOptions(), Path(folder), print) as job,
         ):
             job.reference({})
             runs = job.updates()
+            assert runs
             reference = runs.reference({})
             ranks, _, resumed = runs.run(reference, patches)
         found = of_the_updates(ranks, reference, runs.tolerance)
-        if not isinstance(resumed, str):
+        if resumed and not isinstance(resumed, str):
             found |= of_the_resume(resumed, ranks, runs.tolerance)
         off = {f"{row}: {each.tensor}": each.error for row, each in found.items() if not each.ok}
         if isinstance(resumed, str) and not off:

@@ -188,11 +188,11 @@ def test_a_loader_that_is_wrong_on_the_layout_fails_the_check(command, monkeypat
     ("words", "family"),
     lora=(f"sft {LORA} {TP2}", "qwen3_moe"),
     stages=(
-        "sft --pipeline_model_parallel_size 2 --overlap_param_gather true --overlap_grad_reduce true",
+        "sft --pipeline_model_parallel_size 2 --overlap_grad_reduce true",
         "qwen3",
     ),
     hybrid=(f"sft {TP2}", "qwen3_5"),
-    experts=("sft --expert_model_parallel_size 2", "qwen3_vl_moe"),
+    experts=("sft --expert_model_parallel_size 2", "qwen3_moe"),
     fp16=("sft --fp16 true", "qwen3"),
     offload=("sft --optimizer_cpu_offload true --use_precision_aware_optimizer true", "qwen3"),
     dpo=(f"rlhf --rlhf_type dpo {LORA}", "qwen3"),

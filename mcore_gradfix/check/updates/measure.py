@@ -30,7 +30,8 @@ def of_the_updates(
     ranks: Sequence[Trajectory], reference: Trajectory, tolerance: float
 ) -> dict[str, Measure]:
     """A weight that is not trained has to stay, and counts with the first rule."""
-    by_rule, usual = defaultdict(list), next(iter(reference.rules.values()))
+    by_rule: dict[str, list[_Pair]] = defaultdict(list)
+    usual = next(iter(reference.rules.values()))
     for rank, found in enumerate(ranks):
         for name, places in found.places.items():
             if len(places):

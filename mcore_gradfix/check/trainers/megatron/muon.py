@@ -22,7 +22,7 @@ def _polynomials(config: Any) -> list[tuple[float, ...]]:
 
     kind, steps = getattr(config, "muon_coefficient_type", "quintic"), config.muon_num_ns_steps
     table = [*_COEFFICIENT_SETS[kind]]
-    return (table * steps if kind in _CYCLED else table + table[-1:] * steps)[:steps]
+    return [*(table * steps if kind in _CYCLED else table + table[-1:] * steps)[:steps]]
 
 
 @torch.no_grad()

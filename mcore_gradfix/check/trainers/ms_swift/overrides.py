@@ -10,7 +10,7 @@ from ...errors import CheckError
 from ...inputs.layout import EDGE_STAGES, OTHER_SPLITS
 from ...options import ScriptOptions, declared
 from ...updates.trajectory import SCHEDULE, visible
-from ..megatron import GROWING_SCALE, OF_THE_OPTIMIZERS_MEMORY, require_half_precision_for_cp
+from ..megatron import OF_THE_OPTIMIZERS_MEMORY, require_half_precision_for_cp
 from ..own_step.options import ModelOptions
 from .arguments import Flags
 
@@ -190,7 +190,6 @@ def for_updates(flags: Flags) -> Flags:
     return (
         rates
         | {name: flags[name] for name in own}
-        | GROWING_SCALE
         | {
             "torch_dtype": dtype,
             "bf16": dtype == "bfloat16",

@@ -26,7 +26,7 @@ from ....harness.weights import load_shards, random_weights, stacked_sections
 from ...scripts.running import Finished, set_variables
 from ...updates.runs import InLegs
 from ...updates.trajectory import SAVED_AFTER, SCHEDULE, Leg, Trajectory
-from ..megatron import BUCKET_SIZE, OF_THE_OPTIMIZERS_MEMORY, PACKAGES
+from ..megatron import BUCKET_SIZE, GROWING_SCALE, OF_THE_OPTIMIZERS_MEMORY, PACKAGES
 from ..megatron.updates import follow
 from ..one_rank import AgainstOneRank
 from . import rollouts
@@ -133,7 +133,7 @@ class SwiftTraining(AgainstOneRank):
         # ms-swift turns it off for want of apex, whose kernel the CPU stack supplies.
         if accelerator.in_use() == "cpu":
             args.gradient_accumulation_fusion = flags["gradient_accumulation_fusion"]
-        vars(args).update(dict.fromkeys(_DROPOUTS, 0.0), bucket_size=BUCKET_SIZE)
+        vars(args).update(dict.fromkeys(_DROPOUTS, 0.0), bucket_size=BUCKET_SIZE, **GROWING_SCALE)
         args.dataset_num_proc = None  # with 1, `datasets` starts a pool, which doubles the time
         pipeline = _PIPELINES[self._job.pipeline](args)
         template, token_ids = pipeline.template, self._job.tiny.token_ids

@@ -48,7 +48,7 @@ _OF_NO_BEARING = {
     "activation_offloading": False,
     "check_model": False,
 }
-_WITHOUT_AN_UPDATE = {
+_WITHOUT_AN_UPDATE: dict[str, Any] = {
     **dict.fromkeys(("optim_args", "optim_target_modules")),
     "optim": "sgd",
     "learning_rate": 0.0,
