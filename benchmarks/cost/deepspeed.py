@@ -1,52 +1,49 @@
-"""A step of four micro-batches, patched over unpatched, on the DeepSpeed that is on the path."""
+"""Steps of Qwen3 under DeepSpeed's AdamW, each of two micro-batches."""
 
 import functools
-import importlib
-from typing import Any
 
-from benchmarks.results import save
-from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu, preload_deepspeed
+import deepspeed
+import torch
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from mcore_gradfix.harness.deepspeed.job import TINY_QWEN3
 from mcore_gradfix.rigs.accumulation import job_of
 
-from .comparison import MOST_ROUNDS, compare
-from .options import repeats
+from .sizes import Jobs, Size
 from .turns import Step
 
-JOBS = {
-    "ZeRO-0, fp16": "fp16",
-    "ZeRO-1, bf16": "zero1 bf16",
-    "ZeRO-2, bf16": "zero2 bf16",
-    "ZeRO-2, bf16, offload": "zero2 offload bf16",
-    "ZeRO-3, bf16": "zero3 bf16",
-}
+_MICRO_BATCHES = 2
 
 
-def build(words: str) -> Step:
-    from mcore_gradfix.harness.deepspeed.training import Training
-
-    training = Training(job_of(f"{words} qwen3"), threshold=1.0)
-    engine = training.engine(training.job.micro_batches)
+def _build(words: str, size: Size) -> Step:
+    deepspeed.init_distributed("gloo")
+    config = Qwen3Config(**{**TINY_QWEN3, **size.widths, "num_hidden_layers": size.layers})
+    model, settings = Qwen3ForCausalLM(config), {**job_of(words).config}
+    settings["zero_optimization"] |= {"reduce_bucket_size": 8 * config.hidden_size**2}
+    settings |= {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": _MICRO_BATCHES,
+        "gradient_clipping": 1.0,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    tokens = torch.randint(config.vocab_size, (1, size.tokens))
 
     def step() -> None:
-        for place in training.places(0):
-            engine.backward(training.subject.loss(engine, training.model, place))
+        for _ in range(_MICRO_BATCHES):
+            engine.backward(engine(input_ids=tokens, labels=tokens, use_cache=False).loss)
             engine.step()
 
     return step
 
 
-def main() -> None:
-    rounds = repeats(__doc__, usual=MOST_ROUNDS, quick=6)
-    hide_what_needs_a_gpu()
-    preload_deepspeed()
-    importlib.import_module("transformers.models.qwen3.modeling_qwen3")
-    rows: list[dict[str, Any]] = [
-        {"job": f"DeepSpeed, {name}", "layers": 1}
-        | compare(functools.partial(build, words), rounds)
-        for name, words in JOBS.items()
-    ]
-    save("cost/deepspeed", rows, ("torch", "deepspeed"))
-
-
-if __name__ == "__main__":
-    main()
+AT_A_REAL_SIZE: Jobs = {
+    f"DeepSpeed, ZeRO-{stage}": functools.partial(_build, f"zero{stage}") for stage in (2, 3)
+}
+JOBS: Jobs = {
+    **AT_A_REAL_SIZE,
+    "DeepSpeed, ZeRO-0, fp16": functools.partial(_build, "fp16"),
+    "DeepSpeed, ZeRO-1, bf16": functools.partial(_build, "zero1 bf16"),
+    "DeepSpeed, ZeRO-2, bf16, offload": functools.partial(_build, "zero2 offload bf16"),
+}

@@ -1,15 +1,15 @@
-"""Ratios of paired samples, and whether they differ from a control by more than noise."""
+"""Ratios of paired samples, with their intervals."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 Interval = Mapping[str, float]
 
-_CONFIDENCE, _HALF_WIDTH = 0.95, 0.02
+_CONFIDENCE = 0.95
 
 
 def in_turns(arms: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -41,14 +41,3 @@ def ratio(over: Sequence[float], under: Sequence[float]) -> dict[str, float]:
 
 def against_control(samples: Mapping[str, Sequence[float]], base: str) -> dict[str, Interval]:
     return {name: ratio(each, samples[base]) for name, each in samples.items() if name != base}
-
-
-def is_within_noise(found: Interval, control: Interval) -> bool:
-    """False if all of its interval lies above both 1 and the control's."""
-    return found["low"] <= max(1, control["high"])
-
-
-def is_sharp(timing: Mapping[str, Any]) -> bool:
-    """Whether each interval of a job's timing is narrower than plus or minus 2%."""
-    intervals = (each for measure in ("clock", "cpu") for each in timing[measure].values())
-    return all(each["high"] - each["low"] < 2 * _HALF_WIDTH for each in intervals)

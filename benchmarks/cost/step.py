@@ -1,33 +1,46 @@
-"""The time, peak memory and collectives of real Megatron steps, patched over unpatched.
+"""The time, peak memory and collectives of a step on two ranks, patched over unpatched.
 
-A step is one micro-batch and the distributed optimizer's update, in fp32, with sequence parallelism
-wherever there is TP. The CPU stack slows both sides of the ratio. `comparison` has the timing.
+`comparison` has the timing. Work is counted only in the tiny jobs.
 """
 
+import argparse
 import functools
+import importlib
+from types import ModuleType
 
-from benchmarks.results import save
-from mcore_gradfix import cpu, harness
+from benchmarks.results import FRAMEWORKS, save
+from mcore_gradfix.cpu.deepspeed import hide_what_needs_a_gpu
+from mcore_gradfix.rigs.suites import BRIDGE, DEEPSPEED, TRAINER
 
-from .comparison import MOST_ROUNDS, compare
-from .options import repeats
+from .comparison import compare
+from .sizes import REAL, TINY
 
-LAYERS = (2, 20)
+SUITES = {"megatron": BRIDGE, "deepspeed": DEEPSPEED, "trainer": TRAINER}
+_ROUNDS = {"real": 18, "tiny": 12}
+
+
+def jobs_of(framework: str) -> ModuleType:
+    """It loads the stack, which must be on the path."""
+    if framework == "deepspeed":
+        hide_what_needs_a_gpu()
+    SUITES[framework].load()
+    return importlib.import_module(f"{__package__}.{framework}")
 
 
 def main() -> None:
-    rounds = repeats(__doc__, usual=MOST_ROUNDS, quick=6)
-    cpu.preload(*harness.STACK)
-    from .jobs import CASES
-
-    rows = []
-    for name, case in CASES.items():
-        # The deeper model is only counted: as many rounds of it would take an hour.
-        for layers, times in zip(LAYERS, (rounds, 0), strict=True):
-            print(f"{name}: {layers} layers", flush=True)
-            found = compare(functools.partial(case.build, layers), times)
-            rows.append({"job": name, "layers": layers, **found})
-    save("cost/step", rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("framework", choices=SUITES)
+    parser.add_argument("size", choices=_ROUNDS)
+    parser.add_argument("--rounds", type=int, help=f"default: {_ROUNDS}")
+    given = parser.parse_args()
+    module, is_real, rows = jobs_of(given.framework), given.size == "real", []
+    for name, build in (module.AT_A_REAL_SIZE if is_real else module.JOBS).items():
+        job = functools.partial(build, REAL if is_real else TINY)
+        rows.append({"job": name, **compare(job, given.rounds or _ROUNDS[given.size], not is_real)})
+        print(name, rows[-1]["unpatched_seconds"], rows[-1]["clock"], flush=True)
+    packages = FRAMEWORKS if given.framework == "megatron" else ("torch", "transformers")
+    own = ["deepspeed"] * (given.framework == "deepspeed")
+    save(f"cost/{given.framework}_{given.size}", rows, (*packages, *own))
 
 
 if __name__ == "__main__":

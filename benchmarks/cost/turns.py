@@ -11,7 +11,7 @@ import torch.distributed as dist
 from mcore_gradfix.harness.runs import run_patched
 
 RANKS = 2
-_TIMEOUT = 600
+_TIMEOUT = 3600
 
 Step = Callable[[], object]
 Build = Callable[[], Step]

@@ -15,7 +15,7 @@ from .layout import Layout
 
 IGNORED = -100
 SPECIAL_TOKENS = 2  # padding and end of text, which no batch holds
-_PACKED_SEQUENCES, _PADDED_SEQUENCES, _LENGTH = 3, 2, 16
+_PACKED_SEQUENCES, _PADDED_SEQUENCES = 3, 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Batches:
     vocab_size: int
     packed: bool = False
     layout: Layout = Layout()  # noqa: RUF009  (frozen)
+    length: int = 16
+    """Of a sequence, unless the layout needs more."""
 
     @property
     def count(self) -> int:
@@ -52,8 +54,8 @@ class Batches:
     @property
     def shape(self) -> tuple[int, int]:
         if self.packed:
-            return 1, self._round_up(max(2 * _LENGTH, 2 * _PACKED_SEQUENCES * self._grain))
-        return _PADDED_SEQUENCES, self._round_up(_LENGTH)
+            return 1, self._round_up(max(2 * self.length, 2 * _PACKED_SEQUENCES * self._grain))
+        return _PADDED_SEQUENCES, self._round_up(self.length)
 
     @property
     def _grain(self) -> int:

@@ -68,7 +68,7 @@ class Patch:
     """Runs at that moment, and raises `Unsupported` if the code is not what the patch expects."""
     examine: Callable[[], Examination] | None = None
     """Whether the installed code is faulty, fixed or unknown, by a trial or `is_as_measured`. The
-    hooks and `fix_model` run on faulty code alone. It is asked before each, so it remembers what
+    hooks and `fix_model` run on faulty code alone. It is asked in every step, so it remembers what
     is slow to find. Any error that it raises means unknown."""
     idempotent: bool = False
     """It compares each model or call with the right state, and sets that: it multiplies by nothing

@@ -16,6 +16,7 @@ from .installation import Installation
 from .introspection import installed_version
 from .options import ApplyOptions
 from .status import PatchStatus, State
+from .wrapping import Decision
 
 _RELEASE = "mcore-gradfix"
 
@@ -201,6 +202,7 @@ class Engine:
         return RankSetup(self._choices(self._options), matters, has_acted)
 
     def _in_step(self, framework: Framework, models: list[Any]) -> None:
+        Decision.updates += 1
         new = [model for model in models if model not in stepped]
         for model in new:
             self._visit(framework, model)

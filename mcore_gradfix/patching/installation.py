@@ -10,7 +10,7 @@ from .examination import Answer, Examination, faulty, unknown
 from .introspection import installed_version, module_exists, target
 from .releases import is_older
 from .status import RESTORED, State
-from .wrapping import Wrapping
+from .wrapping import Decision, Wrapping
 
 _NOT_ASKED = faulty("it is idempotent, or mends no fault of its own")
 
@@ -28,6 +28,7 @@ class Installation:
         self._unsupported: str | None = None
         self._undecided: Examination | None = None
         self._wrappings: dict[Hook, Wrapping] = {}
+        self._decision = Decision(self._acts)
 
     def turn_on(self) -> None:
         """Install now if the modules are imported, and otherwise when the last one is."""
@@ -41,6 +42,7 @@ class Installation:
         if self._displaced():
             self._uninstall()
         self.on, self._unsupported, self._undecided = True, None, None
+        self._decision.holds_until = -1
         self._install_if_ready()
 
     def restore_if_displaced(self) -> None:
@@ -71,7 +73,7 @@ class Installation:
                 self._probe()
             for hook in self.patch.hooks:
                 if self._is_due(hook):
-                    self._wrappings[hook] = Wrapping(hook, self.context, self._acts)
+                    self._wrappings[hook] = Wrapping(hook, self.context, self._decision)
         except Exception as error:  # it would otherwise come out of the user's import
             self._uninstall()  # half a patch is worse than none
             self._unsupported = _describe(error)

@@ -4,16 +4,15 @@ import functools
 import gc
 import importlib.util
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from .declaration import Unsupported
 from .layers import definition
-
-T = TypeVar("T")
 
 
 def installed_version(distribution: str) -> str | None:
@@ -68,28 +67,58 @@ def _find_in(folder: str, name: str) -> Any:
 
 def target(module: str, attribute: str) -> Any:
     """What `module.attribute` is at this moment, wrappers and all, or `None`."""
-    found: Any = sys.modules.get(module)
-    for name in filter(None, attribute.split(".")):
-        found = None if found is None else getattr(found, name, None)  # None has an `__init__`
-    return found
+    try:
+        found = sys.modules[module]
+        return _getter(attribute)(found) if attribute and found is not None else found
+    except (KeyError, AttributeError):
+        return None
+
+
+@functools.cache
+def _getter(attribute: str) -> Callable[[Any], Any]:
+    owner, _, name = attribute.rpartition(".")
+    if not (owner and hasattr(None, name)):
+        return operator.attrgetter(attribute)
+    of_owner = operator.attrgetter(owner)  # it may be None, which has an `__init__`
+    return lambda module: None if (found := of_owner(module)) is None else getattr(found, name)
 
 
 def defined(module: str, attribute: str) -> FunctionType:
     """The function under all the wrappers of `module.attribute`."""
-    outermost, name = target(module, attribute), attribute.rpartition(".")[2]
-    if (function := _remembering(definition, outermost, name, module)) is None:
+    outermost = target(module, attribute)
+    # Hooks ask at every step. Other callables may be unhashable, or keep an object alive.
+    find = _known_definition if type(outermost) is FunctionType else _definition
+    if (function := find(outermost, module, attribute)) is None:
         why = "is not a Python function" if callable(outermost) else "does not exist"
         raise Unsupported(f"{module}.{attribute} {why}")
     return function
 
 
+def _definition(outermost: Any, module: str, attribute: str) -> FunctionType | None:
+    return definition(outermost, attribute.rpartition(".")[2], module)
+
+
 def arguments(function: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
-    """The arguments of this call, by the names that the function under the wrappers gives them."""
-    signature = _remembering(signature_of, function)
-    try:
-        return signature.bind(*args, **kwargs).arguments
-    except TypeError:  # a wrapper may take more, or supply some
-        return dict(zip(signature.parameters, args, strict=False)) | kwargs
+    """The arguments of this call, by the names that the function under the wrappers gives them.
+
+    A wrapper may take more of them, or supply some.
+    """
+    names = (_known_names if type(function) is FunctionType else _names)(function)
+    return dict(zip(names.by_position, args, strict=False)) | kwargs
+
+
+class _Names(NamedTuple):
+    by_position: tuple[str, ...]
+    every: tuple[str, ...]
+
+
+def _names(function: Any) -> _Names:
+    parameters = signature_of(function).parameters
+    by_position = (name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL)
+    return _Names((*by_position,), (*parameters,))
+
+
+_known_definition, _known_names = functools.cache(_definition), functools.cache(_names)
 
 
 def call_with(function: Any, changes: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +130,7 @@ def call_with(function: Any, changes: Mapping[str, Any], /, *args: Any, **kwargs
 
 
 def parameter_names(function: Any) -> list[str]:
-    return [*_remembering(signature_of, function).parameters]
+    return [*(_known_names if type(function) is FunctionType else _names)(function).every]
 
 
 def signature_of(
@@ -113,16 +142,6 @@ def signature_of(
         return own
     hides_names = any(each.kind is each.VAR_POSITIONAL for each in own.parameters.values())
     return inspect.signature(definition(function, name) or function) if hides_names else own
-
-
-def _remembering(ask: Callable[..., T], function: object, *args: Any) -> T:
-    """Hooks ask at every step. Other callables may be unhashable, or keep an object alive."""
-    return (_cached(ask) if isinstance(function, FunctionType) else ask)(function, *args)
-
-
-@functools.cache
-def _cached(ask: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.cache(ask)
 
 
 def live_instances(cls: type) -> list[Any]:

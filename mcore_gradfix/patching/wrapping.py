@@ -1,9 +1,8 @@
 """Put one wrapper on one attribute, and take exactly that wrapper off again."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any
 
@@ -13,10 +12,25 @@ from .introspection import signature_of, target
 from .layers import wrapped_callables
 
 
+class Decision:
+    """Whether a patch acts on the installed code. Once a job trains, that is asked once a step."""
+
+    updates = 0
+    """Those that this process has begun."""
+
+    def __init__(self, ask: Callable[[], bool]) -> None:
+        self._ask, self.acts = ask, False
+        self.holds_until = -1
+
+    def renew(self) -> bool:
+        self.acts, self.holds_until = self._ask(), Decision.updates or -1
+        return self.acts
+
+
 class Wrapping:
     """A plain function, because wrapt's proxies cannot be deep-copied and configs are."""
 
-    def __init__(self, hook: Hook, context: Context, acts: Callable[[], bool]) -> None:
+    def __init__(self, hook: Hook, context: Context, decision: Decision) -> None:
         self.target = f"{hook.module}.{hook.attribute}"
         path, _, self._name = hook.attribute.rpartition(".")
         self._find_owner = functools.partial(target, hook.module, path)
@@ -31,7 +45,8 @@ class Wrapping:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not self._enabled or not acts():
+            holds = decision.holds_until == Decision.updates
+            if not (self._enabled and (decision.acts if holds else decision.renew())):
                 return original(*args, **kwargs)
             return hook.wrapper(context, wrapped, *args, **kwargs)
 
@@ -83,14 +98,20 @@ class Wrapping:
             setattr(self._owner, self._name, self._original)
 
 
-@contextlib.contextmanager
-def overridden(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give one object another attribute, for the length of a call into upstream's code."""
-    attributes = vars(owner)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
+class overridden:
+    """Give one object another attribute, for the length of a call into upstream's code.
+
+    It is in every layer's path, where a generator would make three times the calls.
+    """
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name, self._value = owner.__dict__, name, value
+
+    def __enter__(self) -> None:
+        attributes, name = self._attributes, self._name
+        self._own = {name: attributes[name]} if name in attributes else {}
+        attributes[name] = self._value
+
+    def __exit__(self, *_: object) -> None:
+        del self._attributes[self._name]
+        self._attributes |= self._own

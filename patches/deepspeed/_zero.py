@@ -27,13 +27,14 @@ def sums_in_a_buffer(optimizer: Any, group: int) -> bool:
     return bool(has_one and has_one(group))
 
 
-def bucketed(optimizer: Any, dtype: Any = None) -> list[tuple[int, int]]:
-    """Under ZeRO-1 and ZeRO-2, the group and the number of each parameter that awaits reduction."""
-    if buckets := vars(optimizer).get("ipg_buckets"):  # one for each dtype, from 0.17.2
-        entries = [e for key, each in buckets.items() if dtype in (None, key) for e in each.params]
-    else:
-        entries = optimizer.params_in_ipg_bucket
-    return [(entry[0], entry[-1]) for entry in entries]
+def bucketed(optimizer: Any, comm_dtype: Any = None) -> Any:
+    """Under ZeRO-1 and ZeRO-2, what awaits reduction: each entry from its group to its number."""
+    if "ipg_buckets" not in optimizer.__dict__:
+        return optimizer.params_in_ipg_bucket
+    buckets = optimizer.ipg_buckets  # one for each dtype, from 0.17.2
+    if comm_dtype is not None:
+        return buckets[comm_dtype].params
+    return [entry for each in buckets.values() for entry in each.params]
 
 
 def give_zeros_if_unused(optimizer: Any, parameter: Any) -> None:

@@ -46,7 +46,7 @@ def _unscale_and_clip(
     context: Context, wrapped: Any, optimizer: Any, total_norm: Any, apply_scale: bool = True
 ) -> Any:
     parameters = [each for group in optimizer.fp16_groups for each in group]
-    experts = [*filter(expert_group, parameters)]
+    experts = [each for each in parameters if "allreduce" in each.__dict__ and expert_group(each)]
     if not experts or optimizer.clip_grad <= 0:
         return wrapped(optimizer, total_norm, apply_scale)
     context.changed_in(optimizer, _WHAT, experts)

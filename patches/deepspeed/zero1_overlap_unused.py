@@ -66,7 +66,7 @@ def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs
 
 def _left_out(optimizer: Any) -> list[tuple[Any, int]]:
     """Whether or not they have a gradient here, since another rank may have one."""
-    waiting = {number for _, number in bucketed(optimizer)}
+    waiting = {entry[-1] for entry in bucketed(optimizer)}
     return [
         (parameter, group)
         for group, parameters in enumerate(optimizer.bit16_groups)

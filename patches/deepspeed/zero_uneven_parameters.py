@@ -9,6 +9,7 @@ There the ranks compare a hash of their buckets, in one small all-reduce before 
 stop if they differ. The host waits for that answer.
 """
 
+import itertools
 import weakref
 from typing import Any
 
@@ -26,8 +27,8 @@ from mcore_gradfix.patching import (
 from ._engine import NEWEST, OLDEST, ZERO, ZERO3, ZERO3_MODULE, ZERO_MODULE
 from ._zero import bucketed, give_zeros_if_unused
 
-_hashes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-"""Of what each optimizer has reduced in this step."""
+_HASH = "mcore_gradfix_hash"
+"""On an optimizer, of what it has reduced in this step. It is of ints, so alike everywhere."""
 _may_compare: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -39,7 +40,7 @@ def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs
     is_plain = _reduces_after_backward(optimizer) and not vars(optimizer).get("zenflow")
     if not is_plain or optimizer.dp_process_group.size() == 1:
         return wrapped(optimizer, *args, **kwargs)
-    trained = (each for group in optimizer.bit16_groups for each in group)
+    trained = itertools.chain(*optimizer.bit16_groups)
     unused = {each for each in trained if optimizer.get_gradient_for_reduction(each) is None}
     if not unused:
         return wrapped(optimizer, *args, **kwargs)
@@ -58,17 +59,18 @@ def _reduce(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs
 
 
 def _note(optimizer: Any, numbers: list[Any]) -> None:
-    _hashes[optimizer] = hash((_hashes.get(optimizer, 0), *numbers))  # of ints, so alike everywhere
+    own = optimizer.__dict__
+    own[_HASH] = hash((own.get(_HASH, 0), *numbers))
 
 
 def _on_bucket(_: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _reduces_after_backward(optimizer):
-        groups, waiting = (
-            optimizer.real_dp_process_group,
-            bucketed(optimizer, *args, *kwargs.values()),
-        )
+    if optimizer.partition_gradients or optimizer.overlap_comm:
         # Experts have groups of their own, in which every rank calls all that it holds.
-        _note(optimizer, [n for g, n in waiting if groups[g] is optimizer.dp_process_group])
+        groups, dense = optimizer.real_dp_process_group, optimizer.dp_process_group
+        _note(
+            optimizer,
+            [e[-1] for e in bucketed(optimizer, *args, **kwargs) if groups[e[0]] is dense],
+        )
     return wrapped(optimizer, *args, **kwargs)
 
 
@@ -84,7 +86,7 @@ def _on_partition(
 
 def _step(context: Context, wrapped: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     is_mended = not hasattr(optimizer, "partition_grads") and _reduces_after_backward(optimizer)
-    if not is_mended and _ranks_differ(optimizer, _hashes.pop(optimizer, 0)):
+    if not is_mended and _ranks_differ(optimizer, vars(optimizer).pop(_HASH, 0)):
         context.stop(
             "the ranks used different parameters, or used them in another order, so ZeRO has added "
             "unrelated gradients. Have each rank call every module that any does, with a dummy "

@@ -1,10 +1,8 @@
 """Megatron's router: the weight that it gives each auxiliary loss, and giving one another."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from mcore_gradfix.patching import Context, Hook, Trial, Unsupported, defined, overridden, target
@@ -21,18 +19,19 @@ _COUNT = "get_tokens_per_expert_and_token_count"
 _ROWS = 4  # of each sequence on each rank, in a trial
 
 
+@functools.cache
 def _method(kind: str) -> str:
     return "apply_z_loss" if kind == Z_LOSS else f"_apply_{kind}"
 
 
 def hook(kind: str, wrapper: Callable[..., Any], optional: bool = False) -> Hook:
-    takes = ("logits",) if kind == Z_LOSS else ("routing_map",)
+    takes = ("logits",) if kind == Z_LOSS else ("probs", "routing_map")
     return Hook(MODULE, f"{CLASS}.{_method(kind)}", wrapper, optional, takes)
 
 
 def upstream_weight(kind: str, ranks: int, **batch: Any) -> float:
     """What the installed router multiplies a loss by, found by a trial on `ranks` TP x CP ranks."""
-    code = tuple(defined(MODULE, f"{CLASS}.{name}") for name in (_method(kind), _ATTACH))
+    code = defined(MODULE, f"{CLASS}.{_method(kind)}"), defined(MODULE, f"{CLASS}.{_ATTACH}")
     return _weight(code, kind, ranks, **batch)
 
 
@@ -114,37 +113,44 @@ def _weight(
         return round(float(loss) / (int(routed.sum()) * over(group) if per_token else 1), 6)
 
 
-@dataclass
 class Tokens:
-    """Of the ranks that share a balancing loss, apart from padding."""
+    """Of the ranks that share a balancing loss, apart from padding.
 
-    counted: Any = None
+    They come from the sum that upstream makes on every rank, so no batch decides on a collective.
+    """
+
+    for_each_expert: Any = None
     assumed: Any = None
     """By upstream. Without a mask it takes every rank to have as many as this one."""
 
+    def counting(
+        self, router: Any, attach: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """It gives what `attach` does."""
+        self._router, upstream = router, sys.modules[MODULE].__dict__
+        self._count, upstream[_COUNT] = upstream[_COUNT], self._noting
+        try:
+            return attach(*args, **kwargs)
+        finally:
+            upstream[_COUNT] = self._count
 
-@contextlib.contextmanager
-def counting_tokens(router: Any) -> Iterator[Tokens]:
-    """From the sum that upstream makes on every rank, so that no batch decides on a collective."""
-    module, tokens = sys.modules[MODULE], Tokens()
-    count = getattr(module, _COUNT)
-
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        for_each_expert, _, tokens.assumed = found = count(*args, **kwargs)
-        tokens.counted = for_each_expert.sum() // router.topk
+    def _noting(self, *args: Any, **kwargs: Any) -> Any:
+        self.for_each_expert, _, self.assumed = found = self._count(*args, **kwargs)
         return found
 
-    with overridden(module, _COUNT, counted):
-        yield tokens
+    @property
+    def counted(self) -> Any:
+        each = self.for_each_expert
+        return None if each is None else each.sum() // self._router.topk
 
 
-def z_loss_tokens(logits: Any, padding_mask: Any) -> Any:
+def z_loss_tokens(rows: int, padding_mask: Any, device: Any) -> Any:
     """This rank's, on the device."""
     import torch
 
     if padding_mask is not None:
         return (~padding_mask).sum()
-    return torch.full((), len(logits), dtype=torch.long, device=logits.device)
+    return torch.full((), rows, dtype=torch.long, device=device)
 
 
 def summed_over(group: Any, tokens: Any) -> Any:
@@ -167,8 +173,8 @@ def with_weight(
     context: Context, router: Any, attach: Callable[[], Any], weight: Callable[[Tokens], Any]
 ) -> Any:
     """Upstream's own weight is switched off, so that nothing is corrected twice."""
-    with overridden(router, _PER_TOKEN, False), counting_tokens(router) as tokens:
-        activation = attach()
+    with overridden(router, _PER_TOKEN, False):
+        activation = (tokens := Tokens()).counting(router, attach)
     factor = weight(tokens)
     scale_attached_loss(context, activation, lambda: factor)
     return activation

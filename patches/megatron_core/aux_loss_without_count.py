@@ -111,7 +111,9 @@ def _average(
     """
 
     def factor() -> Any:
-        if (step := _step) is None or (own_scale and getattr(step.config, own_scale, None)):
+        if (step := _step) is None or step.form.has_count:
+            return None
+        if own_scale and getattr(step.config, own_scale, None):
             return None
         if not step.form.is_without_count(context):
             return None
@@ -129,21 +131,22 @@ def _average(
 def _router_loss(
     kind: str, context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not router.config.calculate_per_token_loss:
+    is_z_loss = kind == _router.Z_LOSS
+    is_in_use = router.config.moe_z_loss_coeff if is_z_loss else kind in router.routing_type
+    if not (is_in_use and router.config.calculate_per_token_loss):
         return wrapped(router, *args, **kwargs)
-    with _router.counting_tokens(router) as shared:
-        activation = wrapped(router, *args, **kwargs)
+    activation = (shared := _router.Tokens()).counting(router, wrapped, router, *args, **kwargs)
     given = arguments(wrapped, router, *args, **kwargs)
-    if any(activation is each for each in given.values()):
+    if activation is given["logits" if is_z_loss else "probs"]:
         return activation
-    group = router.tp_cp_group
-    own = None
-    if kind == _router.Z_LOSS:
-        own = _router.z_loss_tokens(given["logits"], given.get("padding_mask"))
+    rows, mask = activation.shape[0], given.get("padding_mask")
 
     def tokens(_: _Step) -> Any:
-        if own is not None:
-            return _router.summed_over(group, own)
+        group = router.tp_cp_group
+        if is_z_loss:
+            return _router.summed_over(
+                group, _router.z_loss_tokens(rows, mask, router.weight.device)
+            )
         if kind != "global_aux_loss" or shared.counted is None:
             return shared.counted
         return shared.counted * group.size() / router.tp_dp_cp_group.size()  # of one replica

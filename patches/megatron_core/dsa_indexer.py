@@ -12,7 +12,7 @@ There it stops a job that has several micro-batches, or a loss scale.
 from typing import Any
 
 from mcore_gradfix.frameworks.megatron.models import is_accumulating
-from mcore_gradfix.frameworks.megatron.sync import Sync, is_averaged_by_a_patch, set_sync, sync_of
+from mcore_gradfix.frameworks.megatron.sync import Sync, averaged_by_a_patch, set_sync, sync_of
 from mcore_gradfix.patching import (
     Context,
     Examination,
@@ -140,7 +140,7 @@ def _fix_model(context: Context, model: Any) -> None:
 def _has_whole_gradients(indexer: Any) -> bool:
     """From 0.19 Megatron says so itself, by averaging all but the adapters."""
     is_averaged = (
-        sync_of(p, sequence_parallel=True) is Sync.AVERAGE and not is_averaged_by_a_patch(p)
+        sync_of(p, sequence_parallel=True) is Sync.AVERAGE and not averaged_by_a_patch([p])
         for p in indexer.parameters()
     )
     return any(is_averaged) or (loss_is_a_plain_mean() and gathers(indexer.__class__))

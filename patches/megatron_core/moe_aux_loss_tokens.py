@@ -45,7 +45,8 @@ def _apply_loss(
 ) -> Any:
     attach = functools.partial(wrapped, router, *args, **kwargs)
     left_to_other_patch = kind == "global_aux_loss" and _GLOBAL_PATCH not in context.options.off
-    if not router.calculate_per_token_loss or not router.get_aux_loss_coeff(kind):
+    is_in_use = kind in router.routing_type and router.get_aux_loss_coeff(kind)
+    if not (is_in_use and router.calculate_per_token_loss):
         return attach()
     given = arguments(wrapped, router, *args, **kwargs)
     padded, group = given.get("with_padding_mask", False), router.tp_cp_group

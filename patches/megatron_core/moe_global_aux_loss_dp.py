@@ -43,7 +43,7 @@ def _sums_over_dp_per_token(padded: bool) -> bool:
 
 def _apply_loss(context: Context, wrapped: Any, router: Any, *args: Any, **kwargs: Any) -> Any:
     attach = functools.partial(wrapped, router, *args, **kwargs)
-    if not router.get_aux_loss_coeff(_KIND):
+    if _KIND not in router.routing_type or not router.get_aux_loss_coeff(_KIND):
         return attach()
     given = arguments(wrapped, router, *args, **kwargs)
     everyone, padded = router.tp_dp_cp_group, given.get("with_padding_mask", False)

@@ -57,7 +57,9 @@ def _apply_z_loss(
     if per_token and _undoes_the_division():
         return attach()
 
-    weight = (tokens := _router.z_loss_tokens(logits, padding_mask)) * group.size()
+    weight = (
+        tokens := _router.z_loss_tokens(len(logits), padding_mask, logits.device)
+    ) * group.size()
     if per_token:
         what = f"z-loss weighted by the micro-batch's tokens (removed /{group.size()})"
         _router.record(context, router, what)

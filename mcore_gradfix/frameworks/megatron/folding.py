@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .reduction import heeds_the_tags
-from .sync import Sync, is_averaged_by_a_patch, set_sync
+from .sync import Sync, averaged_by_a_patch, set_sync
 
 
 @contextlib.contextmanager
@@ -41,6 +41,6 @@ def _foldable(model: list[Any], config: Any, tp_group: Any) -> list[Any]:
     # A sum could overflow in fp16, and a mix of dtypes would be widened.
     if {str(each.grad_dtype) for each in buffers} not in ({"torch.float32"}, {"torch.bfloat16"}):
         return []
-    averaged = (p for buffer in buffers for p in buffer.params if is_averaged_by_a_patch(p))
+    averaged = [p for buffer in buffers for p in averaged_by_a_patch(buffer.params)]
     trained = [parameter for parameter in averaged if parameter.requires_grad]
     return trained if trained and heeds_the_tags() else []

@@ -5,6 +5,7 @@ place that knows them.
 """
 
 import enum
+from collections.abc import Iterable
 from typing import Any
 
 _AVERAGE_TAG = "average_gradients_across_tp_domain"
@@ -59,9 +60,10 @@ def set_sync(parameter: Any, sync: Sync) -> None:
     setattr(parameter, _CHOSEN, True)
 
 
-def is_averaged_by_a_patch(parameter: Any) -> bool:
-    tags = vars(parameter)
-    return _CHOSEN in tags and tags.get(_AVERAGE_TAG, False) and _PIN not in tags
+def averaged_by_a_patch(parameters: Iterable[Any]) -> list[Any]:
+    """It is asked of all of them in every step, so it calls nothing."""
+    chosen = [each for each in parameters if _CHOSEN in each.__dict__ and _PIN not in each.__dict__]
+    return [each for each in chosen if getattr(each, _AVERAGE_TAG, False)]
 
 
 def pin(parameter: Any, sync: Sync) -> None:
