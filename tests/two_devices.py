@@ -30,12 +30,13 @@ _PASS_ON = ("torch.", "typing_extensions", "mcore_gradfix.cpu.collectives", __na
 def emulate(set_attribute, count=8):
     """The harness takes the path of `--device cuda`, but forks its ranks."""
 
-    def run_ranks(work, world_size, timeout, device):
+    def run_ranks(work, world_size, timeout, device, spawns):
         return cpu.run_ranks(lambda: _apart(work), world_size, idle=10)
 
     set_attribute(accelerator, "run_ranks", run_ranks)
     set_attribute(accelerator, "names", lambda _: ["emulated"] * count)
-    set_attribute(accelerator, "_used", SimpleNamespace(device="cuda", modules=(), count=count))
+    used = SimpleNamespace(device="cuda", modules=(), count=count, forks=False)
+    set_attribute(accelerator, "_used", used)
 
 
 def _apart(work):

@@ -38,11 +38,13 @@ def run_ranks(
     timeout: float = 120.0,
     device: str = "cpu",
     idle: float | None = None,
+    spawns: bool | None = None,
 ) -> list[T]:
     """Call `work()` on each rank of a new process group, and return the results in rank order.
 
     CPU ranks are forked, so they inherit the caller's imports and `work` may be a closure. An
     accelerator's runtime does not survive a fork: there ranks are spawned and `work` is pickled.
+    `spawns` overrides that choice.
 
     Ranks that have all done nothing for `idle` seconds wait for each other, and count as hung.
     """
@@ -52,7 +54,8 @@ def run_ranks(
         raise ValueError(f"device must be one of {', '.join(BACKENDS)}, not {device!r}")
     import torch.distributed  # noqa: F401  (once here, not once in each rank)
 
-    context: Any = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
+    spawns = device != "cpu" if spawns is None else spawns
+    context: Any = multiprocessing.get_context("spawn" if spawns else "fork")
     with tempfile.TemporaryDirectory(prefix="mcore-gradfix-") as name:
         folder = Path(name)
         ranks: list[BaseProcess] = []

@@ -16,13 +16,14 @@ from typing import Any, TypeVar
 
 from ..compare.errors import CannotJudge
 from ..cpu import run_ranks
+from . import driver, mindspeed
 
 T = TypeVar("T")
 
 DEVICES = ("cpu", "cuda", "npu")
 _EXACT_FP32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
 _STARTING_SECONDS = 300  # for a new interpreter's imports, and for compiling kernels
-_used = SimpleNamespace(device="cpu", modules=(), count=0)
+_used = SimpleNamespace(device="cpu", modules=(), count=0, forks=False)
 
 
 def in_use() -> str:
@@ -39,14 +40,14 @@ def none_of(device: str) -> str:
 
 
 def names(device: str) -> list[str]:
-    """Of the visible devices of one kind. It starts their driver, so fork nothing afterwards."""
-    import torch
+    """Of the visible devices of one kind."""
+    return driver.elsewhere(_names, device)
 
-    if device == "npu":
-        if importlib.util.find_spec("torch_npu") is None:
-            return []
-        importlib.import_module("torch_npu")
-    of_kind = getattr(torch, device)
+
+def _names(device: str) -> list[str]:
+    if device == "npu" and importlib.util.find_spec("torch_npu") is None:
+        return []
+    of_kind = driver.interface(device)
     count = of_kind.device_count() if of_kind.is_available() else 0
     return [of_kind.get_device_name(number) for number in range(count)]
 
@@ -56,14 +57,17 @@ def use(device: str, modules: Sequence[str]) -> None:
     os.environ.update(_EXACT_FP32)
     if not (count := len(names(device))):
         raise LookupError(none_of(device))
-    if device == "npu":
-        importlib.import_module("torch_npu").npu.conv.allow_hf32 = False  # matmul's is off
-        if any(name.startswith("megatron") for name in modules):
-            # It supplies Transformer Engine, and maps CUDA to the NPU.
-            importlib.import_module("mindspeed.megatron_adaptor")
+    with driver.left_alone(device):
+        _import(device, modules)
+    forks = driver.works_in_a_fork(device)
+    vars(_used).update(device=device, modules=tuple(modules), count=count, forks=forks)
+
+
+def _import(device: str, modules: Sequence[str]) -> None:
+    if device == "npu" and any(name.startswith("megatron") for name in modules):
+        mindspeed.load()
     for name in modules:
         importlib.import_module(name)
-    vars(_used).update(device=device, modules=tuple(modules), count=count)
 
 
 def launch(work: Callable[[], T], world_size: int, timeout: float = 120, **limits: Any) -> list[T]:
@@ -76,15 +80,20 @@ def launch(work: Callable[[], T], world_size: int, timeout: float = 120, **limit
     import torch
 
     sent = functools.partial(_on_a_rank, in_use(), _used.modules, cloudpickle.dumps(work))
+    forks = _used.forks and not driver.interface(in_use()).is_initialized()
     # Without `idle`: a rank also sleeps while a compiler works for it.
-    saved = run_ranks(sent, world_size, timeout=timeout + _STARTING_SECONDS, device=in_use())
+    limit = timeout + _STARTING_SECONDS
+    saved = run_ranks(sent, world_size, timeout=limit, device=in_use(), spawns=not forks)
     return [torch.load(io.BytesIO(each), "cpu", weights_only=False) for each in saved]
 
 
 def _on_a_rank(device: str, modules: Sequence[str], work: bytes) -> bytes:
     import torch
 
-    use(device, modules)
+    _import(device, modules)  # a forked rank has them
+    _used.device = device
+    if device == "npu":
+        driver.interface(device).conv.allow_hf32 = False  # matmul's is off
     torch.save(pickle.loads(work)(), saved := io.BytesIO())
     return saved.getvalue()
 

@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from . import accelerator, mindspeed
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -53,6 +55,8 @@ class Layout:
 
         parallel_state.initialize_model_parallel(**self._sizes, create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
+        if accelerator.in_use() == "npu":
+            mindspeed.repatch(self.config)
 
     def stages(self) -> list[dict[str, Any]]:
         """`pre_process`, `post_process` and `vp_stage` for each model chunk of this rank."""

@@ -1,13 +1,10 @@
 """The devices that the ranks will run on."""
 
-import multiprocessing
 import os
 import platform
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 from ..harness import accelerator
-from ..harness.output import silence
 
 
 @dataclass(frozen=True)
@@ -24,10 +21,8 @@ class Machine:
         backend = "NCCL" if self.device == "cuda" else "HCCL"
         return f"{', '.join(kinds)}, real kernels, {backend}"
 
-    def lacks(self, ranks: int) -> str | None:
-        if self.device == "cpu" or ranks <= len(self.names):
-            return None
-        return f"needs {ranks} devices, not {len(self.names)}; --device cpu runs it"
+    def device_for(self, ranks: int) -> str:
+        return self.device if ranks <= len(self.names) else "cpu"
 
 
 def find(device: str | None) -> Machine:
@@ -35,16 +30,9 @@ def find(device: str | None) -> Machine:
     cores = len(os.sched_getaffinity(0))
     if device == "cpu":
         return Machine("cpu", cores=cores)
-    # Elsewhere, since this process forks, and CPU ranks need torch to be imported their way.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as elsewhere:
-        for kind in [device] if device else accelerator.DEVICES[1:]:
-            if names := elsewhere.submit(_names, kind).result():
-                return Machine(kind, tuple(names), cores)
+    for kind in [device] if device else accelerator.DEVICES[1:]:
+        if names := accelerator.names(kind):
+            return Machine(kind, tuple(names), cores)
     if device:
         raise ValueError(accelerator.none_of(device))
     return Machine("cpu", cores=cores)
-
-
-def _names(device: str) -> list[str]:
-    with silence(errors_too=False):
-        return accelerator.names(device)

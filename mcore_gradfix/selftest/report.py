@@ -51,8 +51,6 @@ class SelftestReport:
             return (
                 f"report this to us, with the output of: mcore-gradfix selftest --verbose {names}"
             )
-        if self.machine.device != "cpu":
-            return f"run the rest on CPU ranks: mcore-gradfix selftest --device cpu {names}"
         return f"mend the cause above. To see all of it: mcore-gradfix selftest --verbose {names}"
 
     @property
@@ -62,10 +60,12 @@ class SelftestReport:
     def __str__(self) -> str:
         counts: Counter[str] = Counter(map(_kind, self.results))
         tally = ", ".join(f"{counts[key]} {words}" for key, words in _WORDS.items() if counts[key])
+        devices = dict.fromkeys(each.device for each in self.results)
+        limits = " and ".join(f"{accelerator.tolerance(each):g} on {each}" for each in devices)
         lines = (
             *labelled("Versions", ", ".join(map("==".join, self.versions.items()))),
             *labelled("Hardware", str(self.machine)),
-            f"Figures   the largest relative error on any rank; ! is above {self._tolerance:g}",
+            f"Figures   the largest relative error on any rank; ! is above {limits}",
             "",
             *_table(self.results),
             *_notes(self.results),
@@ -95,9 +95,9 @@ def _kind(result: CaseResult) -> str:
 
 
 def _table(results: Sequence[CaseResult]) -> list[str]:
-    rows = [("Case", "Suite", "Layout", "Patch off", "Patch on", "Result")]
+    rows = [("Case", "Suite", "Layout", "Ran on", "Patch off", "Patch on", "Result")]
     for each in results:
-        case, figures = each.case, (_cell(each.off), _cell(each.on))
+        case, figures = each.case, (each.device, _cell(each.off), _cell(each.on))
         rows.append((case.name, case.suite.name, str(case.layout), *figures, _WORDS[_kind(each)]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -128,6 +128,8 @@ def _for_json(result: CaseResult) -> dict[str, Any]:
         "patch": case.patch,
         "suite": case.suite.name,
         "layout": dataclasses.asdict(case.layout),
+        "device": result.device,
+        "tolerance": accelerator.tolerance(result.device),
         "verdict": result.verdict,
         "off": result.off and dataclasses.asdict(result.off),
         "on": result.on and dataclasses.asdict(result.on),

@@ -32,3 +32,5 @@ class CaseResult:
     """It did not run."""
     applies: bool = True
     """False if the installed release lacks the feature, so that no job on it can have the fault."""
+    device: str = "cpu"
+    """Where it ran."""

@@ -11,8 +11,8 @@ from ..rigs.runner import ALL_ON, all_but, run_case
 from .results import CaseResult, Measured
 
 _MAX_CAUSE = 300
-# The cases are in fp32, for which Transformer Engine has no kernel under CP.
-_NO_KERNEL = "No dot product attention backend is available"
+NO_KERNEL = "No dot product attention backend is available"
+"""The cases are in fp32, for which Transformer Engine has no kernel under CP."""
 
 
 def tried(case: Case, tolerance: float) -> CaseResult:
@@ -29,7 +29,7 @@ def tried(case: Case, tolerance: float) -> CaseResult:
 
 def _is_not_our_doing(case: Case, crash: str, tolerance: float) -> bool:
     """The installed stack cannot run the case, and would not without any of the patches."""
-    if _NO_KERNEL in crash:
+    if NO_KERNEL in crash:
         return True
     if isinstance(case.wrong, Crash) and re.search(case.wrong.error, crash):
         return False

@@ -3,6 +3,8 @@
 import functools
 import json
 import multiprocessing
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.correctness.saved import every_pair
 from mcore_gradfix import cpu, harness
 from mcore_gradfix.harness import accelerator
+from mcore_gradfix.harness.layout import Layout
 from mcore_gradfix.harness.runs import run_patched
 from mcore_gradfix.rigs import runner
 from mcore_gradfix.rigs.catalogue import first_case
@@ -18,23 +21,63 @@ from mcore_gradfix.selftest.trial import tried
 from tests import two_devices
 from tests.check.inputs import config_file
 from tests.forked import mcore_gradfix_command
+from tests.support import run_python
 
 from .support import selftest, verdicts
 
 TOLERANCE = accelerator.tolerance("cuda")
 
 
-def test_it_takes_the_accelerators_and_lists_what_needs_more(monkeypatch):
+def test_it_takes_the_accelerators_and_the_cpu_for_what_needs_more(monkeypatch):
+    used = accelerator._used
     two_devices.emulate(monkeypatch.setattr, count=2)
-    report = selftest("expert_dp_group", "average_in_collective", "dsa_indexer", exit_code=2)
-    assert report["next_step"].endswith("selftest --device cpu average_in_collective")
-    assert verdicts(report) == {
-        "expert_dp_group": "fixed",
-        "dsa_indexer": "fixed",
-        "average_in_collective": "not_run",
-    }
-    assert (report["hardware"]["names"], report["tolerance"]) == (["emulated"] * 2, TOLERANCE)
-    assert report["cases"][-1]["why"].startswith("needs 4 devices, not 2")
+    monkeypatch.setattr(accelerator, "_used", used)  # each worker chooses for itself
+    report = selftest("expert_dp_group", "average_in_collective")
+    assert set(verdicts(report).values()) == {"fixed"}
+    assert [(each["device"], each["tolerance"]) for each in report["cases"]] == [
+        ("cuda", TOLERANCE),
+        ("cpu", 1e-4),
+    ]
+    assert report["hardware"]["names"] == ["emulated"] * 2
+
+
+A_DRIVER = """
+import os, sys, torch
+from mcore_gradfix.harness import accelerator
+
+def start(*_):
+    os.environ.setdefault("STARTED_IN", str(os.getpid()))
+    if os.environ["STARTED_IN"] != str(os.getpid()):
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+    return 1
+
+for name in ("is_available", "device_count", "get_device_name", "get_device_capability"):
+    setattr(torch.cuda, name, start)
+torch.cuda.init, torch.ones = start, lambda *_, **__: torch.tensor(start())
+accelerator.run_ranks = lambda *_, spawns, **__: print(spawns) or []
+accelerator.use("cuda", ["framework"])
+accelerator.launch(print, 1)
+print(sys.modules["framework"].kept(), torch.cuda.get_device_capability is start)
+"""
+
+
+@pytest.mark.parametrize(("call", "spawns"), [("get_device_capability", False), ("init", True)])
+def test_ranks_are_forked_unless_an_import_has_started_the_driver(call, spawns, tmp_path):
+    source = f"import torch\nkept = torch.cuda.get_device_capability\ntorch.cuda.{call}()"
+    (tmp_path / "framework.py").write_text(source)
+    assert run_python(A_DRIVER, cwd=tmp_path).stdout.split() == [str(spawns), "1", "True"]
+
+
+def test_mindspeed_is_given_the_layout_once_the_groups_are_set_up():
+    def initialize():
+        given = []
+        sys.modules["mindspeed.megatron_adaptor"] = SimpleNamespace(repatch=given.append)
+        accelerator._used.device = "npu"
+        Layout(cp=2).initialize()
+        return given
+
+    (given,), _ = cpu.run_ranks(initialize, 2)
+    assert (given["context_parallel_size"], given["use_flash_attn"]) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +122,7 @@ def _in_a_new_interpreter(work):
 
 @pytest.mark.full  # each rank imports the stack
 def test_a_case_travels_to_new_interpreters(monkeypatch):
-    def spawned(work, world_size, timeout, device):
+    def spawned(work, world_size, timeout, device, spawns):
         return cpu.run_ranks(functools.partial(_in_a_new_interpreter, work), world_size)
 
     two_devices.emulate(monkeypatch.setattr)
