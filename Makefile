@@ -4,7 +4,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-BENCHMARKS := correctness training cost peers record verdicts sweep generated commands deepspeed heads
+BENCHMARKS := correctness training cost record verdicts sweep generated commands deepspeed heads
 
 .PHONY: demo lint docs setup test matrix xtuner latest bench sweep clean
 

@@ -9,11 +9,16 @@ from .verdicts import show as verdicts
 
 
 def table() -> str:
-    pages = {"correctness": correctness, "architectures": sweep, "training": training}
-    pages |= {"verdicts": verdicts, "cost": cost}
+    sections = {
+        "each-faults-case": correctness,
+        "model-types": sweep,
+        "what-a-fault-does-to-a-run": training,
+        "can-diff-be-trusted": verdicts,
+        "cost": cost,
+    }
     rows = (
-        (f"[{what}](docs/benchmarks/{page}.md)", figure)
-        for page, show in pages.items()
+        (f"[{what}](docs/benchmarks.md#{section})", figure)
+        for section, show in sections.items()
         for what, figure in show.headline()
     )
     return markdown.table(("Measured", "Result"), rows)

@@ -15,9 +15,9 @@ def with_range(spread: Mapping[str, float], style: str = ".2f") -> str:
 
 
 def source(result: Result, name: str | None = None) -> str:
-    """The line under a table, on a page of `docs/benchmarks/`. It links to the result `name`."""
+    """The line under a table, on `docs/benchmarks.md`. It links to the result `name`."""
     versions = ", ".join(f"{package} {version}" for package, version in result.versions.items())
-    link = f" [JSON](../../benchmarks/results/{name}.json)" if name else ""
+    link = f" [JSON](../benchmarks/results/{name}.json)" if name else ""
     return f"<sub>`{result.command}` on {result.hardware}. {versions}.{link}</sub>"
 
 

@@ -30,7 +30,9 @@ _PASS_ON = ("torch.", "typing_extensions", "mcore_gradfix.cpu.collectives", __na
 def emulate(set_attribute, count=8):
     """The harness takes the path of `--device cuda`, but forks its ranks."""
 
-    def run_ranks(work, world_size, timeout, device, spawns):
+    def run_ranks(work, world_size, timeout, device="cpu", **_):
+        if device == "cpu":
+            return cpu.run_ranks(work, world_size, idle=10)
         return cpu.run_ranks(lambda: _apart(work), world_size, idle=10)
 
     set_attribute(accelerator, "run_ranks", run_ranks)

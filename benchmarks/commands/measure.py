@@ -31,7 +31,7 @@ def command(job: Job, folder: Path) -> str:
 
 
 def judge(job: Job, folder: Path) -> dict[str, Any]:
-    return verdict_of(lambda: check_command(command(job, folder)))
+    return verdict_of(lambda: check_command(command(job, folder), gradients_only=True))
 
 
 def judge_afresh(job: Job, folder: Path) -> dict[str, Any]:

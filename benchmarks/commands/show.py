@@ -1,9 +1,9 @@
-"""The tables of `docs/benchmarks/commands.md`, from the saved results."""
+"""The tables of `docs/benchmarks.md`, from the saved results."""
 
 from typing import Any
 
 from .. import markdown, results
-from .plan import STACKS, Job, jobs
+from .plan import STACKS, jobs
 
 
 def verdicts(stack: str) -> dict[str, Any]:
@@ -20,29 +20,6 @@ def summary() -> str:
 
     header = ("Stack", "Releases", "Jobs", "With a verdict", "Wrong unpatched", "Wrong patched")
     return markdown.table(header, map(row, STACKS))
-
-
-def table() -> str:
-    saved = [verdicts(stack) for stack in STACKS]
-
-    def row(job: Job) -> tuple[str, ...]:
-        layout = ", ".join(filter(None, (job.tp, job.pp, job.cp, job.ep))) or "DP"
-        trainer = f"{job.trainer}, `{job.option}`" if job.option else job.trainer
-        return trainer, *job[1:4], layout, *(_cell(each[job.name]) for each in saved)
-
-    header = ("Trainer", "Model", "Tuning", "Batches", "Layout", *STACKS.values())
-    return markdown.table(header, map(row, jobs()))
-
-
-def _cell(found: dict[str, Any]) -> str:
-    if "error" in found:
-        return "[no verdict](#jobs-without-a-verdict)"
-    patches = ", ".join(f"`{patch}`" for patch in found["fixed_by"])
-    return (
-        "**differs**"
-        if found["still_wrong"]
-        else patches or ("mended" if found["affected"] else "✓")
-    )
 
 
 def sources() -> str:

@@ -1,4 +1,4 @@
-"""Measure each suite on each of its stacks, one process at a time, then judge and plot.
+"""Measure each suite on each of its stacks, one process at a time, then judge.
 
 Exits with 1 if a patched result is wrong, or if the releases that a patch declares as affected are
 not those where its fault shows.
@@ -12,20 +12,16 @@ import sys
 import stacks
 
 from ..processes import install_all, run_module
-from .plot import draw_growth
-from .saved import MEASURED, ULYSSES_STACK
+from .saved import MEASURED
 from .verdict import problems
 
 
 def _commands() -> dict[str, list[str]]:
     """For each `SUITE@STACK`, a module of this package and its arguments."""
     return {
-        **{
-            f"{suite.name}@{stack}": ["measure", suite.name, stack]
-            for suite in MEASURED
-            for stack in stacks.of(suite)
-        },
-        f"ulysses_steps@{ULYSSES_STACK}": ["ulysses_steps"],
+        f"{suite.name}@{stack}": ["measure", suite.name, stack]
+        for suite in MEASURED
+        for stack in stacks.of(suite)
     }
 
 
@@ -51,7 +47,6 @@ def main() -> int:
     if found := found or problems():
         print(*(f"FAILED: {problem}" for problem in found), sep="\n")
         return 1
-    draw_growth()
     print("Every patched result is right, and every patch declares the releases that were found.")
     return 0
 

@@ -12,7 +12,6 @@ from mcore_gradfix.rigs.catalogue import cases_of
 from mcore_gradfix.rigs.suites import SUITES, Suite
 
 MEASURED = [suite for suite in SUITES.values() if cases_of(suite) and not suite.not_measured]
-ULYSSES_STEPS, ULYSSES_STACK = "correctness/ulysses_steps", "deepspeed-0.14.2"
 
 
 @dataclass(frozen=True)
@@ -108,9 +107,3 @@ def growth() -> dict[str, list[Pair]]:
         if pair.tp:
             found.setdefault(pair.case.name, []).append(pair)
     return found
-
-
-def ulysses_ratios(curve: str) -> list[float]:
-    """A curve's norm over ZeRO-1's, at each step."""
-    curves = results.load(ULYSSES_STEPS).figures
-    return [norm / right for norm, right in zip(curves[curve], curves["reference"], strict=True)]

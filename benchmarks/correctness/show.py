@@ -1,31 +1,16 @@
-"""The generated blocks of `docs/benchmarks/correctness.md`. It imports no framework."""
+"""The generated blocks of `docs/benchmarks.md`. It imports no framework."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from benchmarks import markdown, results
-from mcore_gradfix.rigs.catalogue import CASES, cases_of
+from benchmarks import markdown
 from mcore_gradfix.rigs.catalogue.common import TP_SIZES
-from mcore_gradfix.rigs.suites import (
-    BRIDGE,
-    CORE,
-    DEEPSPEED,
-    ENGINE,
-    GEMMA4,
-    MEGATRON_BRIDGE,
-    SWIFT,
-    TRAINER,
-    VERL,
-    Suite,
-)
 
 from . import saved
-from .saved import MEASURED, ULYSSES_STEPS, Pair, Run
+from .saved import MEASURED, Pair, Run
 from .verdict import wrong_when_on
 
 _HALF_A_DIGIT = 0.0005
-_STEPS_SHOWN = (1, 2, 50, 100)
 
 
 def _tally() -> tuple[list[Pair], int, int, float]:
@@ -45,56 +30,18 @@ def summary() -> str:
         f"{len({pair.case.patch for pair in ran})} patches have {len(ran)} results, each of one "
         f"case on one stack. With the patch off, {wrong_off} are wrong or crash. With it on, "
         f"{wrong_on} are wrong, and {_stopped(ran)} are stopped for an upgrade. The largest "
-        f"relative error of any gradient, norm, loss or update is {largest:.1e}."
+        f"relative error of any gradient, norm, loss or update is {largest:.1e}.\n\n{_sources()}"
     )
 
 
 def headline() -> list[tuple[str, str]]:
-    ran, wrong_off, wrong_on, largest = _tally()
+    ran, wrong_off, wrong_on, _ = _tally()
     return [
         (
-            f"Wrong or crashing, of {len(ran)} runs of a fault's case on a pinned stack",
-            f"{wrong_off} with its patch off; {wrong_on} with it on, but {_stopped(ran)} stopped, "
-            f"errors up to {largest:.1e}",
+            f"Wrong or crashing, of {len(ran):,} runs of a fault's case on a pinned stack",
+            f"{wrong_off} unpatched; {wrong_on} patched, and {_stopped(ran)} stopped",
         )
     ]
-
-
-def bridge() -> str:
-    return _cases(BRIDGE, GEMMA4)
-
-
-def core() -> str:
-    return _cases(CORE)
-
-
-def engine() -> str:
-    return _cases(ENGINE)
-
-
-def ms_swift() -> str:
-    return _cases(SWIFT)
-
-
-def megatron_bridge() -> str:
-    return _cases(MEGATRON_BRIDGE)
-
-
-def verl() -> str:
-    return _cases(VERL)
-
-
-def deepspeed() -> str:
-    return _cases(DEEPSPEED)
-
-
-def trainer() -> str:
-    return _cases(TRAINER)
-
-
-def not_measured() -> str:
-    rows = {f"`{case.patch}`": why for case in CASES if (why := case.suite.not_measured)}
-    return markdown.table(("Patch", "Why"), rows.items())
 
 
 def growth() -> str:
@@ -109,82 +56,10 @@ def growth() -> str:
     return markdown.table(("Patch", "Ratio of", *sizes, "On, each TP"), rows())
 
 
-def ulysses_steps() -> str:
-    result = results.load(ULYSSES_STEPS)
-
-    def row(curve: str, label: str) -> list[str]:
-        ratios = saved.ulysses_ratios(curve)
-        norms = (f"{result.figures[curve][step - 1]:.3f}" for step in _STEPS_SHOWN)
-        return [label, *norms, f"{min(ratios):.4f} to {max(ratios):.4f}"]
-
-    header = ("Gradient norm", *(f"Step {step}" for step in _STEPS_SHOWN), "Over ZeRO-1, all steps")
-    labels = {"reference": "ZeRO-1", "off": "ZeRO-0", "on": "ZeRO-0, patched"}
-    table = markdown.table(header, itertools.starmap(row, labels.items()))
-    return f"{table}\n\n{markdown.source(result, ULYSSES_STEPS)}"
-
-
-def sources() -> str:
-    rows, hardware = [], set()
-    for suite in MEASURED:
-        found = {saved.result_name(suite, s): each for s, each in saved.results_of(suite).items()}
-        links = (
-            f"[{_release(suite, result.versions)}](../../benchmarks/results/{name}.json)"
-            for name, result in found.items()
-        )
-        versions = (pin for result in found.values() for pin in result.versions.items())
-        others = dict.fromkeys(f"{p} {v}" for p, v in versions if p not in suite.packages)
-        stacks = f"{' / '.join(suite.packages)}: {', '.join(links)}"
-        rows.append((f"`{suite.name}`", stacks, ", ".join(others)))
-        hardware |= {result.hardware for result in found.values()}
-    table = markdown.table(("Suite", "Its stacks, each linked to its JSON", "With"), rows)
-    return f"{table}\n\nMeasured on {' and on '.join(sorted(hardware))}."
-
-
-def _cases(*suites: Suite) -> str:
-    header = ("Patch", "Case", " / ".join(suites[0].packages))
-    figures = ("Off: gradient", "Off: norm", "On: gradient", "On: norm", "Other releases")
-    rows, last_patch = [], None
-    for suite in suites:
-        pairs = [pair for pair in saved.every_pair(suite) if not pair.tp]
-        for case in cases_of(suite):
-            titles = [f"`{case.patch}`" if case.patch != last_patch else "", case.title]
-            for cells in case_rows(suite, [pair for pair in pairs if pair.case == case]):
-                rows.append([*titles, *cells])
-                titles, last_patch = ["", ""], case.patch
-    has_others = any(row[-1] for row in rows)
-    columns = slice(None) if has_others else slice(-1)
-    return markdown.table((*header, *figures)[columns], (row[columns] for row in rows))
-
-
-def case_rows(suite: Suite, pairs: Sequence[Pair]) -> Iterator[list[str]]:
-    """A row for each distinct result. Releases with nothing to show are listed in the first."""
-    if not pairs:
-        yield ["Not measured yet", *[""] * 5]
-        return
-    by_result: dict[tuple[str, ...], list[Pair]] = {}
-    others: dict[str, list[Pair]] = {}
-    for pair in pairs:
-        if pair.cannot_run:
-            others.setdefault("Cannot run it", []).append(pair)
-        elif pair.off.is_right and pair.on.is_right:
-            others.setdefault("Right off and on", []).append(pair)
-        else:
-            off = _cell(pair.off, "gradient"), _cell(pair.off, "norm")
-            on = _patched_cell(pair.on, "gradient"), _patched_cell(pair.on, "norm")
-            by_result.setdefault((*off, *on), []).append(pair)
-
-    def releases(some: Sequence[Pair]) -> str:
-        names = (_release(suite, pair.versions) for pair in some)
-        return "All" if len(some) == len(pairs) else ", ".join(names)
-
-    rest = ". ".join(f"{what}: {releases(some)}" for what, some in others.items())
-    for cells, some in (by_result or {("",) * 4: []}).items():
-        yield [releases(some), *cells, rest]
-        rest = ""
-
-
-def _release(suite: Suite, versions: dict[str, str]) -> str:
-    return "/".join(versions[package] for package in suite.packages)
+def _sources() -> str:
+    hardware = {each.hardware for suite in MEASURED for each in saved.results_of(suite).values()}
+    link = "[JSON](../benchmarks/results/correctness), with each case's figures and versions"
+    return f"<sub>`make bench-correctness` on {' and on '.join(sorted(hardware))}. {link}</sub>"
 
 
 def _cell(run: Run, quantity: str) -> str:

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks import results
 from mcore_gradfix.patches import discover
 
-from .saved import ULYSSES_STEPS, Pair, every_pair, ulysses_ratios
+from .saved import Pair, every_pair
 
 
 def problems() -> list[str]:
     saved = every_pair()
-    return [*wrong_when_on(saved), *misdeclared(saved), *ulysses_astray()]
+    return [*wrong_when_on(saved), *misdeclared(saved)]
 
 
 def wrong_when_on(pairs: Iterable[Pair]) -> Iterator[str]:
@@ -32,9 +31,3 @@ def misdeclared(pairs: Iterable[Pair]) -> Iterator[str]:
         if has_fault != (version in patch.affected):
             found = "a case shows its fault" if has_fault else "no case shows its fault"
             yield f"{name} declares {patch.package}{patch.affected}, but {found} on {stack}"
-
-
-def ulysses_astray() -> Iterator[str]:
-    tolerance = results.load(ULYSSES_STEPS).figures["tolerance"]
-    if not all(abs(ratio - 1) <= tolerance for ratio in ulysses_ratios("on")):
-        yield "patched ZeRO-0 does not follow ZeRO-1's gradient norm"

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.results import FRAMEWORKS, save
 from mcore_gradfix.rigs.architectures import full_size_config
 
-from .check_cost import TEN_TIMES, against_the_import, seconds
+from .check_cost import against_the_import, seconds
 from .options import repeats
 
 _PRELOAD = (
@@ -19,17 +19,15 @@ _PRELOAD = (
 )
 IMPORT = [sys.executable, "-c", _PRELOAD]
 _MOE = full_size_config("qwen3_moe")
-_LARGER = {key: TEN_TIMES[key] for key in ("num_hidden_layers", "hidden_size")}
 _GRPO = "rlhf --rlhf_type grpo --reward_funcs accuracy --use_vllm true --vllm_mode colocate"
 CASES = {
-    "DPO, Qwen3-MoE": ("Qwen3-30B-A3B", _MOE, "rlhf --rlhf_type dpo"),
-    "The same, with 610 layers and ten times the experts": (
-        "Qwen3-30B-A3B",
-        _MOE | _LARGER | {"num_experts": 1280},
-        "rlhf --rlhf_type dpo",
+    "ms-swift, DPO, Qwen3-MoE": ("Qwen3-30B-A3B", _MOE, "rlhf --rlhf_type dpo"),
+    "ms-swift, GRPO with LoRA, Qwen3": (
+        "Qwen3-8B",
+        full_size_config("qwen3"),
+        f"{_GRPO} --tuner_type lora",
     ),
-    "GRPO with LoRA, Qwen3": ("Qwen3-8B", full_size_config("qwen3"), f"{_GRPO} --tuner_type lora"),
-    "SFT with images, Qwen2.5-VL": (
+    "ms-swift, SFT with images, Qwen2.5-VL": (
         "Qwen2.5-VL-7B-Instruct",
         full_size_config("qwen2_5_vl"),
         "sft --freeze_vit false",

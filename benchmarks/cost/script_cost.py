@@ -19,9 +19,8 @@ _JOB = (
     "--sequence-parallel"
 )
 CASES = {
-    "GPT, 80 layers": "--num-layers 80 --hidden-size 8192",
-    "The same, with ten times the layers and the width": "--num-layers 800 --hidden-size 81920",
-    "The same, with 256 experts": "--num-layers 800 --hidden-size 81920 --num-experts 256 "
+    "Megatron-LM, GPT with 80 layers": "--num-layers 80 --hidden-size 8192",
+    "The same, ten times as deep and wide, with 256 experts": "--num-layers 800 --hidden-size 81920 --num-experts 256 "
     "--expert-model-parallel-size 8 --expert-tensor-parallel-size 1 --disable-bias-linear",
 }
 

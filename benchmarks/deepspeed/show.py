@@ -1,4 +1,4 @@
-"""The tables of release against setting, for `docs/deepspeed-releases.md`."""
+"""The tables of release against setting, for `docs/deepspeed.md`."""
 
 import itertools
 import math

@@ -4,7 +4,6 @@ import itertools
 import time
 import tracemalloc
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +62,3 @@ def memory(work: Callable[[], object]) -> tuple[int, int]:
 
     held = [*itertools.accumulate(tensor_allocations(traced), initial=0)]
     return max(held) + host[0], held[-1]
-
-
-def bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -1,4 +1,4 @@
-"""The table of `docs/benchmarks/architectures.md`, from the saved results."""
+"""The table of `docs/benchmarks.md`, from the saved results."""
 
 from .. import markdown, results
 from .plan import AGAINST, COLUMNS, STACKS, TUNINGS, judged
@@ -21,6 +21,11 @@ def _counts() -> tuple[int, int, int]:
     return len(affected), len(affected - beyond_the_norm), len(still_wrong)
 
 
+def _apart_from_transformers() -> str:
+    found = (n for (n, case), each in judged().items() if case == AGAINST and each["still_wrong"])
+    return ", ".join(f"`{name}`" for name in sorted(found)) or "none"
+
+
 def summary() -> str:
     affected, in_the_norm, still_wrong = _counts()
     return (
@@ -36,7 +41,8 @@ def headline() -> list[tuple[str, str]]:
         (
             f"Wrong on some layout, of {len(model_types())} model types, with configs that we "
             "wrote and the auxiliary losses forced on",
-            f"{affected} unpatched, {in_the_norm} of them in the norm alone; {still_wrong} patched",
+            f"{affected} unpatched, {in_the_norm} of them in the norm alone; {still_wrong} patched. "
+            f"On one rank, {_apart_from_transformers()} still differ from transformers",
         )
     ]
 

@@ -12,7 +12,7 @@ from mcore_gradfix import cpu, harness
 
 from .. import results
 from .cases import CASES
-from .plot import draw_all
+from .plot import draw
 from .saved import SNAPSHOT_EVERY, problems
 
 
@@ -37,7 +37,7 @@ def main() -> None:
         results.save(f"training/{name}", figures)
         if found := problems(figures):
             sys.exit(f"FAILED: {name}: {'; '.join(found)}")
-    draw_all()
+    draw()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tables of `docs/benchmarks/training.md`, from the saved results."""
+"""The tables of `docs/benchmarks.md`, from the saved results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +61,7 @@ def cases() -> str:
             f"{len(figures['seeds'])} x {len(figures['seeds'][0][ONE_RANK]['loss'])}",
             f"{figures['held_out_before']:.3f}",
             _over_seeds(name, ONE_RANK, lambda run, _: run["held_out"], ".3f"),
-            f"[JSON](../../benchmarks/results/training/{name}.json)",
+            f"[JSON](../benchmarks/results/training/{name}.json)",
         )
         for name, case in CASES.items()
         for figures in [saved.load(name)]

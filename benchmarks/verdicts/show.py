@@ -1,4 +1,4 @@
-"""The blocks of `docs/benchmarks/verdicts.md`, from the saved results."""
+"""The blocks of `docs/benchmarks.md`, from the saved results."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence

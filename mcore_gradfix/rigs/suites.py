@@ -18,7 +18,7 @@ BASE = "bridge-1.6.5-mcore-0.16.1"
 
 ON_PYTHON_3_12 = (
     *("*mcore-0.1[7-9].*", "*mcore-0.2*"),  # megatron-core needs it from 0.17 on
-    *("megatron-bridge-*", "nvidia-*", "*verl-*", "peers-3.12"),
+    *("megatron-bridge-*", "nvidia-*", "*verl-*"),
     *("swift-*", "llamafactory-*", "examples-*"),  # there torch goes with torchvision
 )
 """Patterns of stacks. The others run on `python3`."""

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.correctness import measure, saved, show, verdict
+from benchmarks.correctness import measure, verdict
 from benchmarks.correctness.saved import Pair, Run
 from mcore_gradfix.compare.difference import TOLERANCE
 from mcore_gradfix.cpu import RankError
 from mcore_gradfix.rigs import catalogue
 from mcore_gradfix.rigs.cases import Crash
-from mcore_gradfix.rigs.suites import ENGINE
 from stacks import BASE, require
 from tests.support import run_python
 
@@ -32,36 +31,16 @@ def pair():
     return Pair(CASE, BASE, {"transformer-engine": "2.17.1"}, off, on)
 
 
-def test_a_row_gives_its_line(pair):
-    (line,) = show.case_rows(ENGINE, [pair])
-    assert line == ["All", "**2.000**", "1.000", "1.000", "1.000", ""]
+def test_a_case_gives_its_figures(pair):
+    assert pair.off.ratio("gradient") == pytest.approx(2) and pair.on.is_right
     assert pair.off.figures["worst"].endswith(".softmax_offset")
     assert not [*verdict.wrong_when_on([pair]), *verdict.misdeclared([pair])]
 
 
-def test_a_row_without_saved_figures_gets_a_line_that_says_so(monkeypatch):
-    before = saved.every_pair()
-    monkeypatch.setattr(catalogue, "CASES", (*catalogue.CASES, replace(CASE, patch="brand_new")))
-    assert f"| `brand_new` | {CASE.title} | Not measured yet |" in show.engine()
-    assert saved.every_pair() == before
-
-
 @pytest.mark.parametrize("figures", SPOILED.values(), ids=SPOILED)
-def test_a_wrong_patched_result_fails_and_gets_a_flagged_row_of_its_own(figures, pair):
+def test_a_wrong_patched_result_fails_the_benchmark(figures, pair):
     spoiled = replace(pair, versions={"transformer-engine": "2.9"}, on=Run(figures, TOLERANCE))
     assert len([*verdict.wrong_when_on([pair, spoiled])]) == 1
-    (flagged,) = (row for row in show.case_rows(ENGINE, [pair, spoiled]) if "WRONG" in str(row))
-    assert flagged[0] == "2.9"
-
-
-def test_the_error_is_shown_only_where_the_ratio_hides_it(pair):
-    def cell(ratio, error):
-        off = Run({"gradient": {"ratio": ratio, "error": error}, "norm": RIGHT}, TOLERANCE)
-        return next(show.case_rows(ENGINE, [replace(pair, off=off)]))[1]
-
-    assert cell(0.5, 0.5) == "**0.500**"
-    assert cell(0.5, 0.7) == "**0.500** (error 0.7)"
-    assert cell(1.0002, 0.0002) == "**1.000** (error 0.0002)"
 
 
 def test_a_declaration_must_agree_with_the_figures(pair):
@@ -84,5 +63,5 @@ def test_a_stack_that_is_not_on_the_path_is_refused():
 
 
 def test_the_tables_need_no_framework():
-    code = "import sys; from benchmarks.correctness import show; show.core(); print(*sys.modules)"
+    code = "import sys, benchmarks.correctness.show as s; s.summary(); print(*sys.modules)"
     assert "torch" not in run_python(code).stdout.split()

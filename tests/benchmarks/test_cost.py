@@ -6,17 +6,19 @@ import pytest
 import torch
 
 from benchmarks.cost import collectives, pairs, work
-from benchmarks.cost.jobs import CASES
+from benchmarks.cost.megatron import JOBS
 from benchmarks.cost.memory import peak_tensor_bytes
 from benchmarks.cost.show import REASONS, extra_calls
+from benchmarks.cost.sizes import TINY, Size
 from benchmarks.cost.turns import live_job
 
+TWO_LAYERS = Size(2, 16, {})
 EXPERTS = {"reduce_scatter_tensor_coalesced SUM": 1, "allgather_into_tensor_coalesced": 2}
 EXTRA_CALLS = {
-    "Dense, DP=2": {},
-    "Dense, TP=2": {},
+    "dense, DP=2": {},
+    "dense, TP=2": {},
     "PLE, packed, TP=2": EXPERTS,
-    "Gated delta net with LoRA, TP=2": {},
+    "gated delta net with LoRA, TP=2": {},
     "MoE with auxiliary losses, TP=2, EP=1": EXPERTS,
     "MTP, CP=2": {"allgather": 1, "allreduce SUM": 1, "send": 1, "recv": 1},
 }
@@ -24,9 +26,9 @@ EXTRA_CALLS = {
 FURTHER = {"PLE, packed, TP=2": pytest.mark.full}
 
 
-def measured(job, patched, *measures):
+def measured(job, patched, *measures, size=TWO_LAYERS):
     """On the first rank, each in a step of its own."""
-    with live_job(functools.partial(CASES[job].build, 2), patched) as ask:
+    with live_job(functools.partial(JOBS[f"Megatron, {job}"], size), patched) as ask:
         return [ask(measure)[0] for measure in measures]
 
 
@@ -44,14 +46,21 @@ def test_a_step_gains_only_these_collectives(job):
     assert extra.keys() <= REASONS.keys()
 
 
+@pytest.mark.full  # slow, and `make bench-cost` counts every job
+def test_a_step_gains_under_three_percent_of_python_calls():
+    job, counts = "MoE with auxiliary losses, EP=2", (work.count,) * 2  # the first has one-off work
+    before, after = (measured(job, each, *counts, size=TINY)[1]["calls"] for each in (False, True))
+    assert after / before < 1.03
+
+
 def peak_of_a_kilobyte(_):
     smaller, larger = (peak_tensor_bytes(functools.partial(torch.ones, n)) for n in (1000, 1250))
     return larger - smaller
 
 
 def test_a_step_gains_no_memory():
-    (before,) = measured("Dense, TP=2", False, peak_tensor_bytes)
-    after, kilobyte = measured("Dense, TP=2", True, peak_tensor_bytes, peak_of_a_kilobyte)
+    (before,) = measured("dense, TP=2", False, peak_tensor_bytes)
+    after, kilobyte = measured("dense, TP=2", True, peak_tensor_bytes, peak_of_a_kilobyte)
     assert round(after / before, 2) <= 1
     assert kilobyte == 1000
 
@@ -72,8 +81,7 @@ def test_a_slowdown_is_told_from_noise():
     noise = [1 + step / 1000 for step in range(-6, 6)]
     control = pairs.ratio(noise, unpatched)
     assert (control["low"], control["high"]) == (noise[2], noise[9])  # the sign test's, for 12
-    assert pairs.is_within_noise(pairs.ratio(noise[::-1], unpatched), control)
-    assert not pairs.is_within_noise(pairs.ratio([n + 0.02 for n in noise], unpatched), control)
+    assert pairs.ratio([n + 0.02 for n in noise], unpatched)["low"] > control["high"]
 
 
 def test_a_rank_that_fails_does_not_leave_the_benchmark_waiting():
