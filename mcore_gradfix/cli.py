@@ -100,7 +100,7 @@ def _status(arguments: argparse.Namespace) -> int:
         print(json.dumps(as_dicts, indent=2))
     else:
         print("\n\n".join(map(_describe, found.values())))
-        print("\nFor the faults by trainer, worst first, see docs/affected.md in the repository.")
+        print("\nFor the faults by trainer and release, see docs/faults.md in the repository.")
     return 0
 
 

@@ -16,13 +16,13 @@ from mcore_gradfix import check, cli, cpu, harness
 PINNED = Path(__file__).with_suffix(".json")
 ROOT = Path(__file__).parents[1]
 MODULES = [f"mcore_gradfix{part}" for part in ("", ".check", ".cpu", ".diff", ".fsdp2")]
-_FOR_CONTRIBUTORS = ("adding-a-patch.md", "development.md", "stacks.md")
+_FOR_CONTRIBUTORS = ("development.md", "benchmarks.md")
 
 
 @functools.cache
 def shown():
     """Every word that the users' pages set as code, and the first cell of each table row."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/patches/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     text = "".join(page.read_text() for page in pages if page.name not in _FOR_CONTRIBUTORS)
     code = " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
     return {*re.findall(r"\w+", code), *re.findall(r"^\| (.*?) \|", text, re.MULTILINE)}

@@ -1,4 +1,4 @@
-"""The listings of `docs/adding-a-patch.md`, from the files that CI runs."""
+"""The listings of `docs/development.md`, from the files that CI runs."""
 
 import ast
 import textwrap

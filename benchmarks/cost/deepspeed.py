@@ -1,4 +1,4 @@
-"""Steps of Qwen3 under DeepSpeed's AdamW, each of two micro-batches."""
+"""Steps of Qwen3 under DeepSpeed's AdamW."""
 
 import functools
 
@@ -12,8 +12,6 @@ from mcore_gradfix.rigs.accumulation import job_of
 from .sizes import Jobs, Size
 from .turns import Step
 
-_MICRO_BATCHES = 2
-
 
 def _build(words: str, size: Size) -> Step:
     deepspeed.init_distributed("gloo")
@@ -22,16 +20,16 @@ def _build(words: str, size: Size) -> Step:
     settings["zero_optimization"] |= {"reduce_bucket_size": 8 * config.hidden_size**2}
     settings |= {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": _MICRO_BATCHES,
+        "gradient_accumulation_steps": size.micro_batches,
         "gradient_clipping": 1.0,
         "zero_force_ds_cpu_optimizer": False,
     }
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
-    tokens = torch.randint(config.vocab_size, (1, size.tokens))
+    tokens = torch.randint(config.vocab_size, (2 // size.micro_batches, size.tokens))
 
     def step() -> None:
-        for _ in range(_MICRO_BATCHES):
+        for _ in range(size.micro_batches):
             engine.backward(engine(input_ids=tokens, labels=tokens, use_cache=False).loss)
             engine.step()
 

@@ -3,22 +3,11 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-T = TypeVar("T")
 Interval = Mapping[str, float]
 
 _CONFIDENCE = 0.95
-
-
-def in_turns(arms: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Each arm once in a round. The rounds go through every order, so no arm is always first."""
-    samples: dict[str, list[T]] = {name: [] for name in arms}
-    for order in itertools.islice(itertools.cycle(itertools.permutations(arms)), rounds):
-        for name in order:
-            samples[name].append(arms[name]())
-    return samples
 
 
 def ratio(over: Sequence[float], under: Sequence[float]) -> dict[str, float]:

@@ -20,7 +20,8 @@ _JOB = (
 )
 CASES = {
     "Megatron-LM, GPT with 80 layers": "--num-layers 80 --hidden-size 8192",
-    "The same, ten times as deep and wide, with 256 experts": "--num-layers 800 --hidden-size 81920 --num-experts 256 "
+    "The same, ten times as deep and wide, with 256 experts": "--num-layers 800 "
+    "--hidden-size 81920 --num-experts 256 "
     "--expert-model-parallel-size 8 --expert-tensor-parallel-size 1 --disable-bias-linear",
 }
 

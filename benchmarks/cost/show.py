@@ -66,13 +66,13 @@ def real_steps() -> str:
         (
             row["job"],
             f"{row['unpatched_seconds']:.1f} s, {row['rounds']} rounds",
-            *(with_range(row["clock"][arm], ".3f") for arm in ("patched", "control")),
+            *(with_range(row["cpu"][arm], ".3f") for arm in ("patched", "control")),
             f"{_memory_ratio(row):.3f}",
-            _verdict(abs(row["clock"]["patched"]["median"] - 1) <= _TIME_TARGET),
+            _verdict(abs(row["cpu"]["patched"]["median"] - 1) <= _TIME_TARGET),
         )
         for row in _steps("real")
     )
-    header = ("Job", "Unpatched step", "Time", "Control", "Peak memory", "Target")
+    header = ("Job", "Unpatched step", "CPU time", "Control", "Peak memory", "Target")
     return _block(header, rows, *_names("real"))
 
 
@@ -204,7 +204,7 @@ def headline() -> list[tuple[str, str]]:
     return [
         (
             "Step time, patched over unpatched, with 12 layers that are 1,024 wide",
-            _from_to((row["clock"]["patched"]["median"] for row in real), ".3f"),
+            _from_to((row["cpu"]["patched"]["median"] for row in real), ".3f"),
         ),
         ("Peak memory, in the same jobs", _from_to(map(_memory_ratio, real))),
         (

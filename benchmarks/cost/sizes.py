@@ -14,6 +14,8 @@ class Size:
     """Of a sequence."""
     widths: Mapping[str, Any]
     """What it changes in a tiny transformers config."""
+    micro_batches: int = 2
+    """Outside Megatron. They share the two sequences of a rank's step."""
 
 
 TINY = Size(20, 16, {})
@@ -30,5 +32,6 @@ REAL = Size(
         "head_dim": 128,
         "vocab_size": 2048,
     },
+    micro_batches=1,
 )
 Jobs = Mapping[str, Callable[[Size], Step]]

@@ -1,4 +1,4 @@
-"""Steps of Qwen3 in `Trainer`'s own loop under DDP, each of two micro-batches."""
+"""Steps of Qwen3 in `Trainer`'s own loop under DDP."""
 
 import functools
 import tempfile
@@ -13,18 +13,16 @@ from mcore_gradfix.harness.deepspeed.job import TINY_QWEN3
 from .sizes import Jobs, Size
 from .turns import RANKS, Step
 
-_MICRO_BATCHES = 2
-
 
 def _build(size: Size) -> Step:
     """An epoch is one step, so a step is another call of the loop over an epoch."""
     join_as_launched({})
     config = Qwen3Config(**{**TINY_QWEN3, **size.widths, "num_hidden_layers": size.layers})
-    rows = torch.randint(config.vocab_size, (RANKS * _MICRO_BATCHES, size.tokens))
+    rows = torch.randint(config.vocab_size, (RANKS * 2, size.tokens))
     settings = TrainingArguments(
         tempfile.gettempdir(),
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=_MICRO_BATCHES,
+        per_device_train_batch_size=2 // size.micro_batches,
+        gradient_accumulation_steps=size.micro_batches,
         num_train_epochs=1,
         lr_scheduler_type="constant",
         save_strategy="no",

@@ -1,4 +1,4 @@
-"""Several live sets of ranks that take turns, so that the machine's load falls on all alike."""
+"""A set of ranks that stays alive, and takes a step whenever it is asked."""
 
 import contextlib
 import multiprocessing

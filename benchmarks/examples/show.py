@@ -1,7 +1,6 @@
 """The saved outcomes, for the docs. It imports no framework."""
 
 import re
-from collections.abc import Iterator
 
 from .. import results
 from ..markdown import table
@@ -50,15 +49,3 @@ def summary() -> str:
 
     header = "Project", "Examples", "Count", "Get a verdict", "Differ unpatched"
     return table((*header, "Differ patched"), map(row, STACKS))
-
-
-def others() -> str:
-    def rows() -> Iterator[tuple[str, str]]:
-        listed = [results.load(name_of("megatron-core")).figures, *map(_offline, STACKS)]
-        for path, each in {path: found[path] for found in listed for path in found}.items():
-            if each["verdict"] != "matches":
-                why = re.sub(r"^the .*? failed: |[`|*<]", "", each["why"]).partition(". ")[0]
-                outcome = f"`{why:.110}`" if why else "Differs"
-                yield f"`{path.removeprefix('examples/')}`", _BROKEN_AS_PUBLISHED.get(path, outcome)
-
-    return table(("Example", "Outcome with the patches"), rows())

@@ -41,8 +41,8 @@ def headline() -> list[tuple[str, str]]:
         (
             f"Wrong on some layout, of {len(model_types())} model types, with configs that we "
             "wrote and the auxiliary losses forced on",
-            f"{affected} unpatched, {in_the_norm} of them in the norm alone; {still_wrong} patched. "
-            f"On one rank, {_apart_from_transformers()} still differ from transformers",
+            f"{affected} unpatched, {in_the_norm} of them in the norm alone; {still_wrong} "
+            f"patched. On one rank, {_apart_from_transformers()} still differ from transformers",
         )
     ]
 

@@ -87,11 +87,6 @@ def faults() -> str:
     return table((f"Fault: {_EXIT_CODES}", *settings, "Exit 0 past the bound"), lines)
 
 
-def size() -> str:
-    most = max(row["bytes"] for row in _rows("sound"))
-    return f"The largest recording took {most:.0f} bytes for each tensor and step."
-
-
 def headline() -> list[tuple[str, str]]:
     planted = [row for row in _rows("faults") if row["fault"] != "none"]
     count = sum(row.get(each, 0) for row in planted for each in _VERDICTS)

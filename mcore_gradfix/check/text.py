@@ -1,6 +1,5 @@
 """A report as text."""
 
-import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +9,6 @@ from ..compare.rows import FORWARD_DIFFERS, Measure, Row
 from .advice import flag_for_one_ranks_updates, harms, next_step, own_layers
 from .results import BY_DESIGN, Change, Results
 
-_LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 _MAX_ALIKE = 8  # rows with one diagnosis; a wrong auxiliary loss reaches nearly every parameter
 
 
@@ -178,9 +176,8 @@ def _harms(report: Results) -> Iterator[str]:
         yield from labelled("Setting", f"with {fix.patch}, {fix.diagnosis}")
     for harm, patches in harms(report).items():
         names = f" ({', '.join(patches)})" if patches else ""
-        effect = _LINK.sub(r"\1", harm.effect)
         advice = f" If you have trained already: {harm.advice}." if harm.advice else ""
-        yield from labelled("Harm", f"{harm.kind}{names}. {effect}.{advice}")
+        yield from labelled("Harm", f"{harm.kind}{names}. {harm.effect}.{advice}")
 
 
 def _verdict(report: Results) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What a fault does to a run: the rows of `docs/already-trained.md`."""
+"""What a fault does to a run: in the words of `check` and of `docs/faults.md`."""
 
 import enum
 
@@ -48,7 +48,7 @@ class Harm(enum.Enum):
     )
     REWEIGHTED_LOSS = (
         "A reweighted loss",
-        "You trained with [another coefficient](patches/auxiliary-losses.md) than you set",
+        "You trained with another coefficient than you set",
         "Look at expert balance. To go on unchanged, rescale the coefficient",
     )
     ANOTHER_FORWARD = (

@@ -5,6 +5,9 @@ that ends the step. With `(loss, metrics)` that division never comes. Each is ma
 micro-batches here, as it is without per-token loss. The main loss is left as the trainer scaled it.
 
 The form is known only after the first forward pass, so the weight is chosen in the backward pass.
+
+Skip the patch if your trainer divides the gradients by the tokens itself. It leaves alone a loss
+that has a `moe_grad_scale_func` or `mtp_grad_scale_func`. With CUDA graphs, return a token count.
 """
 
 import functools

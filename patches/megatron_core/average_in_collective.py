@@ -2,6 +2,15 @@
 
 The value is, in order: the one passed to `apply()`, the one given in the config, and otherwise
 True on classic DDP where that costs nothing. True is dropped wherever it would be wrong or crash.
+
+The patch copies your config, so edit `model.ddp_config` after wrapping. `status()` has the reason.
+
+Under Megatron-FSDP, True multiplies the experts' gradients by EP before 0.21, and with hybrid
+sharding and per-token loss it divides all by the outer group's size. MindSpeed 0.16's FSDP needs
+True, and a job with False and several micro-batches stops.
+
+DDP raises `ValueError` if a process group would give wrong gradients, or cannot serve a trained
+parameter's device. If you know that your layout is sound, skip the patch.
 """
 
 from typing import Any

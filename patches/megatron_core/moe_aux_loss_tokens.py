@@ -2,6 +2,10 @@
 
 The TP and CP ranks each hold one term of a micro-batch's loss, and gradients are divided once by
 the global token count. Every term therefore needs the whole micro-batch's count, not its own.
+
+Through 0.18, a coefficient acted as 1/(TP x CP) of itself. That of `seq_aux_loss` was divided by
+the micro-batch size too, and with a padding mask by that alone. On 0.19, with a mask, each acted as
+TP x CP times itself. Rank 0 logs the factor. The logged loss stays as it was.
 """
 
 import functools

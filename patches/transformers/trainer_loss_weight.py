@@ -8,6 +8,17 @@ thinks not, the step is a mean of means, in which a short sample's tokens weigh 
 The patch makes no such guess. It hands the model the count of the average micro-batch, and divides
 the result by the number of micro-batches. It weights each term that is a plain mean by its share
 of the step's labels. A balancing loss becomes the mean over the micro-batches.
+
+A classifier's gradient and logged loss, and a balancing loss, become smaller by the accumulation
+steps times the ranks. To keep the balancing that you had, multiply `router_aux_loss_coef` by that.
+
+A loss of your own is weighted only if it is the model's, or one plain mean from a loss function of
+torch. One that you divide by `num_items_in_batch`, add up from terms, or compute in your own
+`training_step` is left alone, so check that script.
+
+A mean over tokens still weighs as its micro-batch under context parallelism, with several GPUs in
+one process, in a compiled loss that is no decoder's, and if the model masks labels by itself. With
+class weights, a micro-batch weighs as its labels. The count takes one small gather in a step.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 A mean, because XTuner scales its losses for one. Taking it of equal values changes nothing, so
 it is harmless where something else has reduced them.
+
+It does not cover a multimodal model's vision tower.
 """
 
 import math

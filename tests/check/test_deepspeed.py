@@ -37,7 +37,7 @@ def shares(report):
 
 
 def test_the_manuals_example_prints_what_it_shows():
-    (_, command), (_, excerpt), *_ = code_blocks(ROOT / "docs" / "check-deepspeed.md")
+    (_, command), (_, excerpt), *_ = code_blocks(ROOT / "docs" / "deepspeed.md")
     assert shows(mcore_gradfix_command(*shlex.split(command)[1:]), excerpt)
 
 

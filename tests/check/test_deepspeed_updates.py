@@ -22,7 +22,7 @@ def check(*settings, exit_code=0):
 
 
 def test_the_manuals_example_prints_what_it_shows():
-    (_, command), (_, excerpt) = code_blocks(ROOT / "docs" / "check-deepspeed.md")[2:4]
+    (_, command), (_, excerpt) = code_blocks(ROOT / "docs" / "deepspeed.md")[2:4]
     assert shows(mcore_gradfix_command(*shlex.split(command)[1:]), excerpt)
 
 

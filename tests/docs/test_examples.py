@@ -43,7 +43,7 @@ def test_the_example_of_a_builder_passes(tmp_path):
 
 
 def test_the_example_of_the_cpu_stack_prints_what_its_comment_says():
-    (example,) = examples(DOCS / "cpu-stack.md", "python")
+    (example,) = examples(DOCS / "stacks.md", "python")
     assert run_forked(lambda: exec(example, {})).endswith(example.rpartition("# ")[2])
 
 
@@ -56,7 +56,7 @@ def test_every_call_of_apply_is_accepted():
 
 @pytest.mark.parametrize(("number", "exit_code"), [(0, 1), (1, 0)], ids=["fault", "remedy"])
 def test_the_worked_example_prints_what_it_shows(number, exit_code):
-    page = DOCS / "adding-a-patch.md"
+    page = DOCS / "development.md"
     command, excerpt = (examples(page, language)[number] for language in ("sh", "text"))
     words = shlex.split(command.replace("\\\n", ""))
     variables = dict(w.split("=", 1) for w in itertools.takewhile(lambda w: "=" in w, words))
@@ -64,3 +64,11 @@ def test_the_worked_example_prints_what_it_shows(number, exit_code):
     assert program == "mcore-gradfix"
     printed = mcore_gradfix_command(*arguments, variables=variables, exit_code=exit_code)
     assert shows(printed, excerpt)
+
+
+def test_the_manuals_report_is_what_check_prints():
+    blocks = code_blocks(DOCS / "check.md")
+    (command, excerpt), *_ = (
+        (a, b) for (_, a), (kind, b) in itertools.pairwise(blocks) if kind == "text"
+    )
+    assert shows(mcore_gradfix_command(*command.split()[1:]), excerpt)

@@ -8,7 +8,7 @@ from mcore_gradfix.patches.mcore_bridge import gdn_tp_average
 
 from mcore_gradfix.patches import discover
 from tests.support import ROOT
-from tools import already_trained, patch_index
+from tools import faults
 from tools.docs import anchor, filled, pages
 
 from .blocks import prose
@@ -31,25 +31,18 @@ def test_generated_text_is_not_stale(page):
 def test_a_changed_declaration_makes_the_list_of_patches_stale(monkeypatch):
     first, *others = discover()
     changed = dataclasses.replace(first, trigger="Somebody else")
-    monkeypatch.setattr(patch_index, "discover", lambda: [changed, *others])
-    text = (ROOT / "docs" / "patches.md").read_text("utf-8")
+    monkeypatch.setattr(faults, "discover", lambda: [changed, *others])
+    text = (ROOT / "docs" / "faults.md").read_text("utf-8")
     assert "Somebody else" in filled(text) != text
 
 
-def test_a_patch_that_no_page_describes_gets_an_entry_from_its_module_and_its_row(monkeypatch):
-    monkeypatch.setattr(patch_index, "described_at", lambda name: None)
-    text = patch_index.tables()
-    for patch in discover():
-        assert f"[`{patch.name}`](#{anchor(f'`{patch.name}`')})" in text
-        assert text.count(f"### `{patch.name}`\n") == 1
-    entry = text.partition("### `gdn_tp_average`")[2].partition("###")[0]
+def test_every_patch_has_one_entry_from_its_module_and_its_figures():
+    text = faults.entries()
+    assert {text.count(f"#### `{patch.name}`\n") for patch in discover()} == {1}
+    entry = text.partition("#### `gdn_tp_average`")[2].partition("###")[0]
     assert gdn_tp_average.__doc__.strip() in entry
-    assert "the gradients of `*.in_proj.layer_norm_weight` are multiplied by 2" in entry
-
-
-def test_every_patch_has_advice_for_a_run_that_was_trained_without_it():
-    text = already_trained.table()
-    assert not [patch.name for patch in discover() if f"`{patch.name}`" not in text]
+    assert "the worst gradient is 2 times its size" in entry
+    assert all(each in entry for each in ("1.6.2 to 1.6.5", "keep the run", "no report"))
 
 
 @each_page

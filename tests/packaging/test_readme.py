@@ -29,6 +29,8 @@ def test_the_commands_work_as_they_stand(checkout, tmp_path):
         kinds.add(kind)
         if kind == "text":
             assert shows(printed, code), printed
+        elif kind == "python" and "mcore_gradfix" not in code:
+            (checkout / "norms.py").write_text(code)
         elif kind == "python":
             run(python, "-c", code, cwd=tmp_path, env=environment)
         elif code.startswith("make "):

@@ -1,6 +1,6 @@
 """The table of suites, for `docs/stacks.md`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import stacks
 from benchmarks import markdown
@@ -8,22 +8,16 @@ from mcore_gradfix.rigs.suites import BASE, SUITES, Suite
 
 
 def table() -> str:
-    header = "Suite", "In `tests/`", "CI runs it whole", "CI runs a part", "Only `make matrix`"
+    header = "Tests", "CI runs them whole", "CI runs a part", "Only `make matrix`"
     measured = (suite for suite in SUITES.values() if not suite.not_measured)
-    return markdown.table(header, (row for suite in measured for row in _rows(suite)))
+    return markdown.table(header, map(_row, measured))
 
 
-def _rows(suite: Suite) -> Iterator[tuple[str, ...]]:
-    chosen = stacks.selections_of(suite)
-    for each in (each for each in suite.selections if each.tests):
-        in_ci = {*each.whole, *each.spot}
-        others = [stack for stack in chosen if chosen[stack] is each and stack not in in_ci]
-        tests = _quoted(each.tests) + (f", without {_quoted(each.without)}" if each.without else "")
-        yield f"`{suite.name}`", tests, *map(_names, (each.whole, each.spot, others))
-
-
-def _quoted(paths: str) -> str:
-    return ", ".join(f"`{path}`" for path in paths.split())
+def _row(suite: Suite) -> tuple[str, ...]:
+    whole = {stack for each in suite.selections for stack in each.whole}
+    spot = {stack for each in suite.selections for stack in each.spot}
+    tested = {stack for stack, each in stacks.selections_of(suite).items() if each.tests}
+    return f"`{suite.name}`", *map(_names, (whole, spot, tested - whole - spot))
 
 
 def _names(some: Iterable[str]) -> str:
