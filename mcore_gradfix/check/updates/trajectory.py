@@ -71,7 +71,7 @@ def rule_of(optimizer: Any) -> str:
     return next((rule for rule in ("Muon", "Adam") if rule.lower() in name.lower()), name)
 
 
-class Recorder:
+class LegRecorder:
     def __init__(self, leg: Leg, trajectory: Trajectory, threshold: float | None) -> None:
         self._trajectory, self._reference = trajectory, leg.reference or trajectory
         self._step = SAVED_AFTER - 1 if leg.resumes else -1

@@ -10,7 +10,7 @@ from torch import Tensor
 from ....frameworks.pytorch import local
 from ....harness import wrapped
 from ....harness.checkpoints import collect_results_here
-from ...updates.trajectory import Leg, Recorder, Trajectory, rule_of
+from ...updates.trajectory import Leg, LegRecorder, Trajectory, rule_of
 from .muon import step_in_plain_torch
 
 _WITH_WHOLE_MATRICES = "duplicated"
@@ -32,7 +32,7 @@ def follow(
             muon.step = functools.partial(step_in_plain_torch, muon, config)
     if getattr(config, "muon_tp_mode", None) == "blockwise" and _is_split(held, start):
         trajectory.by_design = {"Muon": f"{flag}{_WITH_WHOLE_MATRICES}"}
-    recorder, update = Recorder(leg, trajectory, config.clip_grad), optimizer.step
+    recorder, update = LegRecorder(leg, trajectory, config.clip_grad), optimizer.step
 
     def give_and_update(*args: Any, **kwargs: Any) -> Any:
         """The forward pass has gathered the weights by now."""

@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from ....frameworks.pytorch import local, without_wrappers
 from ....harness.transformers.weights import places_in, set_weights
-from ...updates.trajectory import SAVED_AFTER, Leg, Recorder, Trajectory, rule_of
+from ...updates.trajectory import SAVED_AFTER, Leg, LegRecorder, Trajectory, rule_of
 from .job import Survey
 
 
 def follow(trainer: Any, leg: Leg, start: Mapping[str, Tensor], survey: Survey) -> str | None:
     """It gives the checkpoint to resume from. The trainer has to accumulate nothing."""
     set_weights(model := trainer.model.float(), start)
-    training_step, recorders = trainer.training_step, list[Recorder]()
+    training_step, recorders = trainer.training_step, list[LegRecorder]()
 
     def step(*args: Any, **kwargs: Any) -> Any:
         named = {
@@ -30,7 +30,7 @@ def follow(trainer: Any, leg: Leg, start: Mapping[str, Tensor], survey: Survey) 
             trajectory = Trajectory(_places(leg, start, weights), keeps_state=survey.keeps_state)
             if not leg.reference:
                 trajectory.start, trajectory.rules = start, _rules(trained, optimizer)
-            recorders.append(Recorder(leg, trajectory, trainer.args.max_grad_norm))
+            recorders.append(LegRecorder(leg, trajectory, trainer.args.max_grad_norm))
             if trainer.is_deepspeed_enabled:
                 _give_in_backward(recorders[0], trained, optimizer)
         recorders[0].begin_step(weights, [optimizer])
@@ -76,7 +76,7 @@ def _rules(trained: Mapping[str, Any], optimizer: Any) -> dict[str, str]:
     return {name: rule if is_marked else "Adam" for name, is_marked in marks.items()}
 
 
-def _give_in_backward(recorder: Recorder, trained: Mapping[str, Any], optimizer: Any) -> None:
+def _give_in_backward(recorder: LegRecorder, trained: Mapping[str, Any], optimizer: Any) -> None:
     """DeepSpeed takes a gradient's norm, and runs Muon, while it reduces."""
     for name, parameter in trained.items():
         parameter.register_hook(functools.partial(recorder.gradient, name))
