@@ -56,6 +56,13 @@ def set_weights(wrapped: Sequence[Any], optimizer: Any, weights: Mapping[str, Te
         optimizer.reload_model_params()
 
 
+@torch.no_grad()
+def set_frozen_weights(wrapped: Sequence[Any], weights: Mapping[str, Tensor]) -> None:
+    for _, parameter, part in held(wrapped, weights):
+        if not parameter.requires_grad:
+            local(parameter).copy_(part.reshape(local(parameter).shape))
+
+
 def gradient_of(wrapped: Sequence[Any], parameter: Any) -> Tensor | None:
     """The memory that the optimizer is about to read, for a parameter that is `held`."""
     names = ("main_grad",) if _is_ddp(wrapped) else ("decoupled_grad", "grad")

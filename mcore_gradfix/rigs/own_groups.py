@@ -33,10 +33,13 @@ def saved_activations(layout: Layout, patches: Patches) -> Run:
         model = _model([[rank] for rank in range(dist.get_world_size())], Layout(), **fields)
         for name, parameter in model.named_parameters():
             parameter.data.copy_(random_weight(name, parameter))
-        logits = model(*_batch(dist.get_rank()), None)
-        logits.square().sum().backward()
-        found = {"layer": model.decoder.layers[0].mlp.linear_fc2.weight.grad}
-        dist.broadcast(found["layer"], 0)
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), {}
+        for step in ("step1", "step2", "step3"):
+            optimizer.zero_grad()
+            model(*_batch(dist.get_rank()), None).square().mean().backward()
+            found[step] = model.decoder.layers[0].mlp.linear_fc2.weight.grad.clone()
+            dist.broadcast(found[step], 0)
+            optimizer.step()
         return found
 
     split = {**RECOMPUTED, "distribute_saved_activations": True}

@@ -17,6 +17,7 @@ from ..compare.step import Step
 from ..harness.layout import Layout
 from ..harness.runs import Patches, Run, run_step
 from ..harness.trainer import Job, Trainer
+from ..harness.weights import load_shards
 from .steps import step_of
 from .uncounted import TrainerWithoutCount
 
@@ -141,6 +142,21 @@ def run(
 ) -> Run:
     trainer = Trainer if counted else TrainerWithoutCount
     return run_several(layout, patches, {"router.weight": Loss(kind, **loss_fields)}, trainer)
+
+
+def three_steps(layout: Layout, patches: Patches, kind: str, **loss_fields: Any) -> Run:
+    """Each from the same weights, since the router keeps counts that a step has to reset."""
+    loss, names = Loss(kind, **loss_fields), ("step1", "step2", "step3")
+
+    def steps() -> Step:
+        trainer, found = Trainer(loss.job(), layout, {"router.weight": WEIGHT}), {}
+        for name in names:
+            load_shards(trainer.chunks, trainer.weights)
+            found[name] = trainer.step().grads["router.weight"]
+        return step_of(found)
+
+    expected = dict.fromkeys(names, loss.closed_form(layout.dp))
+    return run_step(steps, layout.world_size, step_of(expected), patches)
 
 
 def run_several(

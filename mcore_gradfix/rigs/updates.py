@@ -33,8 +33,10 @@ def _joined(parts: Iterable[Tensor]) -> Tensor:
     return torch.cat([each.flatten() for each in parts])
 
 
-def fully_sharded(layout: Layout, patches: Patches, has_groups: bool = False) -> Run:
-    """AdamW under `fully_shard`. Every rank has the same batch."""
+def fully_sharded(
+    layout: Layout, patches: Patches, has_groups: bool = False, then: Callable[[], Any] = bool
+) -> Run:
+    """AdamW under `fully_shard`. Every rank has the same batch, and calls `then` after sharding."""
 
     def train(shard: Callable[[Any, Any], Any]) -> dict[str, Tensor]:
         model = on_device(nn.Sequential(nn.Linear(8, 4)))
@@ -62,9 +64,11 @@ def fully_sharded(layout: Layout, patches: Patches, has_groups: bool = False) ->
 
         device = model[0].weight.device
         mesh = init_device_mesh(device.type, (layout.dp, 1), mesh_dim_names=("dp", "tp"))
-        return fully_shard(
+        both = fully_shard(
             model, optimizer, mesh, "dp", tp_dim="tp", zero_dp_strategy="optim", device=device
         )
+        then()
+        return both
 
     return compared(lambda: train(sharded), lambda: train(lambda *each: each), layout, patches)
 

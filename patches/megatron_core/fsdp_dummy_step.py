@@ -7,9 +7,11 @@ builds its optimizer another way, and is not hit.
 
 from typing import Any
 
+from mcore_gradfix.frameworks.pytorch import local
 from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
 
-_PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
+from ._fully_shard import MODULES, sharded_optimizers
+
 _RATES = ("lr", "weight_decay")
 
 
@@ -33,6 +35,16 @@ def _shard(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _catch_up(context: Context) -> None:
+    """A real step leaves moments that are not zero. What weight decay took cannot be put back."""
+    for optimizer in sharded_optimizers():
+        states = optimizer.state.values()
+        is_counted = any(each.get("step") for each in (*states, *optimizer.param_groups))
+        moments = [each["exp_avg_sq"] for each in states if "exp_avg_sq" in each]
+        if is_counted and moments and not any(local(each).any() for each in moments):
+            context.too_late("the optimizer has taken a step on zero gradients", "`fully_shard`")
+
+
 PATCH = Patch(
     name="fsdp_dummy_step",
     fault="Adam counts a step that was never taken, so its first updates have the wrong size",
@@ -43,7 +55,7 @@ PATCH = Patch(
     affected=Releases("0.17.0", "0.19.2"),
     idempotent=True,
     hooks=tuple(
-        Hook(module, "fully_shard_optimizer", _shard, takes=("optimizer",))
-        for module in (f"{_PACKAGE}.fully_shard", _PACKAGE)
+        Hook(module, "fully_shard_optimizer", _shard, takes=("optimizer",)) for module in MODULES
     ),
+    catch_up=_catch_up,
 )

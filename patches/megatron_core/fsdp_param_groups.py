@@ -12,7 +12,7 @@ from typing import Any
 
 from mcore_gradfix.patching import Context, Harm, Hook, Patch, Releases, arguments
 
-_PACKAGE = "megatron.core.distributed.fsdp.src.megatron_fsdp"
+from ._fully_shard import MODULES, sharded_optimizers
 
 
 def _shard(context: Context, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +45,15 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
+def _catch_up(context: Context) -> None:
+    """Merged groups leave no trace, so a job that was hit cannot be told from one that was not."""
+    if any(len(each.param_groups) == 1 for each in sharded_optimizers()):
+        context.give_up(
+            "apply() came too late: if the optimizer had several parameter groups, `fully_shard` "
+            "has merged them. Call it before `fully_shard`"
+        )
+
+
 PATCH = Patch(
     name="fsdp_param_groups",
     fault="Every parameter gets the optimizer's default learning rate and weight decay",
@@ -55,7 +64,7 @@ PATCH = Patch(
     affected=Releases("0.16.0", "0.21.0"),
     idempotent=True,
     hooks=tuple(
-        Hook(module, "fully_shard", _shard, takes=("module", "optimizer"))
-        for module in (f"{_PACKAGE}.fully_shard", _PACKAGE)
+        Hook(module, "fully_shard", _shard, takes=("module", "optimizer")) for module in MODULES
     ),
+    catch_up=_catch_up,
 )

@@ -25,9 +25,8 @@ def _load(context: Context, wrapped: Any, optimizer: Any, state_dict: Any) -> An
         (s for each in hybrid.cpu_optimizers for s in each.state.values()) if counts else ()
     )
     for state in (each for each in on_the_host if "step" in each):
-        if state["step"].cpu().numpy() != max(counts):  # it is on the host already
-            state["step"].fill_(max(counts))
-            context.note("Adam counts its steps on from the checkpoint's", log=True)
+        state["step"].fill_(max(counts))
+        context.note("Adam counts its steps on from the checkpoint's", log=True)
     return result
 
 

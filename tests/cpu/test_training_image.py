@@ -38,6 +38,7 @@ def environment(folder, **variables):
     return {**os.environ, "PYTHONPATH": path, **variables}
 
 
+@pytest.mark.full
 def test_a_step_loads_no_gpu_package_and_writes_nothing(tmp_path):
     for name in MODULES:
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was loaded')")

@@ -11,6 +11,8 @@ from mcore_gradfix.rigs.architectures import full_size_config
 
 SCRIPT = Path(__file__).with_name("recipe.py")
 SP2 = "model.tensor_model_parallel_size=2 model.sequence_parallel=true"
+FSDP = """ddp.use_megatron_fsdp=true 'checkpoint.ckpt_format="fsdp_dtensor"'
+'ddp.data_parallel_sharding_strategy="optim_grads_params"'"""
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,7 @@ def beside_the_models_config(tmp_path, monkeypatch):
     ("words", "layout", "patches"),
     [
         ("pretrain", Layout(dp=2), set()),
-        ("pretrain ddp.use_megatron_fsdp=true", Layout(dp=2), {"fsdp_fused_wgrad"}),
+        pytest.param(f"pretrain {FSDP}", Layout(dp=2), {"fsdp_fused_wgrad"}, id="FSDP"),
         (f"peft {SP2}", Layout(2, sp=True), {"gathered_norm_grad"}),
         ("sft model.pipeline_model_parallel_size=2", Layout(pp=2), set()),
         (

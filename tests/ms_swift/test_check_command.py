@@ -163,6 +163,7 @@ def test_an_odd_number_of_heads_is_fitted_to_the_smaller_layout(command, tmp_pat
     assert check_command(words).ok
 
 
+@pytest.mark.full
 def test_a_tower_is_trained_on_images_and_resumed_at_its_own_rate(command):
     words = "sft --freeze_vit false --freeze_aligner false --lr 1e-4 --vit_lr 1e-6"
     report = check.check_command(command(words, "qwen2_5_vl"))
@@ -214,6 +215,7 @@ def test_audio_reaches_a_tower_that_is_trained(command):
     assert not any("zero" in line and "conv2d" in line for line in report.left_out)
 
 
+@pytest.mark.full
 def test_a_yaml_config_with_local_samples_and_lora_on_experts(command, tmp_path):
     write_chats(chats := tmp_path / "chats.jsonl")
     (config := tmp_path / "sft.yaml").write_text(

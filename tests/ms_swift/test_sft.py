@@ -118,7 +118,7 @@ def test_torchrun_on_two_nodes_under_record_logs_what_one_rank_does(train, input
     assert (report.ok, report.steps, report.unjudged, report.warnings) == (True, 3, (), ())
 
 
-@pytest.mark.parametrize("tuner", TUNERS)
+@pytest.mark.parametrize("tuner", ["full", pytest.param("lora", marks=pytest.mark.full)])
 def test_diff_names_the_fault_of_an_unpatched_run_and_its_patch(tuner, train, adapter):
     start = adapter if tuner == "lora" else ()
     one = train(tuner, *(("", *start) if start else ()))
@@ -257,4 +257,5 @@ def test_check_runs_the_trainer_from_the_arguments_of_a_run(train):
     command = ("check", "--json", "--", train("full", TP2).file("args.json"))
     found = json.loads(mcore_gradfix_command(*command))
     assert (found["settings"]["trainer"], found["layout"]["tp"]) == ("megatron sft, causal_lm", 2)
+    assert {"update by Adam", "update after a resume"} <= {row["name"] for row in found["updates"]}
     assert "expert_dp_group" in {fix["patch"] for row in found["gradients"] for fix in row["fixes"]}

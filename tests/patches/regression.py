@@ -12,6 +12,7 @@ from mcore_gradfix.rigs.runner import recorded_reference
 from tests.record.support import replayed, wrong
 
 from .rows import PATCHES, Rows, is_right, off, on, recording, with_the_fix
+from .three_steps import wrong_in_three_steps
 
 
 def assert_has_its_fault(case, run):
@@ -44,6 +45,10 @@ class Regression(Rows):
         statuses = [each[case.patch] for each in on(case).statuses]
         assert all(each.state == "active" for each in statuses)
         assert any(each.changes or each.notes for each in statuses)
+
+    @pytest.mark.full
+    def test_on_three_steps_are_those_of_one_rank(self, whole_model):
+        assert not wrong_in_three_steps(whole_model)
 
     def test_diff_gives_these_verdicts_tensor_by_tensor(self, case):
         live = recorded_reference(case)

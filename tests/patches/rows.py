@@ -8,9 +8,10 @@ import pytest
 import stacks
 from mcore_gradfix import apply, status
 from mcore_gradfix.patches import discover
-from mcore_gradfix.rigs.cases import Crash
+from mcore_gradfix.rigs.cases import Crash, WholeModel
 from mcore_gradfix.rigs.catalogue import cases_of, first_case
 from mcore_gradfix.rigs.runner import ALL_ON, all_but, new_folder, outcome
+from mcore_gradfix.rigs.suites import CORE, DEEPSPEED
 from stacks import BASE
 from tests.examining import forget_examinations
 
@@ -21,7 +22,8 @@ class Rows:
     """A test gets its rows, each on the right stack, by the name of its argument.
 
     `case`: each row. `first`: each patch's first. Both on their faulty stack.
-    `cold`: as `first`, for a test that imports the stack anew. `make test` has one stack's.
+    `whole_model`: as `case`, where the rig is a whole model.
+    `cold`: as `first`, for a test that imports the stack anew. `make test` has two suites'.
     `fixed`: each first row and each that names a fixed stack, where the fix is.
     `on_stack`: the rows of a patch, on each stack. `make test` has those that a row names.
     """
@@ -35,8 +37,13 @@ class Rows:
         parameters = {
             "case": [_on(case.faulty_stack, case, case.name) for case in cases],
             "first": [_on(case.faulty_stack, case, case.name) for case in firsts],
+            "whole_model": [
+                _on(case.faulty_stack, case, case.name)
+                for case in cases
+                if isinstance(case.rig, WholeModel)
+            ],
             "cold": [
-                _on(case.faulty_stack, case, case.name, *[pytest.mark.full] * bool(case.faulty_on))
+                _on(case.faulty_stack, case, case.name, *[pytest.mark.full] * _is_slow(case))
                 for case in firsts
             ],
             "fixed": [_on(case.fixed_on or case.faulty_stack, case, case.name) for case in fixed],
@@ -49,6 +56,10 @@ class Rows:
 def _on(stack, value, name, *marks):
     option = stack.removeprefix(f"{BASE}+")
     return pytest.param(value, id=name, marks=[pytest.mark.stack(option), *marks])
+
+
+def _is_slow(case):
+    return bool(case.faulty_on) or case.suite not in (CORE, DEEPSPEED)
 
 
 _NO_ROW = pytest.param(None, marks=pytest.mark.stack())  # deselected, where pytest would skip

@@ -230,6 +230,7 @@ def recorded(folder, *flags, **options):
     return run(COMMAND, "record", folder, "--unpatched", *flags, "--", *job, **options)
 
 
+@pytest.mark.full
 def test_the_noise_floor_takes_a_run_that_ends_early_and_leaves_the_real_one_alone(tmp_path):
     assert recorded(tmp_path / "a", "--noise-floor").stdout.count("saved") == 1
     report = diff(tmp_path / "a", record(tmp_path / "b", lambda: exec(SAVING)))

@@ -27,7 +27,8 @@ def train(model, tmp_path, rows, columns, **settings):
     (config := tmp_path / "job.yaml").write_text(
         "".join(f"{k}: {v}\n" for k, v in settings.items())
     )
-    report = checked("llamafactory-cli", "train", config)
+    report = checked("llamafactory-cli", "train", config, updates=True)
+    assert len(report["updates"]) == 5
     assert not (tmp_path / "out").exists()
     return report
 

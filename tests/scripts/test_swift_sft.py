@@ -31,5 +31,6 @@ def test_it_is_right_with_the_patches(model, flags, fixes, models, tmp_path):
         tmp_path / "out",
         *flags,
     )
-    assert fixes_in(checked("NPROC_PER_NODE=8", *words)) == fixes
+    report = checked("NPROC_PER_NODE=8", *words, updates=True)
+    assert (fixes_in(report), len(report["updates"])) == (fixes, 5)
     assert not (tmp_path / "out").exists()

@@ -12,13 +12,14 @@ def preference(question, answer):
 def trl(kind, model, rows, tmp_path, *flags):
     data = rows_in(tmp_path / "data" / "train.jsonl", rows).parent
     paths = "--model_name_or_path", model, "--dataset_name", data, "--output_dir", tmp_path / "out"
-    return checked("trl", kind, *paths, "--gradient_accumulation_steps", "8", *flags)
+    flags = "--gradient_accumulation_steps", "8", *flags
+    return checked("trl", kind, *paths, *flags, updates=True)
 
 
 @pytest.mark.parametrize(
     ("kind", "rows", "flags"),
     [
-        ("sft", chat, ("--use_peft",)),
+        full("sft", chat, ("--use_peft",)),
         full("dpo", preference, ()),
         full("reward", preference, ()),
         full(
@@ -31,5 +32,6 @@ def trl(kind, model, rows, tmp_path, *flags):
 def test_its_trainers_are_not_affected(kind, rows, flags, models, tmp_path):
     report = trl(kind, models("QWEN3_8B"), rows, tmp_path, *flags)
     assert is_right(report, "unpatched")
+    assert len(report["updates"]) == 5
     assert (report["layout"]["dp"], report["settings"]["trainer"].lower()) == (2, f"{kind}trainer")
     assert not (tmp_path / "out").exists()

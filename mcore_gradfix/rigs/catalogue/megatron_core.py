@@ -221,7 +221,8 @@ CASES = (
     ),
     Case(
         "global_aux_loss_sizes", "Router, micro-batches of several sizes†",
-        router(kind="global_aux_loss", padded=True), Layout(), Gradients("*"),
+        Rig(CORE, "routers.three_steps", kind="global_aux_loss", padded=True), Layout(),
+        Gradients("*"),
         backport=backports.global_counts_over_all_tokens, state_with_the_fix="not_needed",
     ),
     Case(

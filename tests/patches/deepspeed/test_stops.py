@@ -4,6 +4,7 @@ import pytest
 
 import mcore_gradfix
 from mcore_gradfix.rigs import accumulation
+from mcore_gradfix.rigs.catalogue import first_case
 from tests.patches.failures import stops_with
 from tests.patches.rows import is_right
 
@@ -34,3 +35,9 @@ def test_a_late_apply_stops_a_job_only_if_its_experts_are_mixed():
     with stops_with("moe_contiguous", "came too late"):
         accumulation.run(None, None, "zero1 scattered moe", drive=late)
     assert is_right(accumulation.run(None, None, "zero1 moe", drive=late))
+
+
+@pytest.mark.stack("deepspeed-0.18.5")
+def test_a_late_apply_fetches_without_the_padding():
+    dirty = first_case("zero3_fetch_padding").prepare
+    assert is_right(accumulation.run(None, dirty, "zero3 fetch_by_sum", drive=late))

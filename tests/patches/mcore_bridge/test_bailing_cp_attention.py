@@ -29,5 +29,6 @@ def test_packed_batches_overrun_the_kernel_unless_patched(cp, tmp_path):
     report.assert_ok()
 
 
+@pytest.mark.full
 def test_nothing_changes_without_cp(tmp_path):
     assert all(row.patched == row.unpatched for row in check(tmp_path, Layout(dp=2)).rows)

@@ -138,3 +138,19 @@ def test_a_late_apply_stops_a_nemotron_only_if_it_has_dense_layers(pattern, stop
         return [*stops], model.training
 
     assert run_patched(work, 1, None) == [(stopped, False)]
+
+
+@pytest.mark.full
+def test_a_head_that_was_tied_before_a_late_apply_stops_the_job(tmp_path):
+    def work():
+        Layout().initialize()
+        config = loading.tiny("qwen3_vl_moe")
+        loading.saved_by_transformers(config, tmp_path)
+        config.name_or_path = str(tmp_path)
+        model = build_model(config, Layout())
+        apply()
+        return model.share_embeddings_and_output_weights, stops["head_tied_by_text"]
+
+    ((is_tied, why),) = run_patched(work, 1, lambda: None)
+    assert is_tied
+    assert "came too late" in why

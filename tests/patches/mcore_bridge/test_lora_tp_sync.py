@@ -150,6 +150,7 @@ def test_an_overlapped_shared_expert_is_not_taken_for_a_duplicated_base():
     assert changes(run) == ("2 parameters averaged over TP, not summed (removed x2)",)
 
 
+@pytest.mark.full
 def test_lora_bias():
     job = job_for("qwen4_exp", all_linear_with_bias("router"))
     wrong = endings(unpatched(job, MOE2).wrong, 4)

@@ -68,6 +68,8 @@ class _Updates:
             )
             if not leg.resumes:
                 wrapped.set_weights(model, optimizer, start)
+            elif self._survey.has_adapters:  # the rest is in the checkpoint that it started from
+                wrapped.set_frozen_weights(model, start)
             trajectory = follow(leg, model, optimizer, start, self._flag)
             trajectory.keeps_state = self._survey.keeps_state
             trajectory.has_checkpoints = self._survey.has_checkpoints
