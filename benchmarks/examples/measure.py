@@ -85,7 +85,7 @@ def _outcome(command: str, folder: Path) -> dict[str, Any]:
     os.chdir(folder)
     start = time.monotonic()
     try:
-        with order_for_a_command(words_of(command), {"gradients_only": True}) as order:
+        with order_for_a_command(words_of(command), {}) as order:
             report = host.call(order, lambda _: None)
     except CheckError as error:
         return {"verdict": "not_judged", "why": without_folders(error.message)}

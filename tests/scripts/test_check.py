@@ -94,6 +94,14 @@ def test_a_checkpoint_that_cannot_be_written_keeps_the_job_from_passing(command)
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("rate", [0.0, 1e-12])
+def test_steps_that_are_too_small_to_see_keep_the_job_from_passing(rate, command):
+    first = f"trainer.optimizer = torch.optim.AdamW(model.parameters(), {rate})"
+    report = checked("python", *command("--first", first), updates=True, exit_code=2)
+    assert "lost in the weights' rounding" in report["error"]
+
+
+@pytest.mark.full
 def test_settings_that_are_built_again_do_not_change_the_job(command):
     report = checked(*TORCHRUN, *command("--again"))
     assert report["settings"]["micro_batches"] == 2

@@ -20,6 +20,10 @@ _OR_LEAVE_IT = "or judge the gradients alone, with --gradients-only"
 _SEE_WHY = f"see why with --verbose, {_OR_LEAVE_IT}"
 _TRY_A_RESUME = f"save and resume a short run before the long one, {_OR_LEAVE_IT}"
 _NO_STATE = "a resume, since the job saves no state of its optimizer"
+_TOO_SMALL = UnjudgedSetting(
+    "the optimizer, since its first steps are lost in the weights' rounding",
+    f"raise its learning rate or drop its warm-up for the check, {_OR_LEAVE_IT}",
+)
 
 
 class Judged(NamedTuple):
@@ -38,6 +42,8 @@ def judge_updates(
             reference = runs.reference(options.patches, **limits)
     except CheckError as error:
         return _unjudged(error)
+    if not measure.moves_visibly(reference):
+        return Judged(unjudged=(_TOO_SMALL,))
 
     def attempt(name: str, patches: Patches) -> Taken | CheckError:
         progress(f"the optimizer, {name}")

@@ -16,6 +16,7 @@ from .trajectory import Tensors, Trajectory
 
 RESUMED_STEP, LOADED = "update after a resume", "weights as loaded"
 _SHARE_THAT_ROUNDS_OTHERWISE = 0.01
+_ROUNDING_THAT_HIDES = 0.2
 
 
 class _Pair(NamedTuple):
@@ -66,6 +67,19 @@ def of_the_resume(
             rows[RESUMED_STEP] += _changes(name, rank, own, other, tolerance)
     lost = "not as in the run that never stopped"
     return {row: _worst(pairs, lost) for row, pairs in rows.items() if pairs}
+
+
+def moves_visibly(reference: Trajectory) -> bool:
+    """Whether most of its weights take a step that is well above their rounding."""
+
+    def moves(name: str) -> bool:
+        weights = [each[name] for each in reference.weights]
+        changes = _changes(name, 0, weights, weights, 0.0)
+        return any(
+            each.expected.any() and each.tolerance < _ROUNDING_THAT_HIDES for each in changes
+        )
+
+    return 2 * sum(map(moves, reference.rules)) >= len(reference.rules)
 
 
 def failure(why: str) -> Measure:

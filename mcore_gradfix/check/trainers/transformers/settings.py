@@ -194,7 +194,8 @@ def _change(args: Any, survey: Survey, task: Task, output: Path) -> None:
     assign(_REPORTED | {"bf16": task.bf16} | on_a_device, is_reported=True)
     assign(_OF_NO_BEARING | {"output_dir": str(output), "logging_dir": None})
     if task.leg:
-        assign(_of_a_leg(task.leg, output) | {"learning_rate": visible(args.learning_rate)})
+        assign(_of_a_leg(task.leg, output))
+        args.learning_rate = args.learning_rate and visible(args.learning_rate)
         if task.device == "cpu" and re.fullmatch(
             _ADAMW_OF_A_DEVICE, getattr(args.optim, "value", args.optim)
         ):
