@@ -88,26 +88,26 @@ _OLDER_TRANSFORMERS = "transformers-5.12.1"
 MAIN = Suite("main", (
     Selection(
         "benchmarks check cpu docs packaging patching record selftest test_*.py",
-        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 560},
+        without=f"{_WHOLE_MODELS} {_ON_DEEPSPEED}", whole={BASE: 320},
     ),
 ))
 BRIDGE = Suite("bridge", (
     Selection(
         f"patches/mcore_bridge patches/test_*.py {_WHOLE_MODELS}",
-        whole={BASE: 420}, spot={"bridge-1.6.5-mcore-0.19.2": 90}, matrix=("bridge-1.6.5-*",),
+        whole={BASE: 180}, spot={"bridge-1.6.5-mcore-0.19.2": 50}, matrix=("bridge-1.6.5-*",),
     ),
     Selection(
         "matrix patches/mcore_bridge/test_catalogue.py",
-        spot={_NEWEST_BRIDGE: 100}, matrix=("bridge-1.6.[34]-*",),
+        spot={_NEWEST_BRIDGE: 50}, matrix=("bridge-1.6.[34]-*",),
     ),
 ), _BRIDGE_PACKAGES, STACK, latest=_NEWEST_BRIDGE)
 LAYOUTS = Suite("layouts", (
-    Selection("matrix guard/matrix", whole={BASE: 120}),
+    Selection("matrix guard/matrix", whole={BASE: 75}),
     Selection("matrix", matrix=("bridge-1.6.5-*",)),
 ))
 # mcore-bridge cannot build Gemma 4 on the base stack's transformers.
 GEMMA4 = Suite("gemma4", (
-    Selection("patches/gemma4", whole={f"{BASE}+{_OLDER_TRANSFORMERS}": 80}),
+    Selection("patches/gemma4", whole={f"{BASE}+{_OLDER_TRANSFORMERS}": 40}),
     Selection("", matrix=(f"bridge-*+{_OLDER_TRANSFORMERS}",)),  # for the benchmarks alone
 ), _BRIDGE_PACKAGES, STACK,
     base=f"{BASE}+{_OLDER_TRANSFORMERS}", latest=f"{_NEWEST_BRIDGE}+{_OLDER_TRANSFORMERS}",
@@ -116,7 +116,7 @@ GEMMA4 = Suite("gemma4", (
 CORE = Suite("core", (
     Selection(
         "patches/megatron_core frameworks/test_megatron.py guard", without="guard/matrix",
-        whole={BASE: 370}, spot={"bridge-1.6.5-mcore-0.19.2": 80, "mcore-0.21.0": 165},
+        whole={BASE: 270}, spot={"bridge-1.6.5-mcore-0.19.2": 60, "mcore-0.21.0": 120},
         matrix=("bridge-1.6.5-*", "mcore-*"),
     ),
 ), ("megatron-core",), (*MEGATRON, "peft"), latest="mcore-0.21.0")
@@ -131,7 +131,7 @@ ENGINE = Suite("engine", (
 PEFT = Suite("peft", (
     Selection(
         "patches/megatron_core/test_peft_megatron_lora.py",
-        spot={"peft-0.22.0": 15}, matrix=("peft-*",),
+        spot={"peft-0.22.0": 10}, matrix=("peft-*",),
     ),
 ))
 CHECK = Suite("check", (
@@ -141,19 +141,19 @@ CHECK = Suite("check", (
     ),
 ))
 SWIFT = Suite("swift", (
-    Selection("ms_swift patches/ms_swift", whole={"swift-4.6.0": 210}),
+    Selection("ms_swift patches/ms_swift", whole={"swift-4.6.0": 85}),
     Selection(
         "ms_swift/test_check_command.py patches/ms_swift",
         matrix=("swift-4.4.0-bridge-1.6.3", "swift-4.6.0-mcore-0.19.2"),
     ),
-    Selection("patches/ms_swift", spot={"swift-4.5.2": 30}, matrix=("swift-*",)),
+    Selection("patches/ms_swift", spot={"swift-4.5.2": 25}, matrix=("swift-*",)),
 ), ("ms-swift",), (*STACK, f"{__package__}.swift_trainers"),
     base="swift-4.6.0", latest="swift-4.6.0-mcore-0.19.2",
 )
 MEGATRON_BRIDGE = Suite("megatron-bridge", (
     Selection(
         "patches/megatron_bridge",
-        whole={"megatron-bridge-0.6.2": 170}, matrix=("megatron-bridge-*",),
+        whole={"megatron-bridge-0.6.2": 70}, matrix=("megatron-bridge-*",),
     ),
     Selection("patches/megatron_bridge/test_catalogue.py", matrix=(_BRIDGE_WITH_ITS_TRAINER,)),
 ), ("megatron-bridge", "megatron-core"), harness.MEGATRON_BRIDGE,
@@ -172,12 +172,12 @@ DEEPSPEED = Suite("deepspeed", (
         "patches/deepspeed/test_running_jobs.py patches/deepspeed/test_stops.py "
         "patches/deepspeed/test_fixes_in_other_words.py patches/deepspeed/test_updates.py "
         "guard/test_deepspeed.py check/test_deepspeed.py",
-        spot={"deepspeed-0.17.6": 80, "deepspeed-0.18.5": 60}, matrix=("deepspeed-0.1[78].*",),
+        spot={"deepspeed-0.17.6": 45, "deepspeed-0.18.5": 35}, matrix=("deepspeed-0.1[78].*",),
     ),
     Selection(
         f"patches/deepspeed frameworks/test_deepspeed.py {_ON_DEEPSPEED} "
         "cpu/test_run_on_cpu.py benchmarks/test_generated.py check/test_deepspeed_updates.py",
-        whole={"deepspeed-0.14.2": 160}, spot={"deepspeed-0.20.4": 120}, matrix=("deepspeed-*",),
+        whole={"deepspeed-0.14.2": 95}, spot={"deepspeed-0.20.4": 95}, matrix=("deepspeed-*",),
     ),
 ), ("deepspeed",), is_on_megatron=False, base="deepspeed-0.14.2", latest="deepspeed-0.20.4")
 _MODELS = (
@@ -185,8 +185,8 @@ _MODELS = (
 )
 TRAINER = Suite("trainer", (
     Selection(
-        "patches/transformers", whole={"trainer-5.27.1": 190},
-        spot={"trainer-5.12.1": 40, "trainer-5.3.0": 30}, matrix=("trainer-*",),
+        "patches/transformers", whole={"trainer-5.27.1": 90},
+        spot={"trainer-5.12.1": 15, "trainer-5.3.0": 15}, matrix=("trainer-*",),
     ),
 ), ("transformers", "trl"), (
     "transformers.trainer", f"{__package__}.trainer", "peft",
@@ -198,7 +198,7 @@ SCRIPTS = Suite("scripts", (
     Selection(
         "scripts/test_check.py scripts/test_isolation.py scripts/test_trl.py "
         "scripts/test_deepspeed.py",
-        whole={"trainer-5.27.1+deepspeed-0.20.4": 100},
+        whole={"trainer-5.27.1+deepspeed-0.20.4": 50},
     ),
     Selection("scripts/test_check.py", matrix=("trainer-4.*", "trainer-5.12.1")),
     Selection("scripts/test_llamafactory.py", matrix=("llamafactory-*",)),

@@ -89,10 +89,8 @@ def test_a_wrong_norm_alone_fails_the_check(tmp_path):
     assert not any(row["patched"]["diagnosis"] for row in report["gradients"])
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    ["qwen3_moe", *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3", "qwen3_5"))],
-)
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3", "qwen3_5"])
+@pytest.mark.full
 def test_with_a_model(tmp_path, model_type):
     report = check(config_file(tmp_path, model_type), "--deepspeed", EXAMPLE)
     assert report["shrunk"]

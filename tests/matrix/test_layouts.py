@@ -64,12 +64,14 @@ def with_each_optimizer():
     """`make test` has every model on every layout with one of them, taking turns.
 
     LoRA and full training take turns too. At TP=4, which costs twice as much, it has one case in
-    four.
+    eight.
     """
     for case in cases(on_spot=pytest.mark.spot):
         model, lora, layout = case.values
         turn = layout.sp + layout.ep + [*MODELS].index(model)
-        sits_out = turn % 4 != lora if layout.tp == 4 else turn // 2 % 2 != lora and not case.marks
+        sits_out = (
+            turn % 8 != lora + 2 if layout.tp == 4 else turn // 2 % 2 != lora and not case.marks
+        )
         turn += lora if layout.tp == 2 else layout.sp + layout.etp
         for distributed, name in enumerate(("plain", "distributed")):
             marks = case.marks if turn % 2 == distributed and not sits_out else pytest.mark.full

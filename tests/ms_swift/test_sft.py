@@ -159,6 +159,7 @@ def test_a_new_head_starts_alike_and_loads_again_at_tp_2(train, inputs):
     assert len(train("full", TP2, *again, patched=True).logged) == 6
 
 
+@pytest.mark.full
 def test_lora_logs_what_one_rank_does(train, adapter):
     expected = train("lora", "", *adapter).logged
     assert len(expected) == 6
@@ -253,6 +254,7 @@ def test_check_reads_the_arguments_of_a_run(tuner, train, adapter):
     assert all(row["patched"]["diagnosis"] is None for row in found["gradients"])
 
 
+@pytest.mark.full
 def test_check_runs_the_trainer_from_the_arguments_of_a_run(train):
     command = ("check", "--json", "--", train("full", TP2).file("args.json"))
     found = json.loads(mcore_gradfix_command(*command))

@@ -125,6 +125,7 @@ def test_a_fault_in_the_users_callback_is_found(command):
     assert wrong == ["lm_head.weight"]
 
 
+@pytest.mark.full
 def test_a_loss_that_couples_its_samples_is_held_to_the_mean_over_micro_batches(command):
     report = checked("python", *command("--loss", "contrastive"))
     assert any("defined on a micro-batch" in each for each in report["left_out"])

@@ -76,6 +76,7 @@ def test_a_real_model_under_trainer_and_accelerate_is_wrong_until_patched():
 
 
 @pytest.mark.stack("deepspeed-0.20.4")
+@pytest.mark.full
 def test_a_sound_release_computes_the_same_bits_with_a_real_model():
     jobs = [f"{each} qwen3" for each in ("zero1 bf16", "zero2 offload bf16", "zero3 fp16")]
     before, after = (accumulation.run_together(jobs, patches) for patches in (None, ON))

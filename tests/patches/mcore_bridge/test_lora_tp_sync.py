@@ -167,6 +167,7 @@ def test_lora_bias_on_an_overlapped_shared_expert_stops_the_job():
     assert not patched(job_for("qwen3_next", all_linear_with_bias()), MOE2).wrong
 
 
+@pytest.mark.full
 def test_a_second_adapter_added_later():
     def adapt(model):
         targets = linear_layers(model)

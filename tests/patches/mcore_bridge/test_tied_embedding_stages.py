@@ -50,6 +50,7 @@ def test_jobs_that_ran_compute_what_they_did(sound):
     assert found.is_identical_to(unpatched(sound, PP2), norm=True)
 
 
+@pytest.mark.full
 def test_check_names_the_hang_and_the_patch_that_ends_it(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "_IDLE_SECONDS", 2)
     path = config_file(tmp_path, tie_word_embeddings=True)

@@ -67,5 +67,6 @@ def test_adapters_on_experts_stop_a_job_only_under_tp_or_ep():
 
 
 @pytest.mark.stack("peft-0.22.0")
+@pytest.mark.full
 def test_peft_imports_outside_the_cpu_stack_beside_the_empty_transformer_engine():
     assert run_python("import peft; print('imported')").stdout == "imported\n"
