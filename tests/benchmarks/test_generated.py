@@ -13,6 +13,7 @@ def seed(stack, number, *values, id):
     return pytest.param(stack, number, *values, marks=pytest.mark.stack(stack), id=id)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("stack", "number", "kind"),
     [
@@ -27,6 +28,7 @@ def test_the_property_holds(stack, number, kind):
     assert verdict_of(job_on(stack, number)).kind == kind
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("stack", "number", "patch"),
     [

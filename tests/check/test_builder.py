@@ -90,6 +90,7 @@ def test_the_bf16_tolerance_follows_the_rounding_and_sees_a_tenth():
     assert min(r.patched.tolerance for r in report.gradients) > torch.finfo(torch.bfloat16).eps
 
 
+@pytest.mark.full
 def test_a_sound_model_passes_on_virtual_stages_with_tied_embeddings():
     report = check(functools.partial(gpt, stages=True), Layout(tp=2, sp=True, pp=2, vpp=2))
     report.assert_ok()
@@ -103,6 +104,7 @@ def test_an_adapters_first_factor_is_not_taken_for_two_stacked_projections():
     assert row(report, "adapter.linear_in.weight")
 
 
+@pytest.mark.full
 def test_tied_embeddings_that_are_not_reduced_across_stages():
     def build(layout):
         (chunk,) = gpt(layout, stages=True)
@@ -115,6 +117,7 @@ def test_tied_embeddings_that_are_not_reduced_across_stages():
     assert [found.name for found in wrong] == ["gradient norm", "embedding.word_embeddings.weight"]
 
 
+@pytest.mark.full
 def test_a_mean_loss_under_cp_is_mended():
     report = check(functools.partial(gpt, calculate_per_token_loss=False), Layout(cp=2))
     assert report.ok
@@ -138,6 +141,7 @@ def test_a_builder_that_cannot_be_judged_never_passes(build, cause):
         check(build, SP2)
 
 
+@pytest.mark.full
 def test_ranks_that_wait_for_each_other_are_placed(monkeypatch):
     def wait_for_the_other(decoder):
         torch.distributed.recv(torch.zeros(1), 1 - torch.distributed.get_rank())

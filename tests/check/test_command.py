@@ -67,12 +67,14 @@ def test_exit_codes(flags, code, verdict, tmp_path, capfd):
     assert f"\n{verdict}" in output
 
 
+@pytest.mark.full
 def test_a_fault_in_loading_is_looked_for_unasked(tmp_path):
     report = check_model(config_file(tmp_path, "ernie4_5_moe"), Layout(ep=2, dp=2), unpatched=True)
     assert report.verdict == "differs"
     assert "ernie_router_bias" in {p for each in report.against_transformers for p in fixes(each)}
 
 
+@pytest.mark.full
 def test_experts_in_bf16_are_not_judged_in_full(tmp_path, capfd):
     path = config_file(tmp_path, "qwen3_moe")
     code, output, _ = run_check(capfd, path, "--ep", 2, "--bf16", "--json")
@@ -81,12 +83,14 @@ def test_experts_in_bf16_are_not_judged_in_full(tmp_path, capfd):
     assert "top-k" in found["error"] and "without --bf16" in found["next_step"]
 
 
+@pytest.mark.full
 def test_bf16_still_shows_a_doubled_gradient_in_gated_delta_net(tmp_path):
     report = check_model(config_file(tmp_path, "qwen3_5"), Layout(tp=2, sp=True), bf16=True)
     assert fixes(row(report, "in_proj.layer_norm_weight")) == {"gdn_tp_average": "counted TP times"}
     assert report.ok and not any("rounding:" in line for line in report.left_out)
 
 
+@pytest.mark.full
 def test_experts_are_folded_and_their_missing_reduction_is_named(tmp_path):
     patches = {"skip": ["moe_aux_loss_tokens", "moe_z_loss_tokens", "grad_norm_shards"]}
     no_losses = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}
@@ -98,6 +102,7 @@ def test_experts_are_folded_and_their_missing_reduction_is_named(tmp_path):
     assert not experts.unpatched.replicas_agree and experts.patched.replicas_agree
 
 
+@pytest.mark.full
 def test_auxiliary_losses_are_on_so_that_their_faults_show(tmp_path):
     report = check_model(config_file(tmp_path, "qwen3_moe"), Layout(cp=2))
     assert set(fixes(row(report, "router.weight"))) == {"moe_aux_loss_tokens", "moe_z_loss_tokens"}
@@ -111,6 +116,7 @@ def test_their_patches_are_named_under_lora_too_where_the_router_is_frozen(tmp_p
     assert named == {"moe_aux_loss_tokens", "moe_z_loss_tokens"}
 
 
+@pytest.mark.full
 def test_against_transformers_sees_a_backward_that_is_wrong_on_one_rank(tmp_path, monkeypatch):
     extension = sys.modules["transformer_engine_torch"]
     backward = extension.rmsnorm_bwd
@@ -141,6 +147,7 @@ def test_a_skipped_patch_leaves_its_fault_and_a_name_cannot_forge_the_verdict(tm
     assert "\x1b" not in text and "\nNOT AFFECTED" not in text
 
 
+@pytest.mark.full
 def test_json_and_progress_with_the_variable_set_and_nothing_left_behind(tmp_path):
     """From a cold start."""
     arguments = [in_a_hostile_folder(tmp_path), "--tp", "2", "--json"]

@@ -76,6 +76,7 @@ def test_the_docs_have_every_option():
     assert [each.name for each in declared(ModelOptions) if f"| `{each.name}` |" not in page] == []
 
 
+@pytest.mark.full
 def test_modules_to_save_are_trained_beside_lora(tmp_path, capfd):
     words = "--dp 2 --lora linear_qkv --modules-to-save final_layernorm,linear_proj --json"
     code, output, _ = run_check(capfd, config_file(tmp_path), *words.split())

@@ -21,6 +21,7 @@ def tiny(found):
     return {change["field"]: change["tiny"] for change in found["shrunk"]}
 
 
+@pytest.mark.full
 @parametrize(
     ("flags", "setting", "value"),
     recompute=("--dp 2 --recompute-granularity full", "recompute_method", "uniform"),
@@ -32,17 +33,20 @@ def test_settings_are_fitted_to_the_few_layers(flags, setting, value, tmp_path, 
     assert found["settings"]["config"][setting] == value
 
 
+@pytest.mark.full
 def test_a_narrow_head_is_not_widened(tmp_path, capfd):
     path = config_file(tmp_path, "glm4_moe", head_dim=64, partial_rotary_factor=1 / 16)
     assert "head_dim" not in tiny(verdict(capfd, path, "--dp", 2))
 
 
+@pytest.mark.full
 def test_mixtral_is_built_as_a_plain_gpt_and_says_so(tmp_path, capfd):
     found = verdict(capfd, published(tmp_path, "Mixtral"), "--ep", 2)
     assert any(".experts." in row["name"] for row in found["gradients"])
     assert any("built as a plain GPT" in line for line in found["left_out"])
 
 
+@pytest.mark.full
 def test_minimax_with_its_own_class_keeps_the_rotary_share(tmp_path, capfd):
     model = published(tmp_path, "MiniMax-M2")
     sizes = tiny(verdict(capfd, model, "--dp", 2, "--trust-remote-code"))
@@ -70,6 +74,7 @@ def test_an_args_json_as_the_model_is_judged_as_its_job(tmp_path, capfd):
         check_model(tmp_path / "args.json", Layout(dp=2))
 
 
+@pytest.mark.full
 def test_the_judged_step_overlaps_its_reductions(tmp_path, monkeypatch):
     step = Trainer.step
 

@@ -6,9 +6,12 @@ from mcore_gradfix.check import Layout, check_model
 from mcore_gradfix.compare.difference import TOLERANCE
 from tests.check.inputs import config_file
 from tests.check.published import published
+from tests.patches.runs import full
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3", "qwen3_next", "qwen4_exp"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3", *map(full, ("deepseek_v3", "qwen3_next", "qwen4_exp"))]
+)
 def test_loss_and_gradients_of_packed_batches(model_type, tmp_path):
     report = check_model(config_file(tmp_path, model_type), Layout(), against="transformers")
     report.assert_ok()  # the norm too

@@ -109,6 +109,7 @@ def wrong_tags(name, layout):
     return {}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("seed", "layout", "job", "fields"),
     [

@@ -61,18 +61,15 @@ def assert_judged_sound(report):
 
 
 def with_each_optimizer():
-    """`make test` has every model on every layout with one of them, taking turns.
+    """`make test` has a few layouts of each model, and its optimizers and tunings take turns.
 
-    LoRA and full training take turns too. At TP=4, which costs twice as much, it has one case in
-    eight.
+    TP=4 costs twice as much, so it is left to `make matrix`.
     """
     for case in cases(on_spot=pytest.mark.spot):
         model, lora, layout = case.values
         turn = layout.sp + layout.ep + [*MODELS].index(model)
-        sits_out = (
-            turn % 8 != lora + 2 if layout.tp == 4 else turn // 2 % 2 != lora and not case.marks
-        )
-        turn += lora if layout.tp == 2 else layout.sp + layout.etp
+        sits_out = not case.marks and (layout.tp == 4 or turn // 2 % 2 != lora)
+        turn += lora
         for distributed, name in enumerate(("plain", "distributed")):
             marks = case.marks if turn % 2 == distributed and not sits_out else pytest.mark.full
             yield pytest.param(

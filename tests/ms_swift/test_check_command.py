@@ -116,6 +116,7 @@ def patches_named(report):
     return {patch for found in report.rows for patch in fixes(found)}
 
 
+@pytest.mark.full
 @parametrize(
     ("words", "family", "patch"),
     padding=(f"sft --moe_aux_loss_coeff 1e-6 {CP2}", "qwen3_moe", "moe_packed_padding"),

@@ -118,7 +118,8 @@ def test_torchrun_on_two_nodes_under_record_logs_what_one_rank_does(train, input
     assert (report.ok, report.steps, report.unjudged, report.warnings) == (True, 3, (), ())
 
 
-@pytest.mark.parametrize("tuner", ["full", pytest.param("lora", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("tuner", ["full", "lora"])
 def test_diff_names_the_fault_of_an_unpatched_run_and_its_patch(tuner, train, adapter):
     start = adapter if tuner == "lora" else ()
     one = train(tuner, *(("", *start) if start else ()))

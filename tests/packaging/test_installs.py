@@ -11,6 +11,7 @@ import pytest
 
 import mcore_gradfix
 from stacks import python_of
+from tests.patches.runs import full
 from tests.support import run
 
 from .environment import BORROWED, new_environment
@@ -18,7 +19,7 @@ from .environment import BORROWED, new_environment
 LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
 STATE = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
 # The README's commands install from a folder too.
-COPIES = ["wheel", "sdist", "git URL", pytest.param("folder", marks=pytest.mark.full)]
+COPIES = ["wheel", *map(full, ("sdist", "git URL", "folder"))]
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +113,7 @@ def test_run_refuses_a_python_that_lacks_the_package(install, tmp_path):
         assert "would run unpatched" in run(*command, *start, cwd=tmp_path, exit_code=2).stderr
 
 
-@pytest.mark.parametrize("kind", ["wheel", pytest.param("git URL", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["wheel", full("git URL")])
 def test_selftest_needs_no_checkout(kind, install, tmp_path):
     python, _ = install(kind)
     done = run(python.with_name("mcore-gradfix"), "selftest", "strided_reduce", cwd=tmp_path)

@@ -3,6 +3,8 @@
 import os
 import shlex
 
+import pytest
+
 from tests.docs.blocks import code_blocks, shows
 from tests.support import ROOT, run
 
@@ -14,6 +16,7 @@ def make_targets(script):
     return {word for words in commands if words[:1] == ["make"] for word in words[1:]}
 
 
+@pytest.mark.full
 def test_the_commands_work_as_they_stand(checkout, tmp_path):
     python, packages = new_environment(tmp_path / "env")
     pip = python.with_name("pip")

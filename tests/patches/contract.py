@@ -22,7 +22,7 @@ from tests.support import run
 
 from .host_syncs import counting_syncs
 from .regression import assert_has_its_fault
-from .rows import PATCHES, Rows, import_targets, is_right, outcome_after, with_the_fix
+from .rows import PATCHES, Rows, import_targets, is_right, outcome_after
 
 
 def plain(inner):
@@ -145,9 +145,6 @@ class Contract(Rows):
     def test_with_the_host_and_the_device_apart(self, case, monkeypatch):
         two_devices.emulate(monkeypatch.setattr)
         assert is_right(outcome(case, ALL_ON))
-
-    def test_on_a_release_that_has_the_fix(self, fixed):
-        assert is_right(with_the_fix(fixed, True))
 
     def test_on_code_that_it_does_not_know(self, first):
         found = status_under(first, lambda _: unknown)

@@ -25,6 +25,7 @@ class Rows:
     `whole_model`: as `case`, where the rig is a whole model.
     `cold`: as `first`, for a test that imports the stack anew. `make test` has two suites'.
     `fixed`: each first row and each that names a fixed stack, where the fix is.
+    `make test` has those whose fix is released.
     `on_stack`: the rows of a patch, on each stack. `make test` has those that a row names.
     """
 
@@ -46,7 +47,12 @@ class Rows:
                 _on(case.faulty_stack, case, case.name, *[pytest.mark.full] * _is_slow(case))
                 for case in firsts
             ],
-            "fixed": [_on(case.fixed_on or case.faulty_stack, case, case.name) for case in fixed],
+            "fixed": [
+                _on(case.fixed_on, case, case.name)
+                if case.fixed_on
+                else _on(case.faulty_stack, case, case.name, pytest.mark.full)
+                for case in fixed
+            ],
             "on_stack": [*_on_every_stack(cases)],
         }
         for name in parameters.keys() & metafunc.fixturenames:
@@ -113,13 +119,15 @@ def outcome_after(case, patching, state="active"):
 @functools.cache
 def with_the_fix(case, is_on):
     """On its fixed stack, or with its back-port."""
+    if case.fixed_on:
+        run = on(case) if is_on else off(case)
+        states = {each[case.patch].state for each in run.statuses}
+        assert states == {case.state_with_the_fix if is_on else "off"}
+        return run
 
     def patching():
-        if not case.fixed_on:
-            case.backport()
-            forget_examinations()
+        case.backport()
+        forget_examinations()
         apply(**ALL_ON if is_on else all_but(case.patch))
 
-    if case.fixed_on and not is_on:
-        return off(case)
     return outcome_after(case, patching, case.state_with_the_fix if is_on else "off")

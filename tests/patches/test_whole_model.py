@@ -9,6 +9,7 @@ from mcore_gradfix.rigs.tiny import tiny_config
 from .runs import patched, unpatched
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
 def test_qwen4_exp_on_every_axis_averaging_in_the_collective(lora):
     job = language_model_job(tiny_config("qwen4_exp"), lora, calculate_per_token_loss=False)

@@ -48,6 +48,7 @@ def command(capsys):
     return call
 
 
+@pytest.mark.full
 def test_a_fault_under_torchrun_is_recorded_and_named(one, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

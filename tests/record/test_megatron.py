@@ -121,6 +121,7 @@ def steps_of(setup, factors, is_decoupled=False, **options):
         optimizer.step()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("factor", "is_decoupled"), [(1, False), (2, False), (1, True)])
 def test_megatron_fsdp_against_plain_torch(factor, is_decoupled, tmp_path):
     setup = Setup(fsdp=True)
@@ -160,6 +161,7 @@ def test_megatrons_default_dropout_is_named_with_its_flags(tmp_path):
     ]
 
 
+@pytest.mark.full
 def test_the_noise_floor_of_a_sharded_job_keeps_its_replicas_equal(tmp_path):
     layout = Layout(2, True, ep=2)
     report = compare(tmp_path, "MoE", layout, floor=True)

@@ -52,6 +52,7 @@ def test_a_sound_layout_matches_one_process(run, parallel, ranks, dtype):
     assert not report.warnings
 
 
+@pytest.mark.full
 def test_two_layouts_match_each_other_and_fp32_matches_its_cast_to_bf16(run):
     assert diff(run("tp", 2), run("hsdp", 4, clip=None))
     assert diff(run(), run("fsdp", 2, dtype="bf16"))
@@ -120,6 +121,7 @@ def test_other_samples_cannot_be_compared_unless_they_are_trusted(run):
     assert "other samples" in report.warnings[0]
 
 
+@pytest.mark.full
 def test_later_steps_match_although_the_weights_have_been_rounded_apart(run):
     report = diff(run(steps=4), run("fsdp", 2, steps=4))
     assert (report.ok, report.steps) == (True, 4)
@@ -224,6 +226,7 @@ def with_torch_compile(model):
     assert len(graphs) == 1
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize(
     "script",

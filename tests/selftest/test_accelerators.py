@@ -61,6 +61,7 @@ print(sys.modules["framework"].kept(), torch.cuda.get_device_capability is start
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("call", "spawns"), [("get_device_capability", False), ("init", True)])
 def test_ranks_are_forked_unless_an_import_has_started_the_driver(call, spawns, tmp_path):
     source = f"import torch\nkept = torch.cuda.get_device_capability\ntorch.cuda.{call}()"

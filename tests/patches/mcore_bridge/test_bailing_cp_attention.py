@@ -21,7 +21,8 @@ def test_padded_batches_give_another_loss_unless_patched(tmp_path):
     report.assert_ok()
 
 
-@pytest.mark.parametrize("cp", [2, pytest.param(4, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("cp", [2, 4])
 def test_packed_batches_overrun_the_kernel_unless_patched(cp, tmp_path):
     report = check(tmp_path, Layout(cp=cp))
     assert "cu_seqlens" in report.crash.message

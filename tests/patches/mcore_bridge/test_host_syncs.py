@@ -31,6 +31,7 @@ def syncs_in_the_second_step(job, patch):
     return run_ranks(work, 2)
 
 
+@pytest.mark.full
 def test_bailing_adds_none():
     job = shrunk_job("bailing_hybrid", CP2, lora=True)
     assert syncs_in_the_second_step(job, "bailing_cp_attention") == [({}, True)] * 2

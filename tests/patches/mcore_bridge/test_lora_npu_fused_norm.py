@@ -52,7 +52,7 @@ def test_one_rank_crashes_too_until_patched():
         (job("qwen3"), Layout(2)),
         full(job("qwen3"), Layout(4, sp=True)),
         full(job("qwen3"), Layout(2, sp=True, pp=2)),
-        (job("qwen3", normalization="LayerNorm"), SP2),
+        full(job("qwen3", normalization="LayerNorm"), SP2),
         (
             job(
                 "qwen3",
@@ -63,8 +63,8 @@ def test_one_rank_crashes_too_until_patched():
             SP2,
         ),
         (job("qwen3_5"), SP2),
-        (job("qwen3_moe"), Layout(2, sp=True, ep=2)),
-        (job("deepseek_v3"), SP2),
+        full(job("qwen3_moe"), Layout(2, sp=True, ep=2)),
+        full(job("deepseek_v3"), SP2),
     ],
     ids=[
         "TP",

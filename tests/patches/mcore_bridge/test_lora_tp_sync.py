@@ -78,7 +78,8 @@ QWEN4_EXP = job_for("qwen4_exp", all_linear())
 QWEN3_NEXT = job_for("qwen3_next", all_linear())
 
 
-@pytest.mark.parametrize("layout", [spot(MOE2), full(MOE4)], ids=str)
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [MOE2, MOE4], ids=str)
 def test_factors_on_ple_gated_delta_net_and_hyper_connections(layout):
     wrong = unpatched(QWEN4_EXP, layout).wrong
     multiplied = {name: found for name, found in wrong.items() if found.is_a_multiple}
@@ -101,13 +102,14 @@ def test_factors_on_ple_follow_their_base_even_when_it_is_wrong():
     assert endings(patched(QWEN4_EXP, MOE2, skip="ple_tp_average").wrong, 3) >= PLE
 
 
+@pytest.mark.full
 def test_a_fused_norm_base_inside_gated_delta_net():
     assert endings(unpatched(QWEN3_NEXT, MOE2).wrong, 3) == GATED_DELTA_NET
     assert not patched(QWEN3_NEXT, MOE2).wrong
 
 
 @pytest.mark.parametrize(
-    "grouped", [spot(True), False], ids=["grouped experts", "sequential experts"]
+    "grouped", [spot(True), full(False)], ids=["grouped experts", "sequential experts"]
 )
 def test_duplicated_column_router_and_expert_bases(grouped):
     job = job_for("deepseek_v3", all_linear("router"), moe_grouped_gemm=grouped)
@@ -158,6 +160,7 @@ def test_lora_bias():
     assert not patched(job, MOE2).wrong
 
 
+@pytest.mark.full
 def test_lora_bias_on_an_overlapped_shared_expert_stops_the_job():
     job = job_for("qwen3_next", all_linear_with_bias(), moe_shared_expert_overlap=True)
     run = patched(job, MOE2, skip="lora_tp_sync")
@@ -209,6 +212,7 @@ def test_modules_to_save():
     assert not patched(job, MOE2).wrong
 
 
+@pytest.mark.full
 def test_modules_to_save_of_a_second_adapter_whose_copies_lose_their_tags():
     def adapt(model):
         model = add_lora(model, ["linear_qkv"])
@@ -219,6 +223,7 @@ def test_modules_to_save_of_a_second_adapter_whose_copies_lose_their_tags():
     assert not patched(job, MOE2).wrong
 
 
+@pytest.mark.full
 def test_plain_linear_factors_on_a_router(monkeypatch):
     """Without MindSpeed 0.15, an NPU gets `nn.Linear` factors, which nothing tags on a router."""
     monkeypatch.setattr(lora, "_use_legacy_npu_local_linear", lambda: True)

@@ -15,6 +15,7 @@ from tests.patches.runs import patched
 CP2 = Layout(cp=2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("job", "layout"),
     [

@@ -18,7 +18,7 @@ from mcore_gradfix.harness.language_model import language_model_job
 from mcore_gradfix.rigs.tiny import tiny_config
 from tests.support import older_than
 
-from ..runs import endings, full, patched, spot, unpatched
+from ..runs import endings, patched, spot, unpatched
 
 GRADIENT, POSITIONS = "mtp_cp_embedding_grad", "mtp_cp_positions"
 CP2 = Layout(cp=2)
@@ -30,7 +30,8 @@ def job(model_type, packed):
     return language_model_job(tiny_config(model_type), batches=batches, mtp_num_layers=2)
 
 
-@pytest.mark.parametrize("packed", [full(False), True], ids=["padded", "packed"])
+@pytest.mark.full
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
 def test_a_multimodal_model_has_both_faults(packed):
     multimodal = job("qwen3_vl", packed)
     lost = patched(multimodal, CP2, skip=GRADIENT).wrong
@@ -39,6 +40,7 @@ def test_a_multimodal_model_has_both_faults(packed):
     assert not patched(multimodal, CP2).wrong
 
 
+@pytest.mark.full
 def test_a_text_model_on_packed_batches_has_neither_and_is_unchanged():
     packed = job("qwen3", True)
     both = [GRADIENT, POSITIONS]

@@ -29,8 +29,9 @@ def assert_only_ple_is_multiplied(run, factor):
         assert found.ratio == pytest.approx(factor, rel=1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batching", LAYER)
-@pytest.mark.parametrize("tp", [2, full(4), full(8)])
+@pytest.mark.parametrize("tp", [2, 4, 8])
 def test_under_sp_the_gradient_is_tp_times_too_large_until_patched(tp, batching):
     job, layout = LAYER[batching], Layout(tp=tp, sp=True)
     assert all(grad.any() for grad in one_rank(job).grads.values())
@@ -91,6 +92,7 @@ def test_rank_0_alone_logs_one_line_however_many_steps_and_applies(capfd):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "tags", [{"average_gradients_across_tp_domain": True}, {"sequence_parallel": False}], ids=str
 )

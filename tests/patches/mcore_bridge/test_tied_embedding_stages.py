@@ -34,6 +34,7 @@ def test_a_saved_output_layer_trains_nothing_as_on_one_rank():
     assert not (found.wrong or found.comparison.grad_norm.is_off)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "sound",
     [

@@ -66,6 +66,7 @@ def test_earlier_pipeline_stages_are_right_from_the_first_step(layout):
     assert "decoder.layers.0.mlp.router.weight" in unpatched.wrong
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", [Layout(), Layout(cp=2), Layout(dp=2)], ids=str)
 def test_the_mtp_loss_is_its_mean(layout):
     reference = one_rank(MTP[False])

@@ -15,6 +15,7 @@ GROUPED, SEQUENTIAL = gpt_job(**MOE, moe_grouped_gemm=True), gpt_job(**MOE)
 SP2 = Layout(2, sp=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("job", "layout"),
     [

@@ -81,6 +81,7 @@ FIXES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.stack(BASE)
 @pytest.mark.parametrize("name", FIXES)
 def test_it_is_not_corrected_twice(name):

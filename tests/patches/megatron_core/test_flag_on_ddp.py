@@ -196,6 +196,7 @@ def test_a_true_that_would_crash_is_cleared_with_the_reason(setup, reason):
         setup.run({**STRICT, FLAG: True})
 
 
+@pytest.mark.full
 def test_group_sizes_whose_scale_factors_are_not_exactly_equal():
     """5/3/5 != 1/3 in floating point. No smaller world has such a pair of sizes."""
     setup = Setup(15, tp=5, ep=3)

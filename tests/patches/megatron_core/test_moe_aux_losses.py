@@ -15,7 +15,7 @@ from tests.support import older_than
 GLOBAL = "moe_global_aux_loss_dp"
 BEFORE_0_19, BEFORE_0_20 = (older_than("megatron-core", v) for v in ("0.19", "0.20"))
 SP2, DP2 = Layout(2, True), Layout(dp=2)
-OTHER_LAYOUTS = [Layout(), Layout(cp=2), full(Layout(2, True, dp=2, cp=2))]
+OTHER_LAYOUTS = [full(Layout()), Layout(cp=2), full(Layout(2, True, dp=2, cp=2))]
 MODES = list(itertools.product([True, False], [False, True]))
 LOCAL_LOSSES = [
     *(Loss(kind, *mode) for kind in ("aux_loss", "seq_aux_loss", "z_loss") for mode in MODES),
@@ -56,7 +56,7 @@ def is_unchanged(name, after, before):
     return all(ours.grads[name].equal(theirs.grads[name]) for ours, theirs in ranks)
 
 
-@pytest.mark.parametrize("layout", [spot(SP2), DP2, *OTHER_LAYOUTS], ids=str)
+@pytest.mark.parametrize("layout", [spot(SP2), full(DP2), *OTHER_LAYOUTS], ids=str)
 def test_aux_seq_aux_and_z_loss(layout):
     before, after = unpatched(layout), run(LOCAL_LOSSES, layout, {"strict": True})
     assert not after.wrong
@@ -82,6 +82,7 @@ def test_ranks_whose_batches_differ_in_length_and_in_having_a_mask(layout):
     assert not run(losses, layout, {"strict": True}).wrong
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", [SP2, DP2, *OTHER_LAYOUTS], ids=str)
 def test_with_its_patch_skipped_global_aux_loss_loses_only_its_tp_and_cp_factor(layout):
     before = run(GLOBAL_LOSSES, layout, {"only": "global_aux_loss_sizes"})

@@ -24,7 +24,7 @@ JOBS = {per_token: gpt_mtp_job(per_token) for per_token in (True, False)}
     ("layout", "per_token"),
     [
         spot(Layout(cp=2), True),
-        (Layout(cp=2, dp=2), False),
+        full(Layout(cp=2, dp=2), False),
         full(Layout(cp=2, dp=2), True),
         *(full(Layout(cp=4), per_token) for per_token in JOBS),
     ],
@@ -47,6 +47,7 @@ def test_without_cp_nothing_changes():
     assert after.is_identical_to(unpatched(JOBS[False], Layout(dp=2)))
 
 
+@pytest.mark.full
 def test_it_works_under_a_dispatch_mode_such_as_a_flop_counter():
     def take_step(build):
         mcore_gradfix.apply(strict=True)
