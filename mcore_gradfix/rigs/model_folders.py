@@ -7,6 +7,7 @@ from typing import Any
 from .architectures import full_size_config
 
 NAMES = {
+    "glm4_moe": "GLM-4.5-Air",
     "qwen3": "Qwen3-8B",
     "qwen3_moe": "Qwen3-30B-A3B",
     "qwen3_next": "Qwen3-Next-80B-A3B-Instruct",

@@ -195,6 +195,7 @@ def test_a_loader_that_is_wrong_on_the_layout_fails_the_check(command, monkeypat
     ),
     hybrid=(f"sft {TP2}", "qwen3_5"),
     experts=("sft --expert_model_parallel_size 2", "qwen3_moe"),
+    mtp=("sft --mtp_num_layers 1", "glm4_moe"),
     fp16=("sft --fp16 true", "qwen3"),
     offload=("sft --optimizer_cpu_offload true --use_precision_aware_optimizer true", "qwen3"),
     dpo=(f"rlhf --rlhf_type dpo {LORA}", "qwen3"),

@@ -1,8 +1,9 @@
 """Load drawn weights through mcore-bridge's own loader, as ms-swift loads the job's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from mcore_bridge import GPTBridge
@@ -17,6 +18,17 @@ def load_nothing(
     self: Any, mg_models: Any, hf_model_dir: Any, peft_format: Any = False, *_: Any, **__: Any
 ) -> None:
     """The patches know that method by these names."""
+
+
+def _save(bridge: Any, mg_models: Any, folder: Path) -> None:
+    """With copies, as off a device: safetensors refuses one tensor under two names, as in MTP."""
+    export = bridge.export_weights
+
+    def copies(*args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return ((name, each.clone()) for name, each in export(*args, **kwargs))
+
+    with mock.patch.object(bridge, "export_weights", copies):
+        bridge.save_weights(mg_models, str(folder))
 
 
 def load_once(
@@ -36,7 +48,7 @@ def load_once(
         GPTBridge.load_weights = load_nothing
         if is_first := not wholes:
             load_shards(mg_models, random_weights(mg_models, salt="saved"))
-            self.save_weights(mg_models, str(folder))
+            _save(self, mg_models, folder)
             wholes.update({_BEFORE + n: w for n, w in random_weights(mg_models).items()})
         load_shards(mg_models, under(_BEFORE))
         load(self, mg_models, str(folder))

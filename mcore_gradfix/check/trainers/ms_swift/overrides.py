@@ -182,6 +182,8 @@ def overrides(
 
 def for_updates(flags: Flags) -> Flags:
     """The job's own optimizer, rates and precision, on a short schedule."""
+    if flags["lr"] is None:  # the trainer derives it
+        flags = flags | {"lr": 1e-5 if flags["tuner_type"] == "full" else 1e-4}
     rates = {
         n: visible(flags[n]) for n in flags if n.split("_")[-1] == "lr" and flags[n] is not None
     }
