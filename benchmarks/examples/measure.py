@@ -90,11 +90,13 @@ def _outcome(command: str, folder: Path) -> dict[str, Any]:
     except CheckError as error:
         return {"verdict": "not_judged", "why": without_folders(error.message)}
     fixes = sorted({fix.patch for row in report.rows for fix in row.fixes})
+    wrong = {row.name: row.patched.diagnosis for row in report.wrong_rows("patched")}
     return {
         "verdict": report.verdict,
         "unpatched": report.outcome("unpatched"),
         "fixes": fixes,
-        "why": "; ".join(each.what for each in report.unjudged),
+        **({"wrong": wrong} if wrong else {}),
+        "why": without_folders("; ".join(each.what for each in report.unjudged)),
         "seconds": round(time.monotonic() - start),
     }
 

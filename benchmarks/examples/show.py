@@ -13,6 +13,10 @@ _NEEDS_MORE = re.compile(
 _BROKEN_AS_PUBLISHED = {
     "examples/gpt3/train_gpt3_175b_distributed.sh": "It splits the value of a flag into words",
     "examples/post_training/modelopt/train.sh": "Its dataset refuses its flags",
+    **dict.fromkeys(
+        (f"examples/extras/{each}/llama3_full_sft.yaml" for each in ("apollo", "galore")),
+        "It refuses transformers' default optimizer from torch 2.8 on",
+    ),
 }
 STACKS = {
     "megatron-core": "megatron-bridge-0.6.2+nvidia-training",

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -70,16 +71,15 @@ def of_the_resume(
 
 
 def moves_visibly(reference: Trajectory) -> bool:
-    """Whether most of its weights take a step that is well above their rounding."""
+    """Whether most steps are well above the weights' rounding. An unused tower takes none."""
 
-    def moves(name: str) -> bool:
+    def rounding_in_steps(name: str) -> list[float]:
         weights = [each[name] for each in reference.weights]
         changes = _changes(name, 0, weights, weights, 0.0)
-        return any(
-            each.expected.any() and each.tolerance < _ROUNDING_THAT_HIDES for each in changes
-        )
+        return [each.tolerance for each in changes if each.expected.any()]
 
-    return 2 * sum(map(moves, reference.rules)) >= len(reference.rules)
+    of_the_moved = [min(each) for each in map(rounding_in_steps, reference.rules) if each]
+    return bool(of_the_moved) and statistics.median(of_the_moved) < _ROUNDING_THAT_HIDES
 
 
 def failure(why: str) -> Measure:
