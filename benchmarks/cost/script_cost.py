@@ -16,7 +16,7 @@ _LAUNCH = "torchrun", "--nproc-per-node", "8", str(ROOT / "examples" / "pretrain
 _JOB = (
     "--num-attention-heads 64 --seq-length 8192 --max-position-embeddings 8192 --bf16 "
     "--micro-batch-size 1 --global-batch-size 1024 --tensor-model-parallel-size 8 "
-    "--sequence-parallel"
+    "--sequence-parallel --lr 1e-4"
 )
 CASES = {
     "Megatron-LM, GPT with 80 layers": "--num-layers 80 --hidden-size 8192",
