@@ -90,7 +90,7 @@ def _outcome(command: str, folder: Path) -> dict[str, Any]:
     except CheckError as error:
         return {"verdict": "not_judged", "why": without_folders(error.message)}
     fixes = sorted({fix.patch for row in report.rows for fix in row.fixes})
-    wrong = {row.name: row.patched.diagnosis for row in report.wrong_rows("patched")}
+    wrong = {row.name: row.patched.diagnosis for row in report.wrong_rows("patched") if row.patched}
     return {
         "verdict": report.verdict,
         "unpatched": report.outcome("unpatched"),
