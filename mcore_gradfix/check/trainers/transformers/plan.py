@@ -214,6 +214,7 @@ class _Script(Plan):
         job = f"{survey.trainer} on {ranks.get(survey.ranks, f'{survey.ranks} ranks')}"
         left_out = dict.fromkeys(each for found in self._surveys for each in found.left_out)
         left_out |= {"several GPUs in one process": None} if survey.ranks == 1 else {}
+        left_out["any training after the script's first"] = None
         unjudged = dict.fromkeys(each for found in self._surveys for each in found.unjudged)
         replicas = survey.ranks // survey.tp if survey.ranks else layout.dp
         return Description(
