@@ -18,7 +18,6 @@ from .environment import BORROWED, new_environment
 
 LIST_PATCHES = "import mcore_gradfix as g; print(g.__file__, *g.apply(strict=True))"
 STATE = "import mcore_gradfix as g; print(g.status()['ple_tp_average'].state)"
-# The README's commands install from a folder too.
 COPIES = ["wheel", *map(full, ("sdist", "git URL", "folder"))]
 
 
